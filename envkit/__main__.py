@@ -1,0 +1,5 @@
+"""`python -m envkit` is the `envkit` command."""
+
+from envkit.cli import main
+
+raise SystemExit(main())

@@ -1,0 +1,1 @@
+"""Small pieces that every other layer may use. They import nothing else from envkit."""

@@ -1,0 +1,23 @@
+"""The errors that envkit adds to Python's own."""
+
+from __future__ import annotations
+
+
+class EnvError(RuntimeError):
+    """An env inside a vector env or a pool failed.
+
+    Attributes:
+        index: The env's slot.
+    """
+
+    def __init__(self, message: str, index: int | None = None) -> None:
+        super().__init__(message)
+        self.index = index
+
+
+class EnvTimeout(EnvError):
+    """An env did not finish a step or a reset within `timeout` seconds."""
+
+
+class SnapshotError(RuntimeError):
+    """An env cannot be saved exactly, or a snapshot does not fit the env it is restored into."""

@@ -1,0 +1,31 @@
+"""Imports of libraries that are optional or slow to load, with errors that say what to install."""
+
+from __future__ import annotations
+
+from importlib import import_module
+from typing import Any
+
+
+def require(module: str, extra: str) -> Any:
+    """Import `module`, or say which of envkit's extras brings it."""
+    try:
+        return import_module(module)
+    except ModuleNotFoundError as error:
+        if (error.name or "").partition(".")[0] != module.partition(".")[0]:
+            raise
+        raise ModuleNotFoundError(
+            f"This needs {error.name}, which is not installed. It comes with the '{extra}' extra of envkit-rl: "
+            f'run pip install ".[{extra}]" in the envkit checkout.',
+            name=error.name,
+        ) from None
+
+
+def opencv() -> Any:
+    """Import OpenCV, or say how to get a build that loads on this machine."""
+    try:
+        return import_module("cv2")
+    except ImportError as error:
+        raise ImportError(
+            f"OpenCV does not load ({error}). On a server without libGL, use its headless build: "
+            "pip uninstall -y opencv-python && pip install --force-reinstall --no-deps opencv-python-headless"
+        ) from None

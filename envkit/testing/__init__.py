@@ -1,0 +1,1 @@
+"""Checks, scripted envs and Hypothesis strategies for testing wrappers and vector envs."""
