@@ -1,0 +1,1 @@
+"""Vector envs, their wrappers, and the first-ready pool."""

@@ -1,0 +1,1 @@
+"""Environment wrappers. Each takes `env` first and can be rebuilt from `env.spec`."""
