@@ -1,0 +1,5 @@
+"""Writing, reading and plotting Monitor logs. pandas and matplotlib are loaded only by the calls that need them."""
+
+from envkit.logs.episodes import Episode, finished_episodes
+
+__all__ = ["Episode", "finished_episodes"]

@@ -1,0 +1,64 @@
+"""Finding the episodes that a Monitor reported in one step's infos."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+
+class Episode(NamedTuple):
+    """A finished episode: the env's `index`, the return `r` and the length `l` in agent steps."""
+
+    index: int  # type: ignore[assignment]
+    r: float
+    l: int  # noqa: E741
+
+
+def finished_episodes(infos: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> list[Episode]:
+    """Return the episodes that a Monitor or VecMonitor reported in this step, in any autoreset mode.
+
+    Args:
+        infos: From a vector env, or from a pool (`index` is then the env id). A list with one dict per env and a
+            single env's info (`index` is then 0) work too.
+    """
+    if not isinstance(infos, Mapping):
+        if not isinstance(infos, list | tuple) or not all(isinstance(info, Mapping) for info in infos):
+            raise TypeError(f"finished_episodes takes the infos, the last value of step(), not {type(infos).__name__}.")
+        return [found._replace(index=i) for i, info in enumerate(infos) for found in finished_episodes(info)]
+    if "episode" not in infos and "final_info" not in infos:
+        return []
+    rows = reported_rows(infos)
+    ids = infos.get("env_id")
+    if not (isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.ndim == 1):
+        ids = None
+    return [Episode(i if ids is None else int(ids[i]), float(row["r"]), int(row["l"])) for i, row in rows.items()]
+
+
+def reported_rows(infos: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+    """Map each batch row that reports an episode to that report. One that stands in both places counts once."""
+    rows: dict[int, dict[str, Any]] = {}
+    for place in (infos, infos.get("final_info")):
+        report = place.get("episode") if isinstance(place, Mapping) else None
+        if place is None or not isinstance(report, Mapping) or "r" not in report or "l" not in report:
+            continue  # Some envs use the key for an episode counter.
+        if "_episode" in place:
+            rows.update({int(i): info_row(report, i) for i in np.flatnonzero(place["_episode"])})
+        elif np.size(report["r"]) == 1:
+            rows[0] = {**report, "r": np.ravel(report["r"])[0], "l": np.ravel(report["l"])[0]}
+    return dict(sorted(rows.items()))
+
+
+def info_row(infos: Mapping[str, Any], index: int | np.integer[Any]) -> dict[str, Any]:
+    """Take one env's info out of a vector env's, leaving out the keys that its masks switch off."""
+    row = {}
+    for key, values in infos.items():
+        mask = infos.get(f"_{key}")
+        if (isinstance(key, str) and key[:1] == "_" and key[1:] in infos) or (mask is not None and not mask[index]):
+            continue
+        if isinstance(values, Mapping):
+            row[key] = info_row(values, index)
+        elif isinstance(values, np.ndarray) and values.ndim:
+            row[key] = values[index]
+    return row
