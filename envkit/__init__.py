@@ -15,11 +15,13 @@ _HOMES = {
     "collect": "rollout",
     "evaluate": "rollout",
     "finished_episodes": "logs",
+    "frozen": "common.freezing",
     "load_results": "logs",
     "make_env": "make",
     "make_pool": "make",
     "make_vec": "make",
     "restore": "snapshots",
+    "set_training": "common.freezing",
     "snapshot": "snapshots",
 }
 

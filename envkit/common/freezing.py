@@ -1,0 +1,118 @@
+"""Freezing whatever normalisers a stack holds, from its outermost object."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import partial
+from typing import Any
+
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+
+from envkit.common.layers import layers
+from envkit.common.members import members
+
+# A normaliser is a layer with either of these switches. Gymnasium's have the first, and envkit's have both.
+_UPDATING = "update_running_mean"
+_SCALING = "scales_rewards"
+
+# Where a switch is: the env's index (None outside the envs), and the layer's depth (None for the outermost that has it).
+_Place = tuple[int | None, int | None]
+
+
+def set_training(env: Any, training: bool) -> int:
+    """Let every normaliser in `env` update its statistics, or stop it, and return how many there are.
+
+    `env` is a single or vector env. This covers envkit's normalisers and Gymnasium's, in workers too.
+    """
+    if training not in (True, False):
+        raise TypeError(f"training must be True or False, not {training!r}.")
+    places = _read(env, _UPDATING)
+    _write(env, _UPDATING, dict.fromkeys(places, bool(training)))
+    return len(places)
+
+
+@contextmanager
+def frozen(env: Any, *, raw_rewards: bool = False) -> Iterator[None]:
+    """Freeze every normaliser in `env` for a `with` block, then put each back as it was.
+
+    With `raw_rewards`, envkit's normalisers also pass rewards on unscaled during the block.
+    """
+    before = {name: _read(env, name) for name in ((_UPDATING, _SCALING) if raw_rewards else (_UPDATING,))}
+    try:
+        for name, places in before.items():
+            _write(env, name, dict.fromkeys(places, False))
+        yield
+    finally:
+        for name, places in before.items():
+            _write(env, name, places)
+
+
+class TrainingSwitch:
+    """Gives a wrapper or a vector env a `training` attribute that stands for the normalisers inside it."""
+
+    @property
+    def training(self) -> bool:
+        """Whether any normaliser here or further in updates its statistics. Setting it sets them all."""
+        switches = _read(self, _UPDATING)
+        if not switches:
+            raise AttributeError(f"{type(self).__name__} has no attribute 'training': it holds no normaliser.")
+        return any(switches.values())
+
+    @training.setter
+    def training(self, value: bool) -> None:
+        if not set_training(self, value):
+            raise AttributeError(
+                f"Setting 'training' would do nothing: this {type(self).__name__} holds no normaliser. "
+                "envkit.set_training(env, ...) accepts any env."
+            )
+
+
+def _read(env: Any, name: str) -> dict[_Place, bool]:
+    found: dict[_Place, bool] = {(None, depth): value for depth, value in _read_layers(name, env).items()}
+    base = layers(env)[-1]
+    if not isinstance(base, VectorEnv) or base.closed:
+        return found
+    if isinstance(base, AsyncVectorEnv):
+        return found | _read_async(members(base), name)
+    if isinstance(base, SyncVectorEnv) or hasattr(base, "apply"):
+        for index, inside in enumerate(members(base).apply(partial(_read_layers, name))):
+            found.update({(index, depth): value for depth, value in inside.items()})
+    return found
+
+
+def _read_async(envs: Any, name: str) -> dict[_Place, bool]:
+    indices = [index for index, has in enumerate(envs.call("has_wrapper_attr", name)) if has]
+    if indices and all(any(envs.call("has_wrapper_attr", held)) for held in ("obs_rms", "return_rms")):
+        warnings.warn(
+            "Inside Gymnasium's AsyncVectorEnv only the outermost normaliser of each env can be frozen, and these envs "
+            "have two. Use envkit.vec.SubprocVecEnv.",
+            stacklevel=2,
+        )
+    return {(index, None): value for index, value in zip(indices, envs.get_attr(name, indices), strict=True)}
+
+
+def _write(env: Any, name: str, values: dict[_Place, bool]) -> None:
+    by_env: dict[int | None, dict[Any, bool]] = {}
+    for (index, depth), value in values.items():
+        by_env.setdefault(index, {})[depth] = value
+    _write_layers(name, by_env.pop(None, {}), env)
+    # The envs may have been closed, or have failed, inside a `frozen` block.
+    if not by_env or env.closed:
+        return
+    for index, inside in by_env.items():
+        if None in inside:
+            members(env).set_attr(name, inside[None], [index])
+        else:
+            members(env).apply(partial(_write_layers, name, inside), [index])
+
+
+def _read_layers(name: str, env: Any) -> dict[int, bool]:
+    return {depth: getattr(layer, name) for depth, layer in enumerate(layers(env)) if hasattr(type(layer), name)}
+
+
+def _write_layers(name: str, values: dict[int, bool], env: Any) -> None:
+    stack = layers(env)
+    for depth, value in values.items():
+        setattr(stack[depth], name, value)

@@ -1,0 +1,105 @@
+"""Reaching the envs inside any vector env: envkit's, or Gymnasium's, which have no `apply` and no `indices=`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable
+from functools import partial
+from numbers import Integral
+from typing import Any
+
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector.async_vector_env import AsyncState
+
+from envkit.common.checks import whole_number
+
+Indices = int | Iterable[int] | None
+
+
+def members(envs: VectorEnv) -> Any:
+    """An object with envkit's `apply`, `call`, `get_attr` and `set_attr` for the envs inside `envs`."""
+    base = envs.unwrapped
+    if isinstance(base, SyncVectorEnv):
+        return _Local(base)
+    if isinstance(base, AsyncVectorEnv):
+        return _Piped(base)
+    if hasattr(base, "apply"):
+        return base
+    raise NotImplementedError(
+        f"{type(base).__name__} holds no separate Gymnasium envs, so call, get_attr, set_attr and apply cannot reach "
+        "one. Use the attributes of envs.unwrapped, or build the envs with envkit.make_vec."
+    )
+
+
+class _Foreign:
+    def __init__(self, base: Any) -> None:
+        self.base = base
+
+    def call(self, name: str, /, *args: Any, indices: Indices = None, **kwargs: Any) -> tuple[Any, ...]:
+        return self._call(self._having(name, indices), name, args, kwargs)
+
+    def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
+        return self._call(self._having(name, indices), "get_wrapper_attr", (name,), {})
+
+    def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
+        chosen = self._choose(indices)
+        if not isinstance(values, (list, tuple)):
+            values = [values] * len(chosen)
+        if len(values) != len(chosen):
+            raise ValueError(f"set_attr got {len(values)} values for {len(chosen)} envs. Give one value, or one each.")
+        for index, value in zip(chosen, values, strict=True):
+            self._call([index], "set_wrapper_attr", (name, value), {})
+
+    def _choose(self, indices: Any) -> list[int]:
+        if self.base.closed:
+            raise RuntimeError("The vector env is closed.")
+        if indices is None:
+            return list(range(self.base.num_envs))
+        listed = [indices] if isinstance(indices, Integral) else indices
+        return [whole_number("indices", index, 0, self.base.num_envs - 1) for index in listed]
+
+    def _having(self, name: str, indices: Indices) -> list[int]:
+        # Asked first, because AsyncVectorEnv shuts a worker down over any error.
+        chosen = self._choose(indices)
+        for index, found in zip(chosen, self._call(chosen, "has_wrapper_attr", (name,), {}), strict=True):
+            if not found:
+                raise AttributeError(f"Env {index} has no attribute {name!r}.")
+        return chosen
+
+    def _call(self, chosen: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        raise NotImplementedError
+
+
+class _Local(_Foreign):
+    def apply(self, fn: Callable[[Any], Any], indices: Indices = None) -> tuple[Any, ...]:
+        return tuple(fn(self.base.envs[index]) for index in self._choose(indices))
+
+    def _call(self, chosen: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        found = self.apply(partial(_attribute, name), chosen)
+        return tuple(value(*args, **kwargs) if callable(value) else value for value in found)
+
+
+class _Piped(_Foreign):
+    def apply(self, fn: Callable[[Any], Any], indices: Indices = None) -> tuple[Any, ...]:
+        raise NotImplementedError(
+            "Gymnasium's AsyncVectorEnv cannot run a function in its workers. "
+            "Use call, get_attr or set_attr, or envkit.vec.SubprocVecEnv."
+        )
+
+    def _call(self, chosen: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
+        if self.base._state is not AsyncState.DEFAULT:
+            raise RuntimeError("A step is under way. Call step_wait() first.")
+        if name in ("reset", "step", "close"):
+            raise ValueError(f"Gymnasium's AsyncVectorEnv does not allow call({name!r}). Use envs.{name}().")
+        # Its own `call` always goes to every worker, so the same message is sent here to the chosen ones alone.
+        results = []
+        for index in chosen:
+            pipe = self.base.parent_pipes[index]
+            pipe.send(("_call", (name, args, kwargs)))
+            result, success = pipe.recv()
+            self.base._raise_if_errors([success or other != index for other in range(self.base.num_envs)])
+            results.append(result)
+        return tuple(results)
+
+
+def _attribute(name: str, env: Any) -> Any:
+    return env.get_wrapper_attr(name)

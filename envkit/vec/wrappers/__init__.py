@@ -1,0 +1,1 @@
+"""Wrappers for any Gymnasium vector env. `envkit.vec` exports them."""
