@@ -1,0 +1,38 @@
+"""Observe the last few frames."""
+
+from __future__ import annotations
+
+from typing import Any, SupportsFloat
+
+import gymnasium
+from gymnasium.utils import RecordConstructorArgs
+
+from envkit.common.stacking import FrameStacker
+
+
+class FrameStack(gymnasium.Wrapper, RecordConstructorArgs):
+    """Observes the last `k` frames, oldest first, in a fresh array every step.
+
+    Args:
+        env: An env that observes a Box, or Dicts and Tuples of Boxes, each of which is stacked.
+        k: Frames in a stack.
+        axis: None for a new first axis, or an existing axis along which frames are joined.
+        padding: What stands in for frames from before the episode: its first frame ("reset") or
+            zeros ("zero"). Zero padding widens the space's bounds to take in 0.
+    """
+
+    def __init__(self, env: gymnasium.Env, k: int = 4, axis: int | None = None, padding: str = "reset") -> None:
+        RecordConstructorArgs.__init__(self, k=k, axis=axis, padding=padding)
+        gymnasium.Wrapper.__init__(self, env)
+        self._stacker = FrameStacker(env.observation_space, k, axis, padding)
+        self.observation_space = self._stacker.space
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        frame, info = self.env.reset(seed=seed, options=options)
+        self._stacker.reset(frame)
+        return self._stacker.stacked(), info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        frame, reward, terminated, truncated, info = self.env.step(action)
+        self._stacker.push(frame)
+        return self._stacker.stacked(), reward, terminated, truncated, info
