@@ -1,0 +1,188 @@
+"""One way to step the vector envs of envkit, Gymnasium, ALE, EnvPool and Stable-Baselines3."""
+
+from __future__ import annotations
+
+import sys
+from abc import ABC, abstractmethod
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.wrappers.vector import NormalizeReward
+
+from envkit.common.unbatch import info_row, row
+
+
+@dataclass
+class Step:
+    """What one step of a vector env did, whatever its autoreset mode.
+
+    Attributes:
+        observations: The batch that the policy sees next.
+        rewards: As the agent gets them.
+        unscaled_rewards: As they were before a vector wrapper normalised them.
+        moved: False for an env that was held still or that spent this step on its reset.
+        endings: For each env whose episode ended, its last observation and last info.
+    """
+
+    observations: Any
+    rewards: np.ndarray
+    unscaled_rewards: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    moved: np.ndarray
+    endings: dict[int, tuple[Any, dict[str, Any]]]
+
+
+class Driver(ABC):
+    """Steps `envs` and reaches the envs inside. `layers` holds the vector wrappers, outermost first, then the base."""
+
+    observation_space: spaces.Space
+    action_space: spaces.Space
+
+    def __init__(self, envs: Any, inner: str) -> None:
+        self.envs = envs
+        self.n: int = envs.num_envs
+        self.layers = list(layers(envs, inner))
+
+    @abstractmethod
+    def reset(self, seed: int | None) -> Any:
+        """Reset every env and return the observations."""
+
+    @abstractmethod
+    def step(self, actions: Any, wanted: np.ndarray) -> Step:
+        """Step the `wanted` envs. The others are held still if the vector env can do that."""
+
+    @abstractmethod
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any] | None:
+        """Call a method of every env. None means that this vector env has no Python envs inside."""
+
+    def start_games(self, seed: int | None) -> Any:
+        """Reset every env to a new game, even one whose wrappers would take the reset for the next life."""
+        if self.has("was_real_done").any():  # The EpisodicLifeEnv of Stable-Baselines3 and CleanRL.
+            self.call("set_wrapper_attr", "was_real_done", True, force=False)
+        return self.reset(seed)
+
+    def has(self, name: str) -> np.ndarray:
+        """For each env, whether some layer of its wrapper stack has the attribute."""
+        return np.array(self.call("has_wrapper_attr", name) or [False] * self.n, bool)
+
+
+class GymnasiumDriver(Driver):
+    """Drives a `gymnasium.vector.VectorEnv` in any autoreset mode."""
+
+    def __init__(self, envs: VectorEnv) -> None:
+        super().__init__(envs, "env")
+        self.observation_space, self.action_space = envs.single_observation_space, envs.single_action_space
+        # The attribute comes first: some classes share one metadata dict between all their instances.
+        modes = [layer.autoreset_mode for layer in self.layers if hasattr(layer, "autoreset_mode")]
+        modes.append((envs.metadata or {}).get("autoreset_mode", AutoresetMode.NEXT_STEP))
+        self._mode = AutoresetMode(modes[0])
+        self._can_hold = all(hasattr(layer, "step_masked") for layer in self.layers)
+        self._resetting = np.zeros(self.n, bool)
+        base = self.layers[-1]
+        self._envpool = hasattr(base, "all_env_ids")
+        if getattr(base, "is_async", False) or getattr(base, "batch_size", self.n) != self.n:
+            raise ValueError("This vector env returns only some of its envs at each step. Build it without batch_size.")
+
+    def reset(self, seed: int | None) -> Any:
+        self._resetting[:] = False
+        return self.envs.reset(seed=seed)[0]
+
+    def step(self, actions: Any, wanted: np.ndarray) -> Step:
+        hold = self._can_hold and not wanted.all()
+        result = self.envs.step_masked(actions, wanted) if hold else self.envs.step(actions)
+        observations, rewards, terminated, truncated, infos = result
+        rewards, terminated, truncated = np.array(rewards, float), np.array(terminated, bool), np.array(truncated, bool)
+        unscaled = infos["reward"] if self._envpool and "reward" in infos else self._unscaled(rewards)
+        unscaled = np.array(unscaled, float)
+        ended = terminated | truncated
+        endings = {int(i): self._ending(observations, infos, int(i)) for i in np.flatnonzero(ended)}
+        moved = wanted & ~self._resetting
+        if self._mode is AutoresetMode.NEXT_STEP:
+            self._resetting = ended
+        elif self._mode is AutoresetMode.DISABLED and endings:
+            observations, _ = self.envs.reset(options={"reset_mask": ended})
+        return Step(observations, rewards, unscaled, terminated, truncated, moved, endings)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any] | None:
+        base = self.layers[-1]
+        return list(base.call(name, *args, **kwargs)) if hasattr(base, "call") else None
+
+    def _ending(self, observations: Any, infos: dict[str, Any], index: int) -> tuple[Any, dict[str, Any]]:
+        info = info_row(infos, index)
+        if self._mode is not AutoresetMode.SAME_STEP:
+            return row(self.observation_space, observations, index), info
+        # Vector wrappers report at the top level, the envs themselves under final_info.
+        return _copy(self.observation_space, info.pop("final_obs")), {**info, **info.get("final_info", {})}
+
+    def _unscaled(self, rewards: np.ndarray) -> np.ndarray:
+        for layer in self.layers:
+            if hasattr(layer, "original_rewards"):
+                rewards = layer.original_rewards
+            elif isinstance(layer, NormalizeReward):
+                rewards = rewards * np.sqrt(layer.return_rms.var + layer.epsilon)
+        return rewards
+
+
+class SB3Driver(Driver):
+    """Drives a Stable-Baselines3 `VecEnv`."""
+
+    def __init__(self, envs: Any) -> None:
+        super().__init__(envs, "venv")
+        self.observation_space, self.action_space = envs.observation_space, envs.action_space
+
+    def reset(self, seed: int | None) -> Any:
+        if seed is not None:
+            self.envs.seed(seed)
+        return self.envs.reset()
+
+    def step(self, actions: Any, wanted: np.ndarray) -> Step:
+        observations, rewards, ended, infos = self.envs.step(actions)
+        unscaled = rewards = np.array(rewards, float)
+        for layer in self.layers:
+            if hasattr(type(layer), "get_original_reward"):
+                unscaled = np.array(layer.get_original_reward(), float)
+        truncated = ended & np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
+        endings = {
+            int(i): (_copy(self.observation_space, infos[i]["terminal_observation"]), infos[i])
+            for i in np.flatnonzero(ended)
+        }
+        return Step(observations, rewards, unscaled, ended & ~truncated, truncated, wanted.copy(), endings)
+
+    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any] | None:
+        return list(self.envs.env_method(name, *args, **kwargs))
+
+
+def drive(envs: Any) -> Driver:
+    """Return the driver that fits `envs`."""
+    if isinstance(envs, VectorEnv):
+        return GymnasiumDriver(envs)
+    sb3 = sys.modules.get("stable_baselines3.common.vec_env")  # Whoever holds a VecEnv has imported it.
+    if sb3 is not None and isinstance(envs, sb3.VecEnv):
+        return SB3Driver(envs)
+    raise TypeError(
+        f"envs must be a Gymnasium VectorEnv or a Stable-Baselines3 VecEnv, not {type(envs).__name__}. "
+        "For a single env, use envkit.make_vec(id) in place of make_env(id)."
+    )
+
+
+def layers(env: Any, inner: str = "env") -> Iterator[Any]:
+    """Yield `env` and then whatever it wraps, following the attribute named `inner`."""
+    while True:
+        yield env
+        if env is env.unwrapped or inner not in vars(env):
+            return
+        env = vars(env)[inner]
+
+
+def _copy(space: spaces.Space, value: Any) -> Any:
+    """Copy one observation, in the dtype that it would have had in a batch."""
+    if isinstance(space, spaces.Dict):
+        return {key: _copy(part, value[key]) for key, part in space.items()}
+    if isinstance(space, spaces.Tuple):
+        return tuple(_copy(part, item) for part, item in zip(space, value, strict=True))
+    return value if space.shape is None else np.array(value, space.dtype)

@@ -1,0 +1,62 @@
+"""Raw scores, and telling a lost life from the end of a game."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from envkit.rollout.drivers import Driver
+
+# For each kind of monitor: an attribute that marks it, the one with its running score, and how to read that.
+_MONITORS: list[tuple[str, str, Callable[[Any], float]]] = [
+    ("reports_episodes", "episode_return", float),  # envkit
+    ("return_queue", "episode_returns", float),  # Gymnasium
+    ("get_episode_rewards", "rewards", sum),  # Stable-Baselines3
+]
+
+
+class Scores:
+    """Knows each env's raw score in its current game.
+
+    A monitor inside the env sees rewards before they are clipped or scaled, so it is asked first. Without one, the
+    score is the sum of the rewards that reach the vector env.
+    """
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._monitor = next((monitor for monitor in _MONITORS if driver.has(monitor[0]).all()), None)
+        self._sums = np.zeros(driver.n)
+
+    def add(self, rewards: np.ndarray, moved: np.ndarray) -> None:
+        self._sums[moved] += rewards[moved]
+
+    def clear(self, index: int | slice) -> None:
+        self._sums[index] = 0
+
+    def so_far(self, index: int) -> float:
+        """The score of a game that is still going on."""
+        if self._monitor is None:
+            return float(self._sums[index])
+        _, name, read = self._monitor
+        return float(read((self._driver.call("get_wrapper_attr", name) or ())[index]))
+
+    def final(self, index: int, info: dict[str, Any]) -> float:
+        """The score of a game that ended with `info`."""
+        return float(info["episode"]["r"] if "episode" in info else self._sums[index])
+
+    def game_goes_on(self, info: dict[str, Any], truncated: bool) -> bool:
+        """Whether an episode that ended with `info` was only one life of a game."""
+        if truncated or "episode" in info or info.get("lives", 0) <= 0:
+            return False
+        if "terminated" in info:  # EnvPool's flag for the real end of the game.
+            return not info["terminated"]
+        if self._monitor is None:
+            warnings.warn(
+                "An episode ended with lives left and no monitor reports whole games, so the scores may be "
+                "per life and clipped. Build the envs with envkit.make_vec and leave monitor=True.",
+                stacklevel=2,
+            )
+        return self._monitor is not None

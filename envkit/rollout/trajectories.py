@@ -1,0 +1,168 @@
+"""Recorded episodes and their file format."""
+
+from __future__ import annotations
+
+import json
+import os
+import zipfile
+import zlib
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, overload
+
+import numpy as np
+
+from envkit.common.files import atomic_write
+
+_FORMAT = "envkit.trajectories"
+_VERSION = 1
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    """One episode of `T` steps: `actions[t]` led from `observations[t]` to `observations[t + 1]` and paid `rewards[t]`.
+
+    Attributes:
+        observations: `T + 1` rows. For a Dict or Tuple space, a dict or tuple of such arrays.
+        actions: `T` rows, in the same manner.
+        rewards: `T` rewards, as the agent got them.
+        terminated: Whether the last observation is a terminal state.
+        truncated: Whether a limit ended the episode.
+        raw_return: Its score before any clipping or scaling.
+    """
+
+    observations: Any
+    actions: Any
+    rewards: np.ndarray
+    terminated: bool
+    truncated: bool
+    raw_return: float
+
+    def __len__(self) -> int:
+        return len(self.rewards)
+
+
+class Trajectories(Sequence[Trajectory]):
+    """A sequence of `Trajectory`, with statistics, that saves to one `.npz` file."""
+
+    def __init__(self, trajectories: Iterable[Trajectory]) -> None:
+        self._items = tuple(trajectories)
+
+    def __len__(self) -> int:
+        return len(self._items)
+
+    @overload
+    def __getitem__(self, index: int) -> Trajectory: ...
+    @overload
+    def __getitem__(self, index: slice) -> Trajectories: ...
+    def __getitem__(self, index: int | slice) -> Trajectory | Trajectories:
+        return Trajectories(self._items[index]) if isinstance(index, slice) else self._items[index]
+
+    def __repr__(self) -> str:
+        if not self:
+            return "<Trajectories: none>"
+        return (
+            "<Trajectories: {episodes} episodes, {steps} steps, return {return_mean:.2f} +/- {return_std:.2f}, "
+            "raw return {raw_return_mean:.2f} +/- {raw_return_std:.2f}>".format(**self.stats())
+        )
+
+    @property
+    def returns(self) -> np.ndarray:
+        """Each episode's sum of the rewards that the agent got."""
+        return np.array([item.rewards.sum() for item in self], float)
+
+    @property
+    def raw_returns(self) -> np.ndarray:
+        """Each episode's score before any clipping or scaling."""
+        return np.array([item.raw_return for item in self], float)
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """Each episode's number of steps."""
+        return np.array([len(item) for item in self], np.int64)
+
+    def stats(self) -> dict[str, float]:
+        """Return `episodes`, `steps`, and the mean, std, min and max of `return`, `raw_return` and `length`."""
+        self._check_not_empty()
+        stats: dict[str, float] = {"episodes": len(self), "steps": int(self.lengths.sum())}
+        for name, values in [("return", self.returns), ("raw_return", self.raw_returns), ("length", self.lengths)]:
+            stats.update({f"{name}_{kind}": float(getattr(values, kind)()) for kind in ("mean", "std", "min", "max")})
+        return stats
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a compressed `.npz` file without pickles to exactly `path`. A crash leaves any old file whole."""
+        self._check_not_empty()
+        arrays: dict[str, Any] = {
+            "lengths": self.lengths,
+            "raw_returns": self.raw_returns,
+            "terminated": np.array([item.terminated for item in self], bool),
+            "truncated": np.array([item.truncated for item in self], bool),
+        }
+        header: dict[str, Any] = {"format": _FORMAT, "version": _VERSION}
+        for name in ("observations", "actions", "rewards"):
+            header[name] = _pack(name, [getattr(item, name) for item in self], arrays)
+        _unpack_all(header, arrays)  # Trajectories put together by hand may have rows missing.
+        with atomic_write(path) as file:
+            np.savez_compressed(file, header=json.dumps(header), **arrays)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str]) -> Trajectories:
+        """Read a file that `save` wrote. A damaged file, or one of a newer format, raises `ValueError`."""
+        with open(path, "rb") as file:
+            try:
+                if not zipfile.is_zipfile(file):
+                    raise ValueError("it is not a whole .npz file")
+                file.seek(0)
+                with np.load(file, allow_pickle=False) as arrays:
+                    header = json.loads(str(arrays["header"])) if "header" in arrays else {}
+                    if header.get("format") != _FORMAT:
+                        raise ValueError("Trajectories.save did not write it")
+                    if header["version"] > _VERSION:
+                        raise ValueError(
+                            f"it has format version {header['version']} and this envkit reads up to {_VERSION}, "
+                            "so upgrade envkit"
+                        )
+                    return cls(_unpack_all(header, arrays))
+            except (ValueError, KeyError, TypeError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+                raise ValueError(f"Cannot load trajectories from {os.fspath(path)}: {error}.") from error
+
+    def _check_not_empty(self) -> None:
+        if not self:
+            raise ValueError("There are no trajectories.")
+
+
+def _pack(name: str, values: list[Any], arrays: dict[str, Any]) -> Any:
+    """Join the episodes' arrays end to end into `arrays`, and return their nesting with names for leaves."""
+    first = values[0]
+    if isinstance(first, dict):
+        parts = [_pack(f"{name}.{i}", [value[key] for value in values], arrays) for i, key in enumerate(first)]
+        return {"keys": list(first), "parts": parts}
+    if isinstance(first, tuple):
+        return {"parts": [_pack(f"{name}.{i}", [value[i] for value in values], arrays) for i in range(len(first))]}
+    arrays[name] = np.concatenate(values)
+    if arrays[name].dtype.hasobject:
+        raise TypeError(f"Cannot save {name}: it holds Python objects, which would need pickle.")
+    return name
+
+
+def _unpack(layout: Any, arrays: Mapping[str, np.ndarray], rows: np.ndarray) -> list[Any]:
+    """Undo `_pack`, giving episode `k` `rows[k]` rows."""
+    if isinstance(layout, str):
+        array = arrays[layout]
+        if len(array) != rows.sum():
+            raise ValueError(f"{layout} has {len(array)} rows where the episodes' lengths call for {rows.sum()}")
+        return np.split(array, np.cumsum(rows)[:-1])
+    parts = [_unpack(part, arrays, rows) for part in layout["parts"]]
+    episodes = [tuple(part[k] for part in parts) for k in range(len(rows))]
+    return [dict(zip(layout["keys"], episode, strict=True)) for episode in episodes] if "keys" in layout else episodes
+
+
+def _unpack_all(header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> list[Trajectory]:
+    lengths = arrays["lengths"]
+    columns = [
+        _unpack(header["observations"], arrays, lengths + 1),
+        _unpack(header["actions"], arrays, lengths),
+        _unpack(header["rewards"], arrays, lengths),
+        *(arrays[name].tolist() for name in ("terminated", "truncated", "raw_returns")),
+    ]
+    return [Trajectory(*fields) for fields in zip(*columns, strict=True)]
