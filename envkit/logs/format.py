@@ -17,6 +17,8 @@ VERSION = 1
 
 _FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
 _NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]')
+_CUT_NUMBER = re.compile(r"\s*-?([\d.,]*[.,]|[\d.,]+[eE][+-]?)?")
+_ROW_START = re.compile(rb"[\r\n]-?[\d.,]+[,;\t]\d+[,;\t]\d")
 _FLAGS = {"true": True, "false": False}
 
 
@@ -85,7 +87,14 @@ def whole_length(rows: bytes, columns: list[str], delimiter: str = ",") -> int:
     if start == end:
         return end
     cells = next(csv.reader(io.StringIO(rows[start:end].decode("latin-1").replace("\0", ""), ""), delimiter=delimiter))
-    return end if len(cells) >= len(columns) and cells[columns.index("t")].strip() else start
+    if len(cells) < len(columns) or (columns[-1] == "t" and _CUT_NUMBER.fullmatch(cells[len(columns) - 1])):
+        return start
+    return end
+
+
+def hides_rows(torn: bytes) -> bool:
+    """Tell whether what looks like one torn row is a stray quote with whole episodes after it."""
+    return _ROW_START.search(torn) is not None
 
 
 def _line_start(rows: bytes, position: int) -> int:

@@ -15,7 +15,16 @@ from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from envkit.logs.format import COLUMNS, SUFFIX, VERSION, VERSION_KEY, check_version, encode_cell, whole_length
+from envkit.logs.format import (
+    COLUMNS,
+    SUFFIX,
+    VERSION,
+    VERSION_KEY,
+    check_version,
+    encode_cell,
+    hides_rows,
+    whole_length,
+)
 
 if sys.platform == "win32":
     import msvcrt
@@ -130,8 +139,8 @@ class LogWriter:
             return None
         whole = whole_length(rows, [*COLUMNS, *self.info_keywords])
         if whole < len(rows):
-            if rows.count(b"\n", whole) > 1 and not self.info_keywords:
-                return None  # A stray quote, not a torn row: cutting here would lose episodes.
+            if hides_rows(rows[whole:]):
+                return None
             size = file.truncate(size - len(rows) + whole)
         if whole and rows[whole - 1 : whole] != b"\n":
             size = _write_whole(file, size, b"\n")

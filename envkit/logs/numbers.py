@@ -1,0 +1,53 @@
+"""Numbers as spreadsheets and people spell them: decimal commas, grouped thousands, a typographic minus."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Iterable
+
+_TIDY = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
+_SPELLINGS = {
+    mark: re.compile(
+        rf"[+-]?(?=.?\d)(\d*|[1-9]\d{{0,2}}([{other} ']\d{{3}})+|[1-9]\d?({re.escape(other)}\d\d)+{re.escape(other)}\d{{3}})"
+        rf"({re.escape(mark)}\d*)?(e[+-]?\d+)?|[+-]?(nan|inf|infinity)"
+    )
+    for mark, other in (".,", ",.")
+}
+
+
+def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
+    """Return the decimal mark that the cells prove, or None if they prove neither or both."""
+    proven = set()
+    for cell in cells:
+        readings = _readings(cell)
+        if len(readings) == 1:
+            proven.update(readings)
+    if not proven and delimiter == ",":
+        return "."  # The format's own.
+    return proven.pop() if len(proven) == 1 else None
+
+
+def read_number(cell: str, mark: str | None) -> float:
+    """Return the cell's value. `mark` settles a cell such as 1,234; without one, that is a ValueError."""
+    readings = _readings(cell)
+    if not readings:
+        raise ValueError(f"is {cell.strip()!r}, which is not a number" if cell.strip() else "is empty")
+    if mark in readings:
+        return readings[mark]
+    if len(set(map(repr, readings.values()))) > 1:
+        raise ValueError(
+            f"is {cell.strip()!r}, which may mean {readings['.']:g} or {readings[',']:g}; "
+            "save the file with decimal points and no thousands separators"
+        )
+    return next(iter(readings.values()))
+
+
+def _readings(cell: str) -> dict[str, float]:
+    text = cell.translate(_TIDY).strip().lower().removeprefix("'")
+    if text[:1] == "(" and text[-1:] == ")":  # Accountants' minus.
+        text = "-" + text[1:-1]
+    return {
+        mark: float(re.sub(f"[ '{',' if mark == '.' else '.'}]", "", text).replace(",", "."))
+        for mark, spelling in _SPELLINGS.items()
+        if spelling.fullmatch(text)
+    }
