@@ -29,6 +29,8 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
             `mask & self.ended` marks the rows that are resets and not transitions.
     """
 
+    _envkit_keeps = ("ended", "_postponed")  # In a snapshot, even if a subclass saves itself.
+
     def __init__(self, envs: VectorEnv) -> None:
         if not isinstance(envs, VectorEnv):
             raise TypeError(

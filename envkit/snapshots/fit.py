@@ -1,0 +1,176 @@
+"""Describing a stack in plain text, to tell whether a snapshot fits it.
+
+Descriptions are stored in snapshots. To change how a value is spelled is to change the format.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import hashlib
+import inspect
+import os
+from collections.abc import Mapping
+from contextlib import suppress
+from enum import Enum
+from functools import cache, partial
+from numbers import Integral, Real
+from types import FunctionType, MethodType
+from typing import Any
+
+import numpy as np
+from gymnasium import Space, spaces
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from envkit.common.errors import SnapshotError
+from envkit.snapshots import inspection
+from envkit.snapshots.savers import Saver
+
+_LONGEST = 200
+_NEVER_COMPARED = {"env", "render_mode", "seed"}
+
+
+def describe_layer(saver: Saver) -> dict[str, Any]:
+    """A layer's class, and everything about it that must be equal in the env that is restored."""
+    layer, kind = saver.layer, type(saver.layer)
+    name, origin = kind.__name__, inspection.origin(kind)
+    facts: dict[str, Any] = {}
+    if isinstance(layer, VectorEnv) and not saver.is_wrapper:
+        mode = getattr(layer, "autoreset_mode", None) or AutoresetMode.NEXT_STEP
+        facts = {"number of envs": layer.num_envs, "autoreset mode": AutoresetMode(mode).value}
+    if facts and origin == "envkit":
+        name = "VectorEnv"  # The back end makes no difference, and each env is described by a snapshot of its own.
+    else:
+        if not saver.is_wrapper:
+            facts["id"] = getattr(layer.spec, "id", None)
+        facts |= {f"argument {key}": value for key, value in _arguments(saver).items()}
+    for kind_of_space in ("observation", "action"):
+        attribute = f"single_{kind_of_space}_space" if isinstance(layer, VectorEnv) else f"{kind_of_space}_space"
+        space = getattr(layer, attribute, None)
+        if not saver.is_wrapper or space is not getattr(layer.env, attribute, None):
+            facts[f"{kind_of_space} space"] = space
+    facts |= saver.facts()
+    return {"name": name, "origin": origin, "facts": {key: _spell(value) for key, value in facts.items()}}
+
+
+def compare(saved: list[dict[str, Any]], found: list[dict[str, Any]]) -> None:
+    """Raise an error that names the innermost difference, if there is one."""
+    advice = "Build the env as it was built when the snapshot was taken."
+    if [layer["name"] for layer in saved] != [layer["name"] for layer in found]:
+        raise SnapshotError(
+            f"The snapshot does not fit: it is of {_nest(saved)}, but this env is {_nest(found)}. {advice}"
+        )
+    for old, new in zip(reversed(saved), reversed(found), strict=True):
+        # A script's class may since have moved into a module.
+        if old["origin"] != new["origin"] and "__main__" not in (old["origin"], new["origin"]):
+            raise SnapshotError(
+                f"The snapshot does not fit: its {old['name']} comes from {old['origin']}, "
+                f"but this env's comes from {new['origin']}. {advice}"
+            )
+        for key in old["facts"] | new["facts"]:
+            before, now = (layer["facts"].get(key, "the default") for layer in (old, new))
+            if before != now:
+                raise SnapshotError(
+                    f"The snapshot does not fit: {old['name']}'s {key} is {before} in the snapshot, "
+                    f"but {now} in this env. {advice}"
+                )
+
+
+def _nest(stack: list[dict[str, Any]]) -> str:
+    return "(".join(layer["name"] for layer in stack) + ")" * (len(stack) - 1)
+
+
+def _arguments(saver: Saver) -> dict[str, Any]:
+    """The arguments that a layer recorded, less those at their defaults, so that a later release may add some."""
+    layer = saver.layer
+    defaults = _defaults(type(layer))  # type: ignore[arg-type]
+    if saver.is_wrapper or layer.spec is None:
+        given = dict(zip(defaults, getattr(layer, "_ezpickle_args", ()), strict=False))
+        given |= getattr(layer, "_ezpickle_kwargs", {}) | getattr(layer, "_saved_kwargs", {})
+    else:
+        given = layer.spec.kwargs
+    return {
+        key: value
+        for key, value in given.items()
+        if key not in _NEVER_COMPARED | saver.ignored and _spell(value) != defaults.get(key)
+    }
+
+
+@cache
+def _defaults(kind: Any) -> dict[str, str | None]:
+    parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
+    return {p.name: None if p.default is p.empty else _spell(p.default) for p in parameters}
+
+
+def _spell(value: Any, depth: int = 0) -> str:
+    """Text that is the same for equal values, in any process."""
+    text = "..." if depth > 20 else _spell_out(value, partial(_spell, depth=depth + 1))
+    return text if len(text) <= _LONGEST else f"{text[: _LONGEST - 20]}... #{_digest(text.encode())}"
+
+
+def _spell_out(value: Any, spell: Any) -> str:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, Enum):
+        return f"{type(value).__name__}.{value.name}"
+    if value is None or isinstance(value, (bool, str)):
+        return repr(value)
+    if isinstance(value, Real):
+        return str(int(value) if isinstance(value, Integral) or float(value).is_integer() else float(value))  # type: ignore[call-overload]
+    if isinstance(value, bytes):
+        return f"bytes #{_digest(value)}"
+    if isinstance(value, os.PathLike):
+        return repr(os.fspath(value))
+    if isinstance(value, np.dtype):
+        return value.name
+    if isinstance(value, np.ndarray):
+        if value.size <= 16 or value.dtype.hasobject:
+            return spell(value.tolist())
+        return f"array{value.shape} #{_digest(value.tobytes())}"
+    if isinstance(value, Space):
+        return _spell_space(value, spell)
+    if isinstance(value, Mapping):
+        return "{" + ", ".join(sorted(f"{spell(key)}: {spell(item)}" for key, item in value.items())) + "}"
+    if isinstance(value, (set, frozenset)):
+        return "{" + ", ".join(sorted(map(spell, value))) + "}"
+    if isinstance(value, (list, tuple, range)):
+        return "[" + ", ".join(map(spell, value)) + "]"
+    return _spell_object(value, spell)
+
+
+def _spell_space(space: Any, spell: Any) -> str:
+    if isinstance(space, spaces.Box):
+        low, high = (b.flat[0] if b.size and b.min() == b.max() else b for b in (space.low, space.high))
+        return f"Box({spell(low)}, {spell(high)}, {space.shape}, {space.dtype})"
+    if isinstance(space, spaces.Dict):
+        return f"Dict({spell(list(space.spaces.items()))})"
+    names = ("n", "nvec", "start", "spaces", "feature_space", "node_space", "edge_space")
+    names += ("min_length", "max_length", "character_set")  # type: ignore[assignment]
+    parts = [f"{name}={spell(getattr(space, name))}" for name in names if hasattr(space, name)]
+    return f"{type(space).__name__}({', '.join(parts)})"
+
+
+def _spell_object(value: Any, spell: Any) -> str:
+    if isinstance(value, partial):
+        return f"partial({spell(value.func)}, {spell(value.args)}, {spell(value.keywords)})"
+    if isinstance(value, MethodType):
+        return spell(value.__func__)
+    if isinstance(value, FunctionType) and "<" in value.__qualname__:
+        constants = {}
+        for name, cell in inspection.fixed_cells(value).items():
+            with suppress(ValueError):  # The cell is empty.
+                if isinstance(cell.cell_contents, (Real, str)):
+                    constants[name] = cell.cell_contents
+        code = inspection.fingerprint(value.__code__)
+        return f"{value.__name__} #{code} {spell(value.__defaults__ or ())} {spell(constants)}"
+    if callable(value) and hasattr(value, "__name__"):
+        return str(value.__name__)
+    if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
+        given = {field.name: (getattr(value, field.name), field.default) for field in dataclasses.fields(value)}
+        changed = {name: item for name, (item, default) in given.items() if spell(item) != spell(default)}
+        return f"{type(value).__name__}({spell(changed)})"
+    # Any other object may change as the env runs. It is restored with the attribute that holds it.
+    return f"a {type(value).__name__}"
+
+
+def _digest(data: bytes) -> str:
+    return hashlib.sha256(data).hexdigest()[:12]
