@@ -1,0 +1,25 @@
+"""Keep only the sign of each reward."""
+
+from __future__ import annotations
+
+from typing import SupportsFloat
+
+import gymnasium
+from gymnasium.utils import RecordConstructorArgs
+
+from envkit.common.freezing import TrainingSwitch
+
+
+class ClipReward(TrainingSwitch, gymnasium.RewardWrapper, RecordConstructorArgs):
+    """Pays -1.0, 0.0 or 1.0 by the reward's sign. NaN stays NaN, so that a broken env is not hidden.
+
+    This differs from Gymnasium's wrapper of the same name, which clamps: here 0.5 becomes 1.
+    """
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        RecordConstructorArgs.__init__(self)
+        gymnasium.RewardWrapper.__init__(self, env)
+
+    def reward(self, reward: SupportsFloat) -> float:
+        value = float(reward)
+        return 1.0 if value > 0 else -1.0 if value < 0 else abs(value)

@@ -1,0 +1,49 @@
+"""Make each life an episode."""
+
+from __future__ import annotations
+
+from typing import Any, SupportsFloat
+
+import gymnasium
+from gymnasium.utils import RecordConstructorArgs
+
+from envkit.common.freezing import TrainingSwitch
+from envkit.wrappers._console import lives
+
+
+class EpisodicLife(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+    """Terminates the episode when a life is lost, while the game goes on underneath.
+
+    A `reset` with no seed that directly follows a lost life takes one step with action 0 and continues the game. Any
+    other `reset` starts a new game, and so does that step if it ends the game. Losing the last life ends nothing
+    until the game says so, because some games run on for a few frames.
+
+    Args:
+        env: An Atari env, or one that reports `info["lives"]`. An env with no lives is left as it is.
+
+    Attributes:
+        between_lives: Whether the next `reset` continues the game. Set it to False to abandon the game.
+    """
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        RecordConstructorArgs.__init__(self)
+        gymnasium.Wrapper.__init__(self, env)
+        self.between_lives = False
+        self._lives = 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        goes_on, self.between_lives = self.between_lives and seed is None, False
+        if goes_on:
+            observation, _, terminated, truncated, info = self.env.step(0)
+            goes_on = not (terminated or truncated)
+        if not goes_on:
+            observation, info = self.env.reset(seed=seed, options=options)
+        self._lives = lives(self.env, info)
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        before, self._lives = self._lives, lives(self.env, info)
+        lost = 0 < self._lives < before
+        self.between_lives = lost and not (terminated or truncated)
+        return observation, reward, terminated or lost, truncated, info

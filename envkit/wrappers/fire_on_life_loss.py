@@ -1,0 +1,43 @@
+"""Press FIRE after a lost life, when lives are not episodes."""
+
+from __future__ import annotations
+
+from typing import Any, SupportsFloat
+
+import gymnasium
+from gymnasium.utils import RecordConstructorArgs
+
+from envkit.common.freezing import TrainingSwitch
+from envkit.wrappers._console import button, lives
+
+
+class FireOnLifeLoss(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+    """Takes one extra step with FIRE inside the step that loses a life, so that the game does not wait for ever.
+
+    That step returns both rewards summed, and the later observation, flags and info. Nothing is pressed once the
+    episode has ended or no life is left.
+
+    Args:
+        env: An Atari env, or one with Discrete actions (FIRE is action 1) that reports `info["lives"]`.
+    """
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        RecordConstructorArgs.__init__(self)
+        gymnasium.Wrapper.__init__(self, env)
+        self._fire = button(env, "FIRE", 1)
+        self._lives = 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._lives = lives(self.env, info)
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        # A loop, because the FIRE step may itself lose a life. Each turn costs one, so it ends.
+        while 0 < (now := lives(self.env, info)) < self._lives and not (terminated or truncated):
+            self._lives = now
+            observation, extra, terminated, truncated, info = self.env.step(self._fire)
+            reward = float(reward) + float(extra)
+        self._lives = now
+        return observation, reward, terminated, truncated, info

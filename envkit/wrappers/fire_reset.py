@@ -1,0 +1,37 @@
+"""Press FIRE to start games that wait for it."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+from gymnasium.utils import RecordConstructorArgs
+
+from envkit.common.freezing import TrainingSwitch
+from envkit.wrappers._console import button
+
+
+class FireReset(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+    """Takes two steps in every reset: FIRE, then action 2 (if the env has one), as the published pipelines do.
+
+    If either step ends the episode, the env is reset again, so `reset` always returns the frame and info of a live
+    episode. The rewards of these steps are dropped.
+
+    Args:
+        env: An env with Discrete actions. FIRE is action 1 unless the env names its actions.
+    """
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        RecordConstructorArgs.__init__(self)
+        gymnasium.Wrapper.__init__(self, env)
+        fire = button(env, "FIRE", 1)
+        self._presses = (fire, 2) if 2 in env.action_space else (fire,)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        for action in self._presses:
+            observation, _, terminated, truncated, step_info = self.env.step(action)
+            info = {**info, **step_info}
+            if terminated or truncated:
+                observation, info = self.env.reset(options=options)  # The seed would replay the same ending.
+        return observation, info

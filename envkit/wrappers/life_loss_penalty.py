@@ -1,0 +1,39 @@
+"""Make losing a life cost reward."""
+
+from __future__ import annotations
+
+from typing import Any, SupportsFloat
+
+import gymnasium
+from gymnasium.utils import RecordConstructorArgs
+
+from envkit.common.checks import real_number
+from envkit.common.freezing import TrainingSwitch
+from envkit.wrappers._console import lives
+
+
+class LifeLossPenalty(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+    """Subtracts `penalty` from the reward for each life that a step loses, the last one included.
+
+    A life gained pays nothing, and a life lost inside a reset costs nothing.
+
+    Args:
+        env: An Atari env, or one that reports `info["lives"]`. An env with no lives is left as it is.
+        penalty: The cost of one life, at least 0.
+    """
+
+    def __init__(self, env: gymnasium.Env, penalty: float = 1.0) -> None:
+        self.penalty = real_number("penalty", penalty, minimum=0)
+        RecordConstructorArgs.__init__(self, penalty=self.penalty)
+        gymnasium.Wrapper.__init__(self, env)
+        self._lives = 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._lives = lives(self.env, info)
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        before, self._lives = self._lives, lives(self.env, info)
+        return observation, float(reward) - self.penalty * max(before - self._lives, 0), terminated, truncated, info

@@ -1,0 +1,39 @@
+"""Start each episode after a random number of idle steps."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+from gymnasium.utils import RecordConstructorArgs
+
+from envkit.common.checks import whole_number
+from envkit.common.freezing import TrainingSwitch
+from envkit.wrappers._console import button
+
+
+class NoopReset(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+    """Takes from 1 to `noop_max` NOOP steps in every reset, drawn from the env's own generator.
+
+    If the episode ends meanwhile, the env is reset again and the remaining steps are taken there, so `reset` always
+    returns a live episode. The rewards of these steps are dropped.
+
+    Args:
+        env: An env with Discrete actions. NOOP is action 0 unless the env names its actions.
+        noop_max: The most steps. 0 takes none and draws no number.
+    """
+
+    def __init__(self, env: gymnasium.Env, noop_max: int = 30) -> None:
+        self.noop_max = whole_number("noop_max", noop_max, minimum=0)
+        RecordConstructorArgs.__init__(self, noop_max=self.noop_max)
+        gymnasium.Wrapper.__init__(self, env)
+        self._noop = button(env, "NOOP", 0)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        for _ in range(self.np_random.integers(1, self.noop_max + 1) if self.noop_max else 0):
+            observation, _, terminated, truncated, step_info = self.env.step(self._noop)
+            info = {**info, **step_info}
+            if terminated or truncated:
+                observation, info = self.env.reset(seed=seed, options=options)
+        return observation, info

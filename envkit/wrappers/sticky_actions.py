@@ -1,0 +1,40 @@
+"""Sometimes repeat the last action instead of the chosen one."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from typing import Any, SupportsFloat
+
+import gymnasium
+from gymnasium.utils import RecordConstructorArgs
+
+from envkit.common.checks import real_number
+from envkit.common.freezing import TrainingSwitch
+
+
+class StickyActions(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+    """With chance `probability`, executes the action that was last executed and ignores the chosen one.
+
+    An episode's first action never sticks. The draws come from the env's own generator, so a seed reproduces them.
+    The Atari protocols do not need this wrapper: their emulator makes actions stick, frame by frame.
+
+    Args:
+        env: Any env.
+        probability: From 0 to 1. At 0 no number is drawn.
+    """
+
+    def __init__(self, env: gymnasium.Env, probability: float = 0.25) -> None:
+        self.probability = real_number("probability", probability, 0, 1)
+        RecordConstructorArgs.__init__(self, probability=self.probability)
+        gymnasium.Wrapper.__init__(self, env)
+        self._held: Any = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        self._held = None
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        if self._held is not None and self.probability and self.np_random.random() < self.probability:
+            action = self._held
+        self._held = deepcopy(action)  # The caller, or the env, may write into the array later.
+        return self.env.step(action)

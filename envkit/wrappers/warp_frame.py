@@ -1,0 +1,50 @@
+"""Shrink pictures and drop their colour."""
+
+from __future__ import annotations
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+from gymnasium.utils import RecordConstructorArgs
+
+from envkit.common.checks import whole_number
+from envkit.common.extras import opencv
+from envkit.common.freezing import TrainingSwitch
+
+LARGEST_SIDE = 4096
+
+
+class WarpFrame(TrainingSwitch, gymnasium.ObservationWrapper, RecordConstructorArgs):
+    """Turns RGB into OpenCV's grey, then resizes by area averaging.
+
+    Grey frames have the shape (height, width), and colour frames (height, width, 3).
+
+    Args:
+        env: An env that observes uint8 pictures of shape (H, W, 3), (H, W, 1) or (H, W).
+        width: Columns in the result.
+        height: Rows in the result.
+        grayscale: False keeps the colours, if there are any.
+    """
+
+    def __init__(self, env: gymnasium.Env, width: int = 84, height: int = 84, grayscale: bool = True) -> None:
+        self.width = whole_number("width", width, maximum=LARGEST_SIDE)
+        self.height = whole_number("height", height, maximum=LARGEST_SIDE)
+        RecordConstructorArgs.__init__(self, width=self.width, height=self.height, grayscale=grayscale)
+        gymnasium.ObservationWrapper.__init__(self, env)
+        space = env.observation_space
+        is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8
+        if not (is_bytes and space.shape and len(space.shape) >= 2 and space.shape[2:] in ((), (1,), (3,))):
+            raise TypeError(
+                f"WarpFrame needs uint8 pictures of shape (H, W, 3), (H, W, 1) or (H, W), but the env observes {space}."
+            )
+        opencv()  # A broken install should fail here, not at the first reset.
+        colour = space.shape[2:] == (3,)
+        self._to_grey = colour and grayscale
+        channels = (3,) if colour and not grayscale else ()
+        self.observation_space = spaces.Box(0, 255, (self.height, self.width, *channels), np.uint8)
+
+    def observation(self, observation: np.ndarray) -> np.ndarray:
+        cv2 = opencv()
+        if self._to_grey:
+            observation = cv2.cvtColor(observation, cv2.COLOR_RGB2GRAY)
+        return cv2.resize(observation, (self.width, self.height), interpolation=cv2.INTER_AREA)
