@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
+from envkit.common.nested import assemble, leaves, pick
 from envkit.rollout.drivers import drive
 from envkit.rollout.episodes import Player, Policy
 from envkit.rollout.trajectories import Trajectories, Trajectory
@@ -48,18 +49,12 @@ def collect(
 
 
 def _check_stackable(space: spaces.Space) -> None:
-    if isinstance(space, (spaces.Dict, spaces.Tuple)):
-        for part in space.values() if isinstance(space, spaces.Dict) else space:
-            _check_stackable(part)
-    elif space.shape is None and not isinstance(space, spaces.Text):
-        raise TypeError(
-            f"collect stores arrays, and values of {space} have no fixed shape. Wrap the env so that they have one."
-        )
+    for _, leaf in leaves(space):
+        if leaf.shape is None and not isinstance(leaf, spaces.Text):
+            raise TypeError(
+                f"collect stores arrays, and values of {leaf} have no fixed shape. Wrap the env so that they have one."
+            )
 
 
 def _stack(space: spaces.Space, values: list[Any]) -> Any:
-    if isinstance(space, spaces.Dict):
-        return {key: _stack(part, [value[key] for value in values]) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_stack(part, [value[i] for value in values]) for i, part in enumerate(space))
-    return np.array(values)
+    return assemble(space, (np.array([pick(value, path) for value in values]) for path, _ in leaves(space)))

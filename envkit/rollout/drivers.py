@@ -5,7 +5,9 @@ from __future__ import annotations
 import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -13,7 +15,10 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.wrappers.vector import NormalizeReward
 
-from envkit.common.unbatch import info_row, row
+from envkit.common.freezing import frozen
+from envkit.common.layers import layers
+from envkit.common.unbatch import copied, info_row, row
+from envkit.vec.wrappers.base import VecWrapper
 
 
 @dataclass
@@ -38,15 +43,14 @@ class Step:
 
 
 class Driver(ABC):
-    """Steps `envs` and reaches the envs inside. `layers` holds the vector wrappers, outermost first, then the base."""
+    """Steps `envs` and reaches the envs inside."""
 
     observation_space: spaces.Space
     action_space: spaces.Space
 
-    def __init__(self, envs: Any, inner: str) -> None:
+    def __init__(self, envs: Any) -> None:
         self.envs = envs
         self.n: int = envs.num_envs
-        self.layers = list(layers(envs, inner))
 
     @abstractmethod
     def reset(self, seed: int | None) -> Any:
@@ -59,6 +63,10 @@ class Driver(ABC):
     @abstractmethod
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any] | None:
         """Call a method of every env. None means that this vector env has no Python envs inside."""
+
+    @abstractmethod
+    def frozen(self) -> AbstractContextManager[None]:
+        """Stop every normaliser, around the vector env or inside it, from updating until the block ends."""
 
     def start_games(self, seed: int | None) -> Any:
         """Reset every env to a new game, even one whose wrappers would take the reset for the next life."""
@@ -75,18 +83,15 @@ class GymnasiumDriver(Driver):
     """Drives a `gymnasium.vector.VectorEnv` in any autoreset mode."""
 
     def __init__(self, envs: VectorEnv) -> None:
-        super().__init__(envs, "env")
+        super().__init__(envs)
+        self._layers = layers(envs)
         self.observation_space, self.action_space = envs.single_observation_space, envs.single_action_space
-        # The attribute comes first: some classes share one metadata dict between all their instances.
-        modes = [layer.autoreset_mode for layer in self.layers if hasattr(layer, "autoreset_mode")]
-        modes.append((envs.metadata or {}).get("autoreset_mode", AutoresetMode.NEXT_STEP))
-        self._mode = AutoresetMode(modes[0])
-        self._can_hold = all(hasattr(layer, "step_masked") for layer in self.layers)
+        self._mode = VecWrapper(envs).autoreset_mode
+        self._can_hold = all(hasattr(layer, "step_masked") for layer in self._layers)
         self._resetting = np.zeros(self.n, bool)
-        base = self.layers[-1]
-        self._envpool = hasattr(base, "all_env_ids")
-        if getattr(base, "is_async", False) or getattr(base, "batch_size", self.n) != self.n:
-            raise ValueError("This vector env returns only some of its envs at each step. Build it without batch_size.")
+        self._envpool = hasattr(self._layers[-1], "all_env_ids")
+        if self._envpool and self._layers[-1].is_async:
+            raise ValueError("This EnvPool returns only some of its envs at each step. Build it without batch_size.")
 
     def reset(self, seed: int | None) -> Any:
         self._resetting[:] = False
@@ -97,7 +102,7 @@ class GymnasiumDriver(Driver):
         result = self.envs.step_masked(actions, wanted) if hold else self.envs.step(actions)
         observations, rewards, terminated, truncated, infos = result
         rewards, terminated, truncated = np.array(rewards, float), np.array(terminated, bool), np.array(truncated, bool)
-        unscaled = infos["reward"] if self._envpool and "reward" in infos else self._unscaled(rewards)
+        unscaled = infos["reward"] if self._envpool and "reward" in infos else _unscaled(self.envs, rewards)
         unscaled = np.array(unscaled, float)
         ended = terminated | truncated
         endings = {int(i): self._ending(observations, infos, int(i)) for i in np.flatnonzero(ended)}
@@ -109,7 +114,7 @@ class GymnasiumDriver(Driver):
         return Step(observations, rewards, unscaled, terminated, truncated, moved, endings)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any] | None:
-        base = self.layers[-1]
+        base = self._layers[-1]
         return list(base.call(name, *args, **kwargs)) if hasattr(base, "call") else None
 
     def _ending(self, observations: Any, infos: dict[str, Any], index: int) -> tuple[Any, dict[str, Any]]:
@@ -117,22 +122,24 @@ class GymnasiumDriver(Driver):
         if self._mode is not AutoresetMode.SAME_STEP:
             return row(self.observation_space, observations, index), info
         # Vector wrappers report at the top level, the envs themselves under final_info.
-        return _copy(self.observation_space, info.pop("final_obs")), {**info, **info.get("final_info", {})}
+        return copied(self.observation_space, info.pop("final_obs")), {**info, **info.get("final_info", {})}
 
-    def _unscaled(self, rewards: np.ndarray) -> np.ndarray:
-        for layer in self.layers:
-            if hasattr(layer, "original_rewards"):
-                rewards = layer.original_rewards
-            elif isinstance(layer, NormalizeReward):
-                rewards = rewards * np.sqrt(layer.return_rms.var + layer.epsilon)
-        return rewards
+    def frozen(self) -> AbstractContextManager[None]:
+        return frozen(self.envs, raw_rewards=True)
 
 
 class SB3Driver(Driver):
     """Drives a Stable-Baselines3 `VecEnv`."""
 
     def __init__(self, envs: Any) -> None:
-        super().__init__(envs, "venv")
+        super().__init__(envs)
+        self._normalisers = []
+        while "venv" in vars(envs):  # vars, because these wrappers forward every attribute.
+            if hasattr(type(envs), "get_original_reward"):
+                self._normalisers.append(envs)
+            envs = envs.venv
+        self._base, envs = envs, self.envs
+        self._adapted = getattr(self._base, "vector_env", None)  # What to_sb3 was given.
         self.observation_space, self.action_space = envs.observation_space, envs.action_space
 
     def reset(self, seed: int | None) -> Any:
@@ -142,19 +149,36 @@ class SB3Driver(Driver):
 
     def step(self, actions: Any, wanted: np.ndarray) -> Step:
         observations, rewards, ended, infos = self.envs.step(actions)
-        unscaled = rewards = np.array(rewards, float)
-        for layer in self.layers:
-            if hasattr(type(layer), "get_original_reward"):
-                unscaled = np.array(layer.get_original_reward(), float)
+        rewards = np.array(rewards, float)
+        unscaled = self._normalisers[-1].get_original_reward() if self._normalisers else rewards
+        unscaled = np.array(unscaled if self._adapted is None else _unscaled(self._adapted, unscaled), float)
         truncated = ended & np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
         endings = {
-            int(i): (_copy(self.observation_space, infos[i]["terminal_observation"]), infos[i])
+            int(i): (copied(self.observation_space, infos[i]["terminal_observation"]), infos[i])
             for i in np.flatnonzero(ended)
         }
         return Step(observations, rewards, unscaled, ended & ~truncated, truncated, wanted.copy(), endings)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any] | None:
+        if self._adapted is not None and not hasattr(self._adapted.unwrapped, "call"):
+            return None
         return list(self.envs.env_method(name, *args, **kwargs))
+
+    @contextmanager
+    def frozen(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for normaliser in self._normalisers:
+                stack.callback(setattr, normaliser, "training", normaliser.training)
+                normaliser.training = False
+            within_reach = getattr(self._base, "envs", []) if self._adapted is None else [self._adapted]
+            for env in within_reach:
+                stack.enter_context(frozen(env, raw_rewards=True))
+            # SubprocVecEnv's workers run only named methods, and those find each env's outermost normaliser.
+            for index in [] if within_reach else np.flatnonzero(self.has("update_running_mean")).tolist():
+                switch = partial(self.envs.env_method, "set_wrapper_attr", "update_running_mean", indices=index)
+                stack.callback(switch, *self.envs.get_attr("update_running_mean", index))
+                switch(False)
+            yield
 
 
 def drive(envs: Any) -> Driver:
@@ -170,19 +194,11 @@ def drive(envs: Any) -> Driver:
     )
 
 
-def layers(env: Any, inner: str = "env") -> Iterator[Any]:
-    """Yield `env` and then whatever it wraps, following the attribute named `inner`."""
-    while True:
-        yield env
-        if env is env.unwrapped or inner not in vars(env):
-            return
-        env = vars(env)[inner]
-
-
-def _copy(space: spaces.Space, value: Any) -> Any:
-    """Copy one observation, in the dtype that it would have had in a batch."""
-    if isinstance(space, spaces.Dict):
-        return {key: _copy(part, value[key]) for key, part in space.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(_copy(part, item) for part, item in zip(space, value, strict=True))
-    return value if space.shape is None else np.array(value, space.dtype)
+def _unscaled(envs: VectorEnv, rewards: np.ndarray) -> np.ndarray:
+    """Undo what the normalisers around `envs` did to the last step's `rewards`."""
+    for layer in layers(envs):
+        if hasattr(layer, "raw_rewards"):
+            rewards = layer.raw_rewards
+        elif isinstance(layer, NormalizeReward):
+            rewards = rewards * np.sqrt(layer.return_rms.var + layer.epsilon)
+    return rewards

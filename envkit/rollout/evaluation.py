@@ -9,7 +9,6 @@ import numpy as np
 
 from envkit.rollout.drivers import drive
 from envkit.rollout.episodes import Player, Policy
-from envkit.rollout.freezing import frozen
 
 
 @dataclass(frozen=True, eq=False)
@@ -66,7 +65,7 @@ def evaluate(
     """
     driver = drive(envs)
     player = Player(policy, driver, episodes, max_episode_steps, record=False)
-    with frozen(driver):
+    with driver.frozen():
         played = player.play(seed, progress)
     return Evaluation(
         returns=np.array([episode.raw_return for episode in played]),

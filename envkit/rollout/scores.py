@@ -3,19 +3,12 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
+from envkit.common.monitors import MONITORS
 from envkit.rollout.drivers import Driver
-
-# For each kind of monitor: an attribute that marks it, the one with its running score, and how to read that.
-_MONITORS: list[tuple[str, str, Callable[[Any], float]]] = [
-    ("reports_episodes", "episode_return", float),  # envkit
-    ("return_queue", "episode_returns", float),  # Gymnasium
-    ("get_episode_rewards", "rewards", sum),  # Stable-Baselines3
-]
 
 
 class Scores:
@@ -27,7 +20,7 @@ class Scores:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._monitor = next((monitor for monitor in _MONITORS if driver.has(monitor[0]).all()), None)
+        self._monitor = next((monitor for monitor in MONITORS if driver.has(monitor.mark).all()), None)
         self._sums = np.zeros(driver.n)
 
     def add(self, rewards: np.ndarray, moved: np.ndarray) -> None:
@@ -40,8 +33,7 @@ class Scores:
         """The score of a game that is still going on."""
         if self._monitor is None:
             return float(self._sums[index])
-        _, name, read = self._monitor
-        return float(read((self._driver.call("get_wrapper_attr", name) or ())[index]))
+        return float(np.sum((self._driver.call("get_wrapper_attr", self._monitor.score) or ())[index]))
 
     def final(self, index: int, info: dict[str, Any]) -> float:
         """The score of a game that ended with `info`."""
