@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import Any, SupportsFloat
 
 import gymnasium
-from gymnasium.utils import RecordConstructorArgs
 
 from envkit.common.stacking import FrameStacker
+from envkit.wrappers._base import Wrapper
 
 
-class FrameStack(gymnasium.Wrapper, RecordConstructorArgs):
+class FrameStack(Wrapper):
     """Observes the last `k` frames, oldest first, in a fresh array every step.
 
     Args:
@@ -22,8 +22,7 @@ class FrameStack(gymnasium.Wrapper, RecordConstructorArgs):
     """
 
     def __init__(self, env: gymnasium.Env, k: int = 4, axis: int | None = None, padding: str = "reset") -> None:
-        RecordConstructorArgs.__init__(self, k=k, axis=axis, padding=padding)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env, k=k, axis=axis, padding=padding)
         self._stacker = FrameStacker(env.observation_space, k, axis, padding)
         self.observation_space = self._stacker.space
 

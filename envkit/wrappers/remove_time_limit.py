@@ -6,12 +6,12 @@ from dataclasses import replace
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.utils import RecordConstructorArgs
 
-from envkit.wrappers._stack import layers
+from envkit.common.layers import layers
+from envkit.wrappers._base import Wrapper
 
 
-class RemoveTimeLimit(gymnasium.Wrapper, RecordConstructorArgs):
+class RemoveTimeLimit(Wrapper):
     """Takes every step limit out of the stack inside it, however deep.
 
     The stack is changed in place, so use only the env that comes back. Other wrappers stay, as do limits in
@@ -19,8 +19,7 @@ class RemoveTimeLimit(gymnasium.Wrapper, RecordConstructorArgs):
     """
 
     def __init__(self, env: gymnasium.Env) -> None:
-        RecordConstructorArgs.__init__(self)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env)
         outer: gymnasium.Env = self
         while isinstance(outer, gymnasium.Wrapper):
             inner = outer.env

@@ -10,14 +10,14 @@ from typing import Any, SupportsFloat
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import ResetNeeded
-from gymnasium.utils import RecordConstructorArgs
 
 from envkit.common.checks import positive_number, whole_number
-from envkit.wrappers._stack import layers, step_limit
+from envkit.common.layers import layers
+from envkit.wrappers._base import Wrapper, step_limit
 from envkit.wrappers.remove_time_limit import RemoveTimeLimit
 
 
-class TimeLimit(gymnasium.wrappers.TimeLimit):
+class TimeLimit(Wrapper, gymnasium.wrappers.TimeLimit):
     """Truncates an episode at the first step that reaches either limit.
 
     An episode that terminates on that very step has both flags set, as in Gymnasium. A wrapper can only
@@ -36,9 +36,8 @@ class TimeLimit(gymnasium.wrappers.TimeLimit):
             raise ValueError("TimeLimit needs max_episode_steps, max_episode_seconds or both.")
         steps = None if max_episode_steps is None else whole_number("max_episode_steps", max_episode_steps)
         seconds = None if max_episode_seconds is None else positive_number("max_episode_seconds", max_episode_seconds)
-        # Gymnasium's class is the base only so that code which looks for a time limit finds this one.
-        RecordConstructorArgs.__init__(self, max_episode_steps=steps, max_episode_seconds=seconds)
-        gymnasium.Wrapper.__init__(self, env)
+        # Gymnasium's class is a base only so that code which looks for a time limit finds this one.
+        super().__init__(env, max_episode_steps=steps, max_episode_seconds=seconds)
         self._max_episode_steps: Any = steps
         self._max_episode_seconds = seconds
         self._elapsed_steps: Any = None

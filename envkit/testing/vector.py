@@ -1,0 +1,227 @@
+"""One call that checks a vector env, in whichever autoreset mode it has."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from envkit.common.checks import whole_number
+from envkit.common.unbatch import row
+from envkit.testing._search import Checks, Plan, search
+from envkit.testing._values import brief, difference, scribble
+
+_NAMES = ("space", "autoreset", "seed", "reuse", "reset", "isolation", "reference", "episodes")
+_Run = list[dict[str, Any]]
+
+
+def check_vector_env(
+    make: Callable[[], VectorEnv],
+    *,
+    reference: Callable[[], VectorEnv] | None = None,
+    examples: int = 10,
+    max_steps: int = 1000,
+    skip: Collection[str] = (),
+    ignore_info: Collection[str] = (),
+) -> None:
+    """Play generated action sequences through a vector env, and raise `ContractError` if it fails a check.
+
+    Each run has one seed, and goes on until every env has ended two episodes, and a few steps more.
+    The mode is read from `metadata["autoreset_mode"]`; when it is disabled, ended envs get a partial reset.
+
+    - "space": batches and `final_obs` are in their spaces, rewards are finite, flags are bool, and masks fit.
+    - "autoreset": endings look as the declared mode says.
+    - "seed": a second vector env gives the same run from the same seed.
+    - "reuse": what a call returned never changes later, and the caller may overwrite it, or its own actions.
+    - "reset": a vector env that has been used gives the same run as a new one.
+    - "isolation": an env's results depend neither on other envs' actions nor on their resets.
+    - "reference": `reference()` gives the same run.
+    - "episodes": an episode ended, for otherwise the other checks have not seen an ending.
+
+    Args:
+        make: A function that builds a new vector env, wrappers included. Each run builds four.
+        reference: A function that builds a vector env which must give the same bits, such as a `SyncVectorEnv`
+            of single-env wrappers. Only this shows that nothing leaks across an automatic reset.
+        examples: How many runs to generate.
+        max_steps: The most steps in a run.
+        skip: Names of checks to leave out. Running statistics must skip "reset" and "isolation", and
+            `copy=False` must skip "reuse".
+        ignore_info: Info keys that may differ between runs. The wall-clock `infos["episode"]["t"]` always may.
+    """
+    for name, given in [("make", make), *([] if reference is None else [("reference", reference)])]:
+        if not callable(given):
+            raise TypeError(f"The checks build many vector envs, so {name} must be a function, not {given!r}.")
+    checker = _Checker(make, reference, Checks(_NAMES, skip, ignore_info), whole_number("max_steps", max_steps))
+    with _built(make) as envs:
+        action_space = envs.single_action_space
+        if not isinstance((envs.metadata or {}).get("autoreset_mode"), AutoresetMode):
+            checker.checks.fail("autoreset", "metadata['autoreset_mode'] must be a gymnasium.vector.AutoresetMode.")
+    search(checker.run, action_space, examples)
+    if not checker.ended:
+        checker.checks.fail(
+            "episodes", f"No episode ended within max_steps={max_steps}. Raise that, or give the envs a time limit."
+        )
+
+
+@contextmanager
+def _built(make: Callable[[], VectorEnv]) -> Iterator[VectorEnv]:
+    envs = make()
+    if not isinstance(envs, VectorEnv):
+        raise TypeError(f"Expected a gymnasium.vector.VectorEnv, but {envs!r} was built. See also check_wrapper.")
+    try:
+        yield envs
+    finally:
+        envs.close()
+
+
+def _mode(envs: VectorEnv) -> AutoresetMode:
+    return AutoresetMode((envs.metadata or {}).get("autoreset_mode", AutoresetMode.NEXT_STEP))
+
+
+def _ended(results: dict[str, Any]) -> np.ndarray:
+    return np.logical_or(results["terminations"], results["truncations"])
+
+
+class _Checker:
+    def __init__(self, make: Callable[[], VectorEnv], reference: Any, checks: Checks, max_steps: int) -> None:
+        self.make, self.reference, self.checks, self.max_steps = make, reference, checks, max_steps
+        self.ended = False
+
+    def run(self, plan: Plan) -> None:
+        checks = self.checks
+        with _built(self.make) as envs:
+            returned: _Run = []
+            first = self.play(envs, plan, returned.append, inspect=True)
+            checks.compare("reuse", "Data changed after it was returned; return a copy.", first, returned)
+            if checks.wants("seed"):
+                with _built(self.make) as twin:
+                    checks.compare("seed", "Two new vector envs differ under one seed.", first, self.play(twin, plan))
+            if checks.wants("reset"):
+                advice = "A used vector env differs from a new one under the same seed; clear all state in reset()."
+                checks.compare("reset", advice, first, self.play(envs, plan))
+        if checks.wants("reuse"):
+            with _built(self.make) as twin:
+                advice = "The run changes when the caller overwrites its results and actions; keep copies of your own."
+                checks.compare("reuse", advice, first, self.play(twin, plan, scribble))
+        if checks.wants("isolation") and envs.num_envs > 1:
+            self.check_isolation(plan, first)
+        if checks.wants("reference") and self.reference is not None:
+            with _built(self.reference) as twin:
+                checks.compare("reference", "It differs from the reference.", first, self.play(twin, plan))
+
+    def play(
+        self,
+        envs: VectorEnv,
+        plan: Plan,
+        then: Callable[[dict[str, Any]], None] | None = None,
+        *,
+        inspect: bool = False,
+        only: int | None = None,
+    ) -> _Run:
+        """Return a copy of each call's results, and hand the originals to `then`.
+
+        With `only`, every other env takes random actions in place of the plan's.
+        """
+        run: _Run = []
+        n, space = envs.num_envs, deepcopy(envs.single_action_space)
+        space.seed(plan.seed)
+
+        def record(**results: Any) -> None:
+            run.append(deepcopy(results))
+            if inspect:
+                self.check_spaces(envs, run[-1], len(run) - 1)
+                self.check_order(envs, run)
+            if then is not None:
+                then(results)
+
+        observations, infos = envs.reset(seed=plan.seed)
+        record(observations=observations, infos=infos)
+        episodes, steps_left = np.zeros(n, int), plan.cut
+        for step in range(self.max_steps):
+            planned = [plan.actions[(step + index) % len(plan.actions)] for index in range(n)]
+            chosen = [action if only in (None, index) else space.sample() for index, action in enumerate(planned)]
+            actions = concatenate(space, deepcopy(chosen), create_empty_array(space, n))
+            observations, rewards, terminations, truncations, infos = envs.step(actions)
+            flags = {"terminations": terminations, "truncations": truncations}
+            record(observations=observations, rewards=rewards, **flags, infos=infos, actions=actions)
+            ended = _ended(run[-1])
+            episodes += ended
+            self.ended |= bool(ended.any())
+            steps_left -= bool(episodes.min() >= 2)
+            if steps_left == 0:
+                break
+            if ended.any() and _mode(envs) is AutoresetMode.DISABLED:
+                observations, infos = envs.reset(options={"reset_mask": ended})
+                record(observations=observations, infos=infos)
+        return run
+
+    def check_spaces(self, envs: VectorEnv, results: dict[str, Any], call: int) -> None:
+        checks, n, infos = self.checks, envs.num_envs, results["infos"]
+        checks.contains("space", f"The batch at call {call}", results["observations"], envs.observation_space)
+        for name, kinds in [("rewards", "fiu"), ("terminations", "b"), ("truncations", "b")]:
+            if name in results and not (_is_column(results[name], n, kinds) and np.isfinite(results[name]).all()):
+                wanted = "bools" if kinds == "b" else "finite numbers"
+                checks.fail("space", f"At call {call}, {name} is {brief(results[name])}, not an array of {n} {wanted}.")
+        if not isinstance(infos, dict):
+            checks.fail("space", f"At call {call}, infos is {brief(infos)}, not a dict.")
+            return
+        self.check_masks(infos, n, f"At call {call}, infos")
+        for index in np.flatnonzero(infos.get("_final_obs", ())):
+            name = f"Env {index}'s final_obs at call {call}"
+            checks.contains("space", name, infos["final_obs"][index], envs.single_observation_space)
+
+    def check_masks(self, infos: dict[str, Any], n: int, where: str) -> None:
+        for key, values in infos.items():
+            if f"_{key}" in infos and not _is_column(infos[f"_{key}"], n, "b"):
+                self.checks.fail("space", f"{where}['_{key}'] is {brief(infos[f'_{key}'])}, not a mask of {n} bools.")
+            if isinstance(values, dict):
+                self.check_masks(values, n, f"{where}[{key!r}]")
+
+    def check_order(self, envs: VectorEnv, run: _Run) -> None:
+        """Check the latest call against the one before it."""
+        if len(run) == 1:
+            return
+        before, now, mode, at = run[-2], run[-1], _mode(envs), f"At call {len(run) - 1}"
+        if "rewards" not in now:
+            for index in np.flatnonzero(~_ended(before)):
+                old, new = (row(envs.single_observation_space, one["observations"], index) for one in (before, now))
+                if found := difference(old, new, where="its observation"):
+                    self.checks.fail("isolation", f"{at}, a reset of other envs changed env {index}: {found}.")
+            return
+        nobody = np.zeros(envs.num_envs, bool)
+        expected = _ended(now) if mode is AutoresetMode.SAME_STEP else nobody
+        for key in ("final_obs", "final_info"):
+            found_for = now["infos"].get(f"_{key}", ~nobody) if key in now["infos"] else nobody
+            if not np.array_equal(found_for, expected):
+                message = f"{at}, the mask of {key} is {found_for}, but in {mode.name} mode it must be {expected}."
+                self.checks.fail("autoreset", message)
+        if mode is AutoresetMode.NEXT_STEP and "rewards" in before:
+            for index in np.flatnonzero(_ended(before) & (_ended(now) | (now["rewards"] != 0))):
+                message = f"{at}, env {index} is being reset, so its reward must be 0 and its flags False."
+                self.checks.fail("autoreset", message)
+
+    def check_isolation(self, plan: Plan, first: _Run) -> None:
+        with _built(self.make) as envs:
+            index = plan.cut % envs.num_envs
+            runs = [first, self.play(envs, plan, only=index)]
+            one, other = ([_share(envs, results, index) for results in run if "rewards" in results] for run in runs)
+        steps = min(len(one), len(other))
+        advice = f"Env {index}'s results change with the other envs' actions (only steps are counted as calls here)."
+        self.checks.compare("isolation", advice, one[:steps], other[:steps])
+
+
+def _share(envs: VectorEnv, results: dict[str, Any], index: int) -> dict[str, Any]:
+    share = {name: results[name][index] for name in ("rewards", "terminations", "truncations")}
+    share["observations"] = row(envs.single_observation_space, results["observations"], index)
+    if "final_obs" in results["infos"] and _ended(results)[index]:
+        share["final_obs"] = results["infos"]["final_obs"][index]
+    return share
+
+
+def _is_column(value: Any, n: int, kinds: str) -> bool:
+    return isinstance(value, np.ndarray) and value.shape == (n,) and value.dtype.kind in kinds

@@ -1,0 +1,45 @@
+"""The base of wrappers that change each array of an observation by itself."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+from gymnasium import Space
+
+from envkit.common.nested import assemble, assemble_space, leaves, pick
+from envkit.wrappers._base import Wrapper
+
+
+class Leafwise(Wrapper, gymnasium.ObservationWrapper):
+    """Converts the parts of an observation that a subclass chooses, in Dicts and Tuples too, and passes on the rest.
+
+    Args:
+        env: The env to wrap.
+        needs: What the subclass converts, in words. An env with no such part is refused; None accepts any env.
+        arguments: The subclass's own, to be recorded.
+    """
+
+    def __init__(self, env: gymnasium.Env, needs: str | None, **arguments: Any) -> None:
+        super().__init__(env, **arguments)
+        space = env.observation_space
+        found = [(path, leaf, self._convert_space(leaf)) for path, leaf in leaves(space)]
+        if needs is not None and all(new is None for _, _, new in found):
+            raise TypeError(f"{type(self).__name__} needs {needs} in the observation, but its space is {space}.")
+        self._parts = [(path, None if new is None else old) for path, old, new in found]
+        self.observation_space = assemble_space(space, [old if new is None else new for _, old, new in found])
+
+    def observation(self, observation: Any) -> Any:
+        parts = [
+            pick(observation, path) if leaf is None else self._convert(pick(observation, path), leaf)
+            for path, leaf in self._parts
+        ]
+        return assemble(self.observation_space, parts)
+
+    def _convert_space(self, leaf: Space[Any]) -> Space[Any] | None:
+        """Return the space that `leaf` becomes, or None to leave that part alone."""
+        raise NotImplementedError
+
+    def _convert(self, value: Any, leaf: Any) -> Any:
+        """Convert a `value` of the inner env's space `leaf`."""
+        raise NotImplementedError

@@ -1,0 +1,79 @@
+"""Hand over each whole episode in its last info."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from dataclasses import dataclass
+from typing import Any, SupportsFloat
+
+import gymnasium
+import numpy as np
+from gymnasium import Space
+
+from envkit.common.nested import assemble, leaves, pick
+from envkit.wrappers._base import Wrapper
+
+
+@dataclass(frozen=True, eq=False)
+class Trajectory:
+    """One episode of `T` steps. Dict and Tuple spaces give dicts and tuples of arrays.
+
+    It is not a dict, because a vector env would try to batch a dict's arrays across episodes of unequal length.
+
+    Attributes:
+        observations: `T + 1` observations, from the reset's to the last. Text, Sequence and Graph give tuples.
+        actions: `T` actions; `actions[t]` was taken after `observations[t]`.
+        rewards: `T` float64 rewards; `rewards[t]` was paid for `actions[t]`.
+        terminated: Whether the last step terminated the episode.
+        truncated: Whether the last step truncated it.
+    """
+
+    observations: Any
+    actions: Any
+    rewards: np.ndarray
+    terminated: bool
+    truncated: bool
+
+
+class RecordTrajectory(Wrapper):
+    """Puts a `Trajectory` in `info["trajectory"]` on the step that ends an episode.
+
+    It records what passes through it, so wrappers outside it leave the record raw. The whole episode is held
+    in memory, and an early reset discards it.
+    """
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        self._observations: list[Any] = []
+        self._actions: list[Any] = []
+        self._rewards: list[float] = []
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._observations, self._actions, self._rewards = [deepcopy(observation)], [], []
+        return observation, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        taken = deepcopy(action)  # Before the step, because some envs clip an action in place.
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self._observations.append(deepcopy(observation))
+        self._actions.append(taken)
+        self._rewards.append(float(reward))
+        if terminated or truncated:
+            trajectory = Trajectory(
+                _stack(self.observation_space, self._observations),
+                _stack(self.action_space, self._actions),
+                np.array(self._rewards),
+                bool(terminated),
+                bool(truncated),
+            )
+            info = {**info, "trajectory": trajectory}
+        return observation, reward, terminated, truncated, info
+
+
+def _stack(space: Space[Any], values: list[Any]) -> Any:
+    parts = []
+    for path, leaf in leaves(space):
+        column = [pick(value, path) for value in values]
+        parts.append(tuple(column) if leaf.shape is None else np.array(column))
+    return assemble(space, parts)

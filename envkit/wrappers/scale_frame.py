@@ -1,0 +1,33 @@
+"""Pixels as floats from 0 to 1."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import Space, spaces
+
+from envkit.wrappers._leafwise import Leafwise
+
+
+class ScaleFrame(Leafwise):
+    """Turns uint8 Boxes into float32 by dividing by 255, and bool Boxes into 0.0 and 1.0.
+
+    Other parts of a Dict or Tuple pass unchanged. Frames become four times as large, so with a replay
+    buffer or worker processes it is cheaper to divide inside the network.
+    """
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env, needs="a uint8 or bool Box")
+
+    def _convert_space(self, leaf: Space[Any]) -> Space[Any] | None:
+        if isinstance(leaf, spaces.Box) and leaf.dtype in (np.uint8, np.bool_):
+            return spaces.Box(0, 1, leaf.shape, np.float32)
+        return None
+
+    def _convert(self, value: Any, leaf: spaces.Box) -> np.ndarray:
+        frame = np.array(value, np.float32)
+        if leaf.dtype == np.uint8:
+            frame /= 255
+        return frame

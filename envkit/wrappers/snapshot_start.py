@@ -1,0 +1,137 @@
+"""Start episodes from saved states."""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable, Iterator
+from copy import deepcopy
+from types import ModuleType
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.utils import RecordConstructorArgs
+
+from envkit.common.checks import real_number
+from envkit.common.layers import layers
+from envkit.common.monitors import MONITORS
+from envkit.snapshots import check_fit, restore
+from envkit.wrappers._base import Wrapper
+from envkit.wrappers._chance import generator_after_reset
+from envkit.wrappers.delayed_reward import DelayedReward
+from envkit.wrappers.record_trajectory import RecordTrajectory
+from envkit.wrappers.time_observation import TimeObservation
+
+_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_OPAQUE = (gymnasium.Env, ModuleType, *_GENERATORS)
+# These would carry the saved episode's past into the new one, and the saved observation may depend on them.
+_BELONG_OUTSIDE = (DelayedReward, RecordTrajectory, TimeObservation, gymnasium.wrappers.TimeAwareObservation)
+
+
+class SnapshotStart(Wrapper):
+    """Starts episodes from states drawn uniformly from `starts`. The reset's `info["start"]` says which, or is -1.
+
+    Each start begins a new episode. Monitors inside count its return and length from 0, and time limits allow
+    their full length. Random generators go on from where they were instead of going back, so one start has many
+    futures, and `reset(seed=...)` fixes them all. An emulator's own frame limit and sticky-action draws are part
+    of its state, and are restored. Where lives are episodes, only a new game draws a start.
+
+    Args:
+        env: An env that snapshots can save. Normalisers, TimeObservation, DelayedReward and RecordTrajectory must
+            go outside this wrapper, and are refused inside it.
+        starts: Pairs of `envkit.snapshot(env)` and the observation at that moment, which `reset` returns. They come
+            from unfinished episodes of an env that was built as `env` is.
+        probability: The chance of drawing a start. Otherwise the env's own start is kept.
+    """
+
+    def __init__(
+        self, env: gymnasium.Env, starts: Iterable[tuple[dict[str, Any], Any]], probability: float = 1.0
+    ) -> None:
+        self._probability = real_number("probability", probability, 0, 1)
+        self._starts = _checked_starts(env, starts)
+        RecordConstructorArgs.__init__(self, _disable_deepcopy=True, starts=self._starts, probability=self._probability)
+        super().__init__(env)
+        self._random: np.random.Generator | None = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        between_lives = seed is None and _find(self.env, "between_lives")
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._random = generator_after_reset(self, self._random, seed)
+        game_goes_on = between_lives and _find(self.env, "finished_game") is None
+        if game_goes_on or self._random.random() >= self._probability:
+            return observation, {**info, "start": -1}
+
+        index = int(self._random.integers(len(self._starts)))
+        state, observation = self._starts[index]
+        _restore_as_new_episode(self.env, state)
+        # The rest of the info describes the state that was replaced. `episode` reports a game that the reset ended.
+        return deepcopy(observation), {"start": index, **{key: info[key] for key in ("episode",) if key in info}}
+
+    def envkit_snapshot(self) -> np.random.Generator | None:
+        """Save the generator alone. The starts are an argument, and would make every snapshot large."""
+        return self._random
+
+    def envkit_restore(self, state: np.random.Generator | None) -> None:
+        """Go on with the saved generator."""
+        self._random = state
+
+
+def _find(env: gymnasium.Env, name: str) -> Any:
+    return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
+
+
+def _checked_starts(env: gymnasium.Env, starts: Any) -> list[tuple[dict[str, Any], Any]]:
+    for layer in layers(env):
+        if isinstance(layer, _BELONG_OUTSIDE) or hasattr(type(layer), "update_running_mean"):
+            raise ValueError(
+                f"Every start would put {type(layer).__name__} back as it was when the snapshot was taken. "
+                "Take the snapshots without it, and wrap it around SnapshotStart."
+            )
+    pairs = list(starts) if isinstance(starts, Iterable) else []
+    if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
+        raise ValueError("starts must be a list of one or more pairs (envkit.snapshot(env), observation).")
+    for index, (state, observation) in enumerate(pairs):
+        check_fit(env, state)
+        # The right shape is enough for an array, because many envs stray outside their declared bounds.
+        right_shape = isinstance(observation, np.ndarray) and observation.shape == env.observation_space.shape
+        if not right_shape and observation not in env.observation_space:
+            raise ValueError(f"The observation of starts[{index}] is not in the env's space, {env.observation_space}.")
+    return [(state, deepcopy(observation)) for state, observation in pairs]
+
+
+def _restore_as_new_episode(env: gymnasium.Env, state: dict[str, Any]) -> None:
+    """Restore `state` into an env that has just been reset, but keep its counters and its generators."""
+    stack = layers(env)
+    counters = [(layer, dict(vars(layer))) for layer in stack[:-1] if _counts_the_episode(layer)]
+    before = {place: vars(holder)[place[-1]] for place, holder in _attributes(stack)}
+    restore(env, state)
+    for layer, attributes in counters:
+        vars(layer).update(attributes)
+    for layer in stack[:-1]:
+        if hasattr(layer, "game_score"):  # The Atari protocols keep the score beneath the frame skip.
+            layer.game_score = 0.0
+    for place, holder in _attributes(stack):
+        name = place[-1]
+        if place in before and (name == "_np_random_seed" or isinstance(vars(holder)[name], _GENERATORS)):
+            vars(holder)[name] = before[place]
+
+
+def _counts_the_episode(layer: gymnasium.Env) -> bool:
+    marks = ("current_game", *(kind.mark for kind in MONITORS))
+    return isinstance(layer, gymnasium.wrappers.TimeLimit) or any(hasattr(layer, mark) for mark in marks)
+
+
+def _attributes(stack: list[gymnasium.Env]) -> Iterator[tuple[tuple[Any, ...], Any]]:
+    """Yield a path to each attribute of the layers and of the objects near them, with the object that has it."""
+
+    def inside(holder: Any, path: tuple[Any, ...], depth: int) -> Iterator[tuple[tuple[Any, ...], Any]]:
+        for name, value in list(vars(holder).items()):
+            yield (*path, name), holder
+            if isinstance(holder, gymnasium.Space) and name == "spaces":
+                for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+                    yield from inside(part, (*path, key), depth)
+            elif depth and hasattr(value, "__dict__") and not callable(value) and not isinstance(value, _OPAQUE):
+                yield from inside(value, (*path, name), depth - 1)
+
+    for level, layer in enumerate(stack):
+        yield from inside(layer, (level,), depth=3)
