@@ -1,0 +1,227 @@
+"""Reading and setting the parts of an Atari console that ALE's saved states leave out.
+
+`cloneState` omits the action that sticky actions repeat, both frame buffers, the video chip's object masks, and
+whether a frame is half done. No call reaches them, but a program that runs on the console does. So a `Probe` edits a
+saved state to hold a few 6502 instructions in RAM, restores it, and lets the emulator run them as one frame.
+
+The probe leaves the registers and RAM in a mess. Its user ends by restoring a real state, which puts those right and
+does not touch the hidden parts.
+"""
+
+from __future__ import annotations
+
+import struct
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+
+from envkit.common.errors import SnapshotError
+
+# A serialised state is a row of little-endian words and length-prefixed strings. These count words.
+_HEADER_WORDS, _FOOTER_WORDS = 7, 2
+_PADDLE, _FRAME_NUMBER = 0, 2
+_A, _X, _Y, _PC = 0, 1, 2, 5
+_FRAME_START, _DISPLAY_START, _DISPLAY_STOP, _DRAWN_UNTIL, _LEFT_IN_LINE = range(5)
+_LINES_LAST_FRAME, _LINES_SO_FAR, _VSYNC_ENDS, _OBJECTS, _VBLANK, _BACKGROUND, _CTRLPF = 5, 6, 7, 8, 10, 16, 17
+_MOTIONS, _FIRST_UNUSED = range(30, 35), 48
+_TRUE, _FALSE = b"\xb2\xfa\xb1\xfa", b"\xd2\xba\xd1\xba"
+
+_RAM = 0x80
+_END = b"\x85\x00"  # STA VSYNC, with A = 0: the frame ends here.
+_HANG = b"\x85\x2c\x4c\x82\x00"  # STA CXCLR; JMP to itself: the emulator gives up and leaves the frame half done.
+_SET_MASKS = b"\x86\x0a\x85\x2a" + _END  # STX CTRLPF; STA HMOVE
+# LDY SWCHA (the sticks); LDX INPT4 and LDA INPT5 (the buttons); AND #$80, which clears the bit that VSYNC looks at.
+_READ_CONTROLS = b"\xac\x80\x02\xa6\x3c\xa5\x3d\x29\x80" + _END
+_WAIT = b"\x3e\xff\x00" * 15 + b"\x88\xd0\xd0" + _END  # 15 times ROL $00FF,X; DEY; BNE: 110 cycles a turn
+
+_WIDTH, _LINE_CLOCKS, _BLANK_CLOCKS = 160, 228, 68
+_PADDLE_MIDDLE, _PADDLE_STRIDE = 300_000, 23_000
+
+# States of a Mersenne Twister whose next draw is the least (the old action sticks) or the greatest (it cannot).
+_STICK = b"0 " * 624 + b"624"
+_OBEY = b"0 " * 397 + b"316513203 " * 227 + b"624"
+
+Controls = tuple[int, int, int, int]
+
+
+class Probe:
+    """Runs small programs on the emulator `ale`, starting from the state that it is in now.
+
+    The game must not be over, because the emulator then refuses to run. Unless it says otherwise, a method leaves
+    the hidden parts as it found them.
+
+    Raises:
+        SnapshotError: This version of ale-py lays out its states in another way.
+    """
+
+    def __init__(self, ale: Any) -> None:
+        self._ale = ale
+        state = ale.cloneState()
+        self._new_state = type(state)
+        # The console's own generator is slow to parse, and no program here draws from it.
+        self._state = _without_generator(state.serialize())
+        self._cycles, self._cpu, self._ram, self._tia = (
+            _after(self._state, name) for name in (b"System", b"M6502Low", b"M6532", b"TIA")
+        )
+        self._ram += 4
+        self._hmove_blank = min(
+            self._state.find(flag, self._tia + 4 * _FIRST_UNUSED) % 2**31 for flag in (_TRUE, _FALSE)
+        )
+        self._display_start = self._word(_DISPLAY_START) - self._word(_FRAME_START)
+
+    @property
+    def mid_frame(self) -> bool:
+        """Whether the last frame was left half done, as happens while some games think."""
+        return self._word(_LINES_SO_FAR) != self._word(_LINES_LAST_FRAME)
+
+    def finish_frame(self) -> None:
+        """End a half-done frame. Otherwise this is an empty frame, which swaps the two frame buffers."""
+        self._run(self._loaded(_END), _STICK)
+
+    def hang_frame(self, screen: np.ndarray) -> None:
+        """Start a frame, which swaps the buffers, and leave it half done, with `screen` drawn as far as in the state."""
+        state = self._canvas(_HANG)
+        self._run(self._loaded(_HANG), _STICK)
+        rows, clocks = divmod(self._word(_DRAWN_UNTIL) - self._word(_DISPLAY_START), _LINE_CLOCKS)
+        drawn = rows * _WIDTH + max(clocks - _BLANK_CLOCKS, 0)
+        if 0 < drawn < screen.size:  # The chip keeps its place in the buffer, and only drawing moves that.
+            for row in np.split(screen.ravel()[:drawn], range(_WIDTH, drawn, _WIDTH)):
+                start = 0
+                for colour, end in _runs(row):
+                    # The program touches the chip at clock 9, and it catches up by drawing the clocks since.
+                    place = {_DRAWN_UNTIL: 9 - (end - start), _DISPLAY_START: -_WIDTH, _LEFT_IN_LINE: _WIDTH}
+                    _put(state, self._tia, {**place, _BACKGROUND: colour * 0x01010101})
+                    self._run(state, _STICK)
+                    start = end
+
+    def held_controls(self) -> Controls:
+        """Return what the console reads when the last action sticks. This swaps the buffers."""
+        return self._controls(_STICK)
+
+    def hold(self, controls: Controls) -> int:
+        """Make the last action one that reads as `controls`, and return how often that swapped the buffers."""
+        strength = (abs(controls[3]) + 0.5) / _PADDLE_STRIDE
+        for action in range(18):
+            if self._controls(_OBEY, action, strength) == controls:
+                return action + 1
+        raise SnapshotError("The emulator did not take the snapshot's last action.")
+
+    def set_masks(self) -> None:
+        """Work out the object masks from the positions and sizes in the state. This swaps the buffers."""
+        state = self._loaded(_SET_MASKS)
+        _put(state, self._cpu, {_X: self._word(_CTRLPF)})
+        _put(state, self._tia, dict.fromkeys(_MOTIONS, 0))
+        self._run(state, _STICK)
+
+    def paint(self, first: np.ndarray, second: np.ndarray) -> None:
+        """Draw two screens of palette indices into the frame buffers. The second ends up on show.
+
+        A frame always draws from the top left, so each run of one colour is drawn as a frame that stops where the
+        run ends, last run first. The buffers take turns. This changes the masks and may change the last action.
+        """
+        state = self._canvas(_WAIT)
+        for pair in reversed(list(zip_longest(_runs(first), _runs(second), fillvalue=None))):
+            for run in pair:
+                if run is None:
+                    self._run(self._loaded(_END))
+                else:
+                    self._draw(state, *run)
+
+    def fill(self, colour: int) -> None:
+        """Show a screen whose first line has one palette index, and change whatever `paint` changes."""
+        self._draw(self._canvas(_WAIT), colour, _WIDTH)
+
+    def _canvas(self, program: bytes) -> bytearray:
+        """Return the state with `program` about to run, and only the background on show."""
+        state = self._loaded(program)
+        _put(state, self._tia, {_OBJECTS: 0, _VBLANK: 0})
+        state[self._hmove_blank : self._hmove_blank + 8] = _FALSE * 2  # It, and the Cosmic Ark effect after it.
+        return state
+
+    def _draw(self, state: bytearray, colour: int, pixels: int) -> None:
+        row, column = divmod(pixels - 1, _WIDTH)
+        clock = self._display_start + row * _LINE_CLOCKS + _BLANK_CLOCKS + column + 1
+        # A cycle is 3 clocks. The loop spends most of them; the rest come from starting the frame in mid-line.
+        turns, late = divmod(clock - 6, 330)
+        entry = _RAM
+        if late >= _LINE_CLOCKS:  # One turn more, entered 10 instructions in.
+            turns, late, entry = turns + 1, late - 120, _RAM + 30
+        _put(state, self._cpu, {_Y: turns, _PC: entry})
+        # A PAL console takes the colour's lowest bit from the count of lines.
+        _put(state, self._tia, {_FRAME_START: -late, _BACKGROUND: colour * 0x01010101, _LINES_LAST_FRAME: colour})
+        self._run(state)
+
+    def _controls(self, generator: bytes, action: int = 0, strength: float = 1.0) -> Controls:
+        state = self._loaded(_READ_CONTROLS)
+        _put(state, 0, {_PADDLE: _PADDLE_MIDDLE})
+        self._run(state, generator, action, strength)
+        after = self._ale.cloneState().serialize()
+        right_button, left_button, stick = struct.unpack_from("<3i", after, _after(after, b"M6502Low"))
+        return stick, left_button >> 7, right_button >> 7, struct.unpack_from("<i", after)[0] - _PADDLE_MIDDLE
+
+    def _loaded(self, program: bytes) -> bytearray:
+        """Return the state with `program` about to run, at the start of a line, with nothing left to draw."""
+        state = bytearray(self._state)
+        struct.pack_into(f"<{len(program)}i", state, self._ram, *program)
+        _put(state, self._cycles, {0: 0})
+        _put(state, self._cpu, {_A: 0, _X: 0, _PC: _RAM})
+        _put(state, self._tia, {_FRAME_START: 0, _DRAWN_UNTIL: self._word(_DISPLAY_STOP), _VSYNC_ENDS: -1})
+        return state
+
+    def _run(self, state: bytearray, generator: bytes | None = None, action: int = 0, strength: float = 1.0) -> None:
+        data = bytes(state) if generator is None else with_generator(bytes(state), generator)
+        self._ale.restoreState(self._new_state(data))
+        self._ale.act(action, strength)
+
+    def _word(self, index: int) -> int:
+        return struct.unpack_from("<i", self._state, self._tia + 4 * index)[0]
+
+
+def with_generator(state: bytes, generator: bytes) -> bytes:
+    """Add the text of the sticky-action generator to a serialised state that was cloned without it."""
+    end = len(state) - 4 * _FOOTER_WORDS
+    return _sized(state[: end - 4] + _TRUE + struct.pack("<i", len(generator)) + generator + state[end:])
+
+
+def with_frame_number(state: bytes, number: int) -> bytes:
+    """Return a serialised state with another count of frames since the cartridge was loaded."""
+    changed = bytearray(state)
+    _put(changed, 0, {_FRAME_NUMBER: number})
+    return bytes(changed)
+
+
+def comparable(state: bytes) -> bytes:
+    """Return a serialised state less what only counts the past: the frames so far, and the console's generator."""
+    return _without_generator(with_frame_number(state, 0))
+
+
+def _without_generator(state: bytes) -> bytes:
+    start = _after(state, b"System") + 4
+    (length,) = struct.unpack_from("<i", state, start)
+    return _sized(state[:start] + bytes(4) + state[start + 4 + length :])
+
+
+def _sized(state: bytes) -> bytes:
+    """Correct the length of the string that holds everything between the header and the footer."""
+    start = 4 * _HEADER_WORDS
+    return state[: start - 4] + struct.pack("<i", len(state) - start - 4 * _FOOTER_WORDS) + state[start:]
+
+
+def _after(state: bytes, name: bytes) -> int:
+    label = struct.pack("<i", len(name)) + name
+    if label not in state:
+        raise SnapshotError(f"envkit cannot read this version of ale-py's states: they have no {name.decode()} part.")
+    return state.index(label) + len(label)
+
+
+def _put(state: bytearray, start: int, words: dict[int, int]) -> None:
+    for index, value in words.items():
+        struct.pack_into("<I", state, start + 4 * index, value & 0xFFFFFFFF)
+
+
+def _runs(screen: np.ndarray) -> list[tuple[int, int]]:
+    """Return each run of one colour, in drawing order, as (colour, pixels up to its end)."""
+    pixels = screen.ravel()
+    ends = np.append(np.flatnonzero(pixels[1:] != pixels[:-1]) + 1, pixels.size)
+    return list(zip(pixels[ends - 1].tolist(), ends.tolist(), strict=True))
