@@ -6,7 +6,7 @@ import sys
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
@@ -31,6 +31,7 @@ class Step:
         unscaled_rewards: As they were before a vector wrapper normalised them.
         moved: False for an env that was held still or that spent this step on its reset.
         endings: For each env whose episode ended, its last observation and last info.
+        reset_infos: The info of each env that spent this step on its reset.
     """
 
     observations: Any
@@ -40,6 +41,7 @@ class Step:
     truncated: np.ndarray
     moved: np.ndarray
     endings: dict[int, tuple[Any, dict[str, Any]]]
+    reset_infos: dict[int, dict[str, Any]] = field(default_factory=dict)
 
 
 class Driver(ABC):
@@ -70,8 +72,10 @@ class Driver(ABC):
 
     def start_games(self, seed: int | None) -> Any:
         """Reset every env to a new game, even one whose wrappers would take the reset for the next life."""
-        if self.has("was_real_done").any():  # The EpisodicLifeEnv of Stable-Baselines3 and CleanRL.
-            self.call("set_wrapper_attr", "was_real_done", True, force=False)
+        # The flags of envkit's EpisodicLife, and of the one in Stable-Baselines3 and CleanRL.
+        for name, value in [("between_lives", False), ("was_real_done", True)]:
+            if self.has(name).any():
+                self.call("set_wrapper_attr", name, value, force=False)
         return self.reset(seed)
 
     def has(self, name: str) -> np.ndarray:
@@ -107,11 +111,13 @@ class GymnasiumDriver(Driver):
         ended = terminated | truncated
         endings = {int(i): self._ending(observations, infos, int(i)) for i in np.flatnonzero(ended)}
         moved = wanted & ~self._resetting
+        reset_infos = {i: info_row(infos, i) for i in np.flatnonzero(wanted & self._resetting).tolist()}
         if self._mode is AutoresetMode.NEXT_STEP:
             self._resetting = ended
         elif self._mode is AutoresetMode.DISABLED and endings:
-            observations, _ = self.envs.reset(options={"reset_mask": ended})
-        return Step(observations, rewards, unscaled, terminated, truncated, moved, endings)
+            observations, infos = self.envs.reset(options={"reset_mask": ended})
+            endings = {i: (last, {**info_row(infos, i), **info}) for i, (last, info) in endings.items()}
+        return Step(observations, rewards, unscaled, terminated, truncated, moved, endings, reset_infos)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any] | None:
         base = self._layers[-1]

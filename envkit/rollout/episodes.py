@@ -13,7 +13,7 @@ from envkit.common.checks import whole_number
 from envkit.common.errors import EnvError
 from envkit.common.unbatch import row
 from envkit.rollout.drivers import Driver, Step
-from envkit.rollout.scores import Scores
+from envkit.rollout.scores import Scores, reports
 
 Policy = Callable[[Any], Any]
 
@@ -75,8 +75,7 @@ class Player:
 
     def _start(self, seed: int | None) -> Any:
         self._playing = self._number < self._episodes
-        self._score_of_past_lives[:] = 0
-        self._scores.clear(slice(None))
+        self._forget_game(slice(None))
         return self._driver.start_games(seed)
 
     def _step(self, observations: Any) -> Any:
@@ -93,6 +92,8 @@ class Player:
         step = driver.step(actions, self._playing)
         self._scores.add(step.unscaled_rewards, step.moved)
         for i in playing:
+            if reports(step.reset_infos.get(i, {})):
+                self._end_late(i, step.reset_infos[i])
             if not step.moved[i]:
                 continue
             episode = self._current[i]
@@ -132,9 +133,21 @@ class Player:
             return
         else:
             episode.terminated, episode.truncated = bool(step.terminated[index]), bool(step.truncated[index])
-            if "episode" in info and not self._record:
-                episode.length = int(info["episode"]["l"])
-            self._finish(index, self._scores.final(index, info), observation)
+            self._finish_game(index, info, observation)
+        self._forget_game(index)
+
+    def _end_late(self, index: int, info: dict[str, Any]) -> None:
+        """The game ended in the steps that a reset takes after a lost life. That life is recorded already."""
+        if not self._record and self._current[index].length:
+            self._finish_game(index, info, None)
+        self._forget_game(index)
+
+    def _finish_game(self, index: int, info: dict[str, Any], observation: Any) -> None:
+        if reports(info) and not self._record:
+            self._current[index].length = int(info["episode"]["l"])
+        self._finish(index, self._scores.final(index, info), observation)
+
+    def _forget_game(self, index: int | slice) -> None:
         self._scores.clear(index)
         self._score_of_past_lives[index] = 0
 

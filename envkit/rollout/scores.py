@@ -11,6 +11,11 @@ from envkit.common.monitors import MONITORS
 from envkit.rollout.drivers import Driver
 
 
+def reports(info: dict[str, Any]) -> bool:
+    """Whether `info` holds a monitor's report. Some envs use the same key for a counter."""
+    return isinstance(info.get("episode"), dict) and {"r", "l"} <= info["episode"].keys()
+
+
 class Scores:
     """Knows each env's raw score in its current game.
 
@@ -37,11 +42,11 @@ class Scores:
 
     def final(self, index: int, info: dict[str, Any]) -> float:
         """The score of a game that ended with `info`."""
-        return float(info["episode"]["r"] if "episode" in info else self._sums[index])
+        return float(info["episode"]["r"] if reports(info) else self._sums[index])
 
     def game_goes_on(self, info: dict[str, Any], truncated: bool) -> bool:
         """Whether an episode that ended with `info` was only one life of a game."""
-        if truncated or "episode" in info or info.get("lives", 0) <= 0:
+        if truncated or reports(info) or info.get("lives", 0) <= 0:
             return False
         if "terminated" in info:  # EnvPool's flag for the real end of the game.
             return not info["terminated"]

@@ -5,7 +5,6 @@ from __future__ import annotations
 import json
 import os
 import zipfile
-import zlib
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, overload
@@ -123,7 +122,9 @@ class Trajectories(Sequence[Trajectory]):
                             "so upgrade envkit"
                         )
                     return cls(_unpack_all(header, arrays))
-            except (ValueError, KeyError, TypeError, AttributeError, EOFError, zipfile.BadZipFile, zlib.error) as error:
+            except MemoryError:
+                raise
+            except Exception as error:  # zipfile, zlib, json and NumPy each have their own for a damaged file.
                 raise ValueError(f"Cannot load trajectories from {os.fspath(path)}: {error}.") from error
 
     def _check_not_empty(self) -> None:
