@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from envkit.common.unbatch import info_row
+
 
 class Episode(NamedTuple):
     """A finished episode: the env's `index`, the return `r` and the length `l` in agent steps."""
@@ -39,26 +41,16 @@ def finished_episodes(infos: Mapping[str, Any] | Sequence[Mapping[str, Any]]) ->
 def reported_rows(infos: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
     """Map each batch row that reports an episode to that report. One that stands in both places counts once."""
     rows: dict[int, dict[str, Any]] = {}
-    for place in (infos, infos.get("final_info")):
+    final = infos.get("final_info")
+    if isinstance(final, list | np.ndarray):  # CleanRL's layout: a dict or None for each env.
+        for i, info in enumerate(final):
+            rows.update({i: report for report in reported_rows(info or {}).values()})
+    for place in (infos, final):
         report = place.get("episode") if isinstance(place, Mapping) else None
         if place is None or not isinstance(report, Mapping) or "r" not in report or "l" not in report:
             continue  # Some envs use the key for an episode counter.
         if "_episode" in place:
-            rows.update({int(i): info_row(report, i) for i in np.flatnonzero(place["_episode"])})
+            rows.update({int(i): info_row(dict(report), int(i)) for i in np.flatnonzero(place["_episode"])})
         elif np.size(report["r"]) == 1:
             rows[0] = {**report, "r": np.ravel(report["r"])[0], "l": np.ravel(report["l"])[0]}
     return dict(sorted(rows.items()))
-
-
-def info_row(infos: Mapping[str, Any], index: int | np.integer[Any]) -> dict[str, Any]:
-    """Take one env's info out of a vector env's, leaving out the keys that its masks switch off."""
-    row = {}
-    for key, values in infos.items():
-        mask = infos.get(f"_{key}")
-        if (isinstance(key, str) and key[:1] == "_" and key[1:] in infos) or (mask is not None and not mask[index]):
-            continue
-        if isinstance(values, Mapping):
-            row[key] = info_row(values, index)
-        elif isinstance(values, np.ndarray) and values.ndim:
-            row[key] = values[index]
-    return row

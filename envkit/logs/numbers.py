@@ -8,8 +8,9 @@ from collections.abc import Iterable
 _TIDY = str.maketrans({"\u2212": "-", "\u00a0": " ", "\u202f": " ", "\u2009": " ", "\u2019": "'"})
 _SPELLINGS = {
     mark: re.compile(
-        rf"[+-]?(?=.?\d)(\d*|[1-9]\d{{0,2}}([{other} ']\d{{3}})+|[1-9]\d?({re.escape(other)}\d\d)+{re.escape(other)}\d{{3}})"
-        rf"({re.escape(mark)}\d*)?(e[+-]?\d+)?|[+-]?(nan|inf|infinity)"
+        # Digits, plain or grouped (in threes, or the Indian way), then the fraction and the exponent.
+        rf"[+-]?(?=.?\d)(\d*|[1-9]\d{{0,2}}([{other} ']\d{{3}})+|[1-9]\d?([{other}]\d\d)+[{other}]\d{{3}})"
+        rf"([{mark}]\d*)?(e[+-]?\d+)?|[+-]?(nan|inf|infinity)"
     )
     for mark, other in (".,", ",.")
 }

@@ -1,0 +1,35 @@
+"""`envkit plot`: learning curves from Monitor logs."""
+
+from __future__ import annotations
+
+import argparse
+
+from envkit.logs import plot_results
+from envkit.logs.curves import BANDS, GROUPINGS, X_AXES
+from envkit.logs.figures import picture_format, save_figure
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("paths", nargs="+", metavar="DIR", help="a folder of logs, a folder of such folders, or one log")
+    add("-o", "--output", default="curves.png", metavar="F", help="a .png, .svg or .pdf file (default: %(default)s)")
+    add("-x", "--x", choices=X_AXES, default="steps", help="the horizontal axis (default: %(default)s)")
+    add("--window", type=int, metavar="N", help="episodes in the moving average (default: a tenth, at most 100)")
+    add(
+        "--group",
+        choices=GROUPINGS,
+        default="seeds",
+        help="average the runs whose paths differ only by a seed (the default), those under each DIR, all, or none",
+    )
+    add("--band", choices=BANDS, default="std", help="what the band around a mean shows (default: %(default)s)")
+    add("--labels", nargs="+", metavar="LABEL", help="a name for each curve")
+    add("--title", help="default: the env's id")
+
+
+def run(args: argparse.Namespace) -> None:
+    picture_format(args.output)
+    figure = plot_results(
+        args.paths, x=args.x, window=args.window, group=args.group, band=args.band, labels=args.labels, title=args.title
+    )
+    save_figure(figure, args.output)
+    print(f"Wrote {args.output}")

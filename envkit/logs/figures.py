@@ -1,0 +1,40 @@
+"""Making and saving matplotlib figures without pyplot, so that no window opens and no global state changes."""
+
+from __future__ import annotations
+
+import os
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from envkit.common.extras import require
+from envkit.common.files import atomic_write
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+_FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
+
+
+def new_figure(width: float, height: float) -> Figure:
+    """An empty figure of that many inches."""
+    return require("matplotlib.figure", "plot").Figure(figsize=(width, height), dpi=120, layout="constrained")
+
+
+def picture_format(path: str | os.PathLike[str]) -> str:
+    """Return the format that the file's extension asks for."""
+    suffix = Path(path).suffix.lower()
+    if suffix not in _FORMATS:
+        raise ValueError(f"Cannot write a picture to {path}: its name must end in one of {', '.join(_FORMATS)}.")
+    return suffix[1:]
+
+
+def save_figure(figure: Figure, path: str | os.PathLike[str]) -> None:
+    """Write the whole picture or nothing. Folders are created."""
+    chosen = picture_format(path)
+    with atomic_write(path) as file:
+        figure.savefig(file, format=chosen)
+
+
+def literal(text: str) -> str:
+    """Keep matplotlib from reading a name with dollar signs as a formula."""
+    return text.replace("$", r"\$")
