@@ -6,6 +6,7 @@ import os
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -41,17 +42,21 @@ def group_runs(paths: Sequence[Path], group: str) -> list[tuple[str, list[Path]]
         for run in find_runs(path):
             given.setdefault(Path(os.path.abspath(run)), Path(os.path.abspath(path)))
     groups: dict[tuple[str, ...], list[Path]] = {}
-    shared = os.path.commonprefix([run.parts for run in given])
+    shared = _shared_start([run.parts for run in given])
     for run, path in given.items():
         unseeded = [_SEED.sub("", part).strip("-_. ") for part in run.parts[len(shared) :]]
         keys = {"seeds": (*shared, *filter(None, unseeded)), "path": path.parts, "all": shared, "none": run.parts}
-        groups.setdefault(tuple(keys[group]), []).append(run)
+        groups.setdefault(keys[group], []).append(run)
     return list(zip(_labels(list(groups)), groups.values(), strict=True))
+
+
+def _shared_start(paths: list[tuple[str, ...]]) -> tuple[str, ...]:
+    return tuple(parts[0] for parts in takewhile(lambda parts: len(set(parts)) == 1, zip(*paths, strict=False)))
 
 
 def _labels(keys: list[tuple[str, ...]]) -> list[str]:
     """Name each path by the parts that the others do not share."""
-    start = min(len(os.path.commonprefix(keys)), min(map(len, keys)) - 1)
+    start = min(len(_shared_start(keys)), min(map(len, keys)) - 1)
     names = [key[max(start, 0) :] for key in keys]
     while all(len(name) > 1 and name[-1] == names[0][-1] for name in names):
         names = [name[:-1] for name in names]

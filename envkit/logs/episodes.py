@@ -43,8 +43,7 @@ def reported_rows(infos: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
     rows: dict[int, dict[str, Any]] = {}
     final = infos.get("final_info")
     if isinstance(final, list | np.ndarray):  # CleanRL's layout: a dict or None for each env.
-        for i, info in enumerate(final):
-            rows.update({i: report for report in reported_rows(info or {}).values()})
+        rows = {i: report for i, info in enumerate(final) for report in reported_rows(info or {}).values()}
     for place in (infos, final):
         report = place.get("episode") if isinstance(place, Mapping) else None
         if place is None or not isinstance(report, Mapping) or "r" not in report or "l" not in report:

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+from envkit.logs.numbers import readings
+
 SUFFIX = "monitor.csv"
 COLUMNS = ("r", "l", "t")
 VERSION_KEY = "envkit_log_version"
@@ -65,7 +67,12 @@ def _plain_value(text: str) -> Any:
 
 def _needs_guard(text: str) -> bool:
     bare = text.lstrip("'")
-    return not bare.strip() or bool(_FORMULA.match(bare)) or not isinstance(_plain_value(bare), str)
+    return (
+        not bare.strip()
+        or bool(_FORMULA.match(bare))
+        or not isinstance(_plain_value(bare), str)
+        or bool(readings(bare))
+    )
 
 
 def whole_length(rows: bytes, columns: list[str], delimiter: str = ",") -> int:

@@ -43,13 +43,17 @@ def load_results(path: str | os.PathLike[str]) -> pandas.DataFrame:
     table["t"] = t[order]
     extras = dict.fromkeys(name for log in logs for name in log.columns if name not in COLUMNS)
     for name in extras:
-        values = []
-        for log, count in zip(logs, counts, strict=True):
-            values += log.columns.get(name, [None] * count)
+        parts = [
+            pd.Series(log.columns.get(name, np.nan), range(count)).to_numpy()
+            for log, count in zip(logs, counts, strict=True)
+            if count
+        ]
+        kinds = {part.dtype.kind for part in parts}
+        dtype = None if len(kinds) == 1 or kinds == {"i", "f"} else object  # NumPy would turn True into 1.0.
         label = name
         while label in _ADDED_COLUMNS or (label != name and label in extras):
             label = f"info_{label}"
-        table[label] = pd.Series(values).array.take(order)
+        table[label] = np.concatenate(parts, dtype=dtype)[order] if parts else np.empty(0, object)
     sources = np.repeat(np.arange(len(files), dtype=np.int32), counts)[order]
     table["source"] = pd.Categorical.from_codes(sources, [file.name for file in files])
     table["steps"] = np.cumsum(table["l"])

@@ -64,7 +64,7 @@ SAVED = {
     "columns moved": HEADER + "t,l,r\n0.25,11,10.5\n1.5,7,-3\n4.125,200,200\n",
     "sorted by return": HEADER + "r,l,t\n200,200,4.125\n10.5,11,0.25\n-3,7,1.5\n",
     "quoted decimal commas": HEADER + '"r","l","t"\n"10,5",11,"0,25"\n\u22123,7,"1,5"\n2E+02,200,"4,125"\n',
-    "remarks": CLEAN.replace("-3.0", "# restarted here\n(3.0)"),
+    "remarks": CLEAN.replace("-3.0", "# restarted here\n-\uff13"),
     "zeros after a power cut": CLEAN + "17.0,1" + "\0" * 50,
     "joined with cat": CLEAN.replace("200.0,200,4.125", HEADER.replace("00.0", "04.0") + "r,l,t\n200,200,0.125"),
 }
@@ -92,6 +92,12 @@ def test_extra_columns_follow_the_decimal_comma(load):
     results = load("r;l;t;x;won;note\n1,5;2;3;0,25;TRUE;a,b\n1;2;4;1,125;FALSE;\n")
     assert results[["x", "won"]].values.tolist() == [[0.25, True], [1.125, False]]
     assert results["note"][0] == "a,b" and pd.isna(results["note"][1])
+
+
+def test_extra_columns_that_change_kind_or_are_padded(load):
+    assert load('r,l,t,x,y\n1,2,3,1,1\n1,2,4,0.5,"1,234.5"\n')[["x", "y"]].values.tolist() == [[1, 1], [0.5, 1234.5]]
+    assert load('r,l,t,x\n1,2,3,1\n1,2,4,"1,2"\n')["x"].tolist() == [1, "1,2"]
+    assert load('r, l, t, x\n1, 2, 3, "a, b"\n')["x"].tolist() == ["a, b"]
 
 
 def test_windows_1252_is_read_with_a_warning(load):
