@@ -97,7 +97,7 @@ class _BoxStack:
         self._frames = np.zeros((*batch, *low.shape), low.dtype)
 
         before_time = (slice(None),) * (len(batch) + time)
-        self._newest = (*before_time, -1)
+        self._newest: tuple[slice | int, ...] = (*before_time, -1)
         self._older, self._newer = (*before_time, slice(None, -1)), (*before_time, slice(1, None))
 
     def reset(self, frames: Any, rows: np.ndarray | None) -> None:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import math
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from numbers import Real
@@ -69,7 +70,8 @@ class Checks:
 
 
 def is_reward(value: Any) -> bool:
-    return isinstance(value, Real | np.ndarray) and np.ndim(value) == 0 and bool(np.isfinite(value))
+    scalar = isinstance(value, Real) or (isinstance(value, np.ndarray) and value.ndim == 0)
+    return scalar and math.isfinite(value)
 
 
 def search(run: Callable[[Plan], None], action_space: Space[Any], examples: int) -> None:

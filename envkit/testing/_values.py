@@ -41,7 +41,7 @@ def brief(value: Any) -> str:
         return f"{' '.join(text.split())} ({value.dtype}, shape {value.shape})"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {brief(item)}" for key, item in value.items()) + "}"
-    return reprlib.repr(value)
+    return reprlib.repr(value.item() if isinstance(value, np.generic) else value)
 
 
 def scribble(value: Any) -> None:

@@ -14,7 +14,7 @@ from gymnasium import Space, spaces
 from envkit.common.checks import real_number, whole_number
 
 
-class Count(gymnasium.Env[np.ndarray, int]):
+class Count(gymnasium.Env[np.ndarray, Any]):
     """Observes 0 at reset and `t` at step `t`, pays 1 a step, and ends at step `length`.
 
     Args:

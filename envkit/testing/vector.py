@@ -145,7 +145,8 @@ class _Checker:
         for step in range(self.max_steps):
             planned = [plan.actions[(step + index) % len(plan.actions)] for index in range(n)]
             chosen = [action if only in (None, index) else space.sample() for index, action in enumerate(planned)]
-            actions = concatenate(space, deepcopy(chosen), create_empty_array(space, n))
+            empty: Any = create_empty_array(space, n)
+            actions = concatenate(space, deepcopy(chosen), empty)
             observations, rewards, terminations, truncations, infos = envs.step(actions)
             flags = {"terminations": terminations, "truncations": truncations}
             record(observations=observations, rewards=rewards, **flags, infos=infos, actions=actions)
@@ -171,7 +172,7 @@ class _Checker:
             checks.fail("space", f"At call {call}, infos is {brief(infos)}, not a dict.")
             return
         self.check_masks(infos, n, f"At call {call}, infos")
-        for index in np.flatnonzero(infos.get("_final_obs", ())):
+        for index in np.flatnonzero(infos.get("_final_obs", ()) if "final_obs" in infos else ()):
             name = f"Env {index}'s final_obs at call {call}"
             checks.contains("space", name, infos["final_obs"][index], envs.single_observation_space)
 
@@ -188,7 +189,7 @@ class _Checker:
             return
         before, now, mode, at = run[-2], run[-1], _mode(envs), f"At call {len(run) - 1}"
         if "rewards" not in now:
-            for index in np.flatnonzero(~_ended(before)):
+            for index in np.flatnonzero(~_ended(before)).tolist():
                 old, new = (row(envs.single_observation_space, one["observations"], index) for one in (before, now))
                 if found := difference(old, new, where="its observation"):
                     self.checks.fail("isolation", f"{at}, a reset of other envs changed env {index}: {found}.")
