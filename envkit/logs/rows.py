@@ -60,9 +60,8 @@ def core_columns(values: list[list[float]]) -> dict[str, Any]:
 def _plain_rows(rows: bytes, names: list[str]) -> dict[str, Any] | None:
     """Return None wherever `_saved_rows` has to look."""
     quote = '"' if b'"' in rows else None
-    lines = list(io.StringIO(rows.decode(), "\n")) if quote else rows.decode().split("\n")
     # Extra columns are tried as the kind of number that the first row has, which is much faster than text.
-    first = dict(zip(names, map(decode_cell, lines[0].split(",")), strict=False))
+    first = dict(zip(names, map(decode_cell, io.BytesIO(rows).readline().decode().split(",")), strict=False))
     guesses = {name: {int: np.int64, float: np.float64}.get(type(cell), object) for name, cell in first.items()}
     for types in (guesses | _TYPES, _TYPES) if len(names) > len(COLUMNS) else (_TYPES,):
         dtype = [(name, types.get(name, object)) for name in names]
@@ -70,7 +69,7 @@ def _plain_rows(rows: bytes, names: list[str]) -> dict[str, Any] | None:
             with warnings.catch_warnings():
                 warnings.simplefilter("error")  # NumPy 1 only warns when it cuts 1.5 down to an integer.
                 # Unlike pandas' fast parser, this one gives back the very float that was written.
-                table = np.loadtxt(lines, dtype, None, ",", quotechar=quote, ndmin=1, encoding="utf-8")
+                table = np.loadtxt(io.BytesIO(rows), dtype, None, ",", quotechar=quote, ndmin=1, encoding="utf-8")
         except (ValueError, Warning):
             continue
         if (table["l"] >= 0).all() and np.isfinite(table["t"]).all():

@@ -1,0 +1,47 @@
+"""What an env draws, and how fast it runs in real time."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from envkit.common.layers import layers
+
+_ATARI_FPS = 60  # ALE's metadata says 30, whatever the frame skip.
+_DEFAULT_FPS = 30
+
+
+def screen(env: gymnasium.Env[Any, Any]) -> np.ndarray | None:
+    """Render `env` as uint8 of shape (height, width, 3), or return None if it draws no picture."""
+    try:
+        frame: Any = env.render() if env.render_mode == "rgb_array" else None
+    except NotImplementedError:
+        return None
+    frame = np.asarray(frame)
+    if frame.ndim == 2:
+        frame = frame[..., None]
+    if frame.ndim != 3 or frame.shape[2] not in (1, 3, 4) or not frame.size:
+        return None
+    if frame.dtype.kind in "fb" and frame.max() <= 1:
+        frame = np.round(frame * 255.0)
+    return np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)).clip(0, 255).astype(np.uint8)
+
+
+def frames_per_step(env: gymnasium.Env[Any, Any]) -> float | None:
+    """Emulator frames in one agent step (the mean, for a random skip), or None if this is no Atari game."""
+    own = getattr(env.unwrapped, "_frameskip", None)
+    if own is None:
+        return None
+    frames = (own[0] + own[1] - 1) / 2 if isinstance(own, tuple) else own
+    return frames * (env.get_wrapper_attr("frame_skip") if env.has_wrapper_attr("frame_skip") else 1)
+
+
+def frame_rate(env: gymnasium.Env[Any, Any]) -> float:
+    """Agent steps in a second of the env's own time."""
+    frames = frames_per_step(env)
+    if frames is not None:
+        return _ATARI_FPS / frames
+    rates = ((layer.metadata or {}).get("render_fps") for layer in layers(env))
+    return float(next(filter(None, rates), _DEFAULT_FPS))
