@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
 from typing import Any
@@ -9,9 +10,11 @@ from typing import Any
 import gymnasium
 
 from envkit.atari.config import AtariConfig, as_config, limit
+from envkit.atari.fused import FusedFrames
 from envkit.atari.games import Scoreboard, WholeGames
 from envkit.atari.names import Game
 from envkit.common.checks import one_of, whole_number
+from envkit.common.errors import SnapshotError
 from envkit.wrappers.clip_reward import ClipReward
 from envkit.wrappers.episodic_life import EpisodicLife
 from envkit.wrappers.fire_on_life_loss import FireOnLifeLoss
@@ -68,7 +71,7 @@ def build(
     env = _console(game, config, kwargs, render_mode and render_mode.removesuffix("_list"))
     actions = env.unwrapped.get_action_meanings()  # type: ignore[attr-defined]
     noop_max = config.noop_max if "NOOP" in actions else 0
-    env = _frames(env, config, noop_max)
+    env = (fused and _fused_frames(env, config, noop_max)) or _frames(env, config, noop_max)
     if config.episodic_life:
         env = EpisodicLife(env)
     if config.fire_on_life_loss and "FIRE" in actions:
@@ -83,6 +86,19 @@ def build(
     if render_mode == "rgb_array_list":
         env = gymnasium.wrappers.RenderCollection(env)
     return env if monitor is None else monitor(env)
+
+
+def _fused_frames(env: gymnasium.Env, config: AtariConfig, noop_max: int) -> gymnasium.Env | None:
+    """Add the fused layer, or return None where it does not apply."""
+    if config.observation != "grayscale" or config.frame_skip is None or env.render_mode == "human":
+        return None
+    if env.unwrapped.ale.game_over():  # type: ignore[attr-defined]
+        return None  # A limit of a few frames was spent on choosing the mode, and the console will not run.
+    try:
+        return FusedFrames(env, noop_max, config.frame_skip, config.width, config.height, config.grayscale)
+    except SnapshotError as error:
+        warnings.warn(f"Atari runs on the slower, plain wrappers with this ale-py: {error}", stacklevel=3)
+        return None
 
 
 def _frames(env: gymnasium.Env, config: AtariConfig, noop_max: int) -> gymnasium.Env:

@@ -65,6 +65,8 @@ def load(env: Any, saved: dict[str, Any]) -> None:
 
 def _emulator(env: Any) -> Any:
     ale = env.ale
+    if env._game == "miniature_golf":
+        raise SnapshotError("MiniatureGolf cannot be saved: ALE stores its counts of strokes and holes as booleans.")
     for setting, cause in (
         ("display_screen", "render_mode='human'"),
         ("sound_obs", "sound_obs=True"),

@@ -1,0 +1,130 @@
+"""From two raw screens to one pooled, grey, resized frame, redoing only the tiles that changed."""
+
+from __future__ import annotations
+
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from envkit.common.errors import SnapshotError
+from envkit.common.extras import opencv
+from envkit.snapshots.stella import Probe
+
+_TABLES: dict[tuple[str, str], np.ndarray] = {}  # At most 64 KiB for each game played in this process.
+
+
+def grey_table(ale: Any, game: str, grayscale: str) -> np.ndarray:
+    """Return the grey of each palette index ("ale"), or of each pooled pair of indices ("opencv").
+
+    ALE has no call for its palette, so the console is made to show each colour once. That spoils the screen, so a
+    reset must follow.
+
+    Raises:
+        SnapshotError: This version of ale-py cannot be probed.
+    """
+    if (game, grayscale) not in _TABLES:
+        palette = _palette(ale, ale.getScreenGrayscale if grayscale == "ale" else ale.getScreenRGB)
+        if grayscale == "opencv":
+            cv2 = opencv()
+            palette = cv2.cvtColor(np.maximum(palette[:, None], palette[None]), cv2.COLOR_RGB2GRAY).ravel()
+        _TABLES[game, grayscale] = palette
+    return _TABLES[game, grayscale]
+
+
+def _palette(ale: Any, screen: Any) -> np.ndarray:
+    state, probe = ale.cloneState(include_rng=True), Probe(ale)
+    indices, picture, colours = ale.getScreen(), screen(), []
+    try:
+        probe.finish_frame()
+        for index in range(256):
+            probe.fill(index)
+            ale.getScreen(indices)
+            if indices[0, 0] != index:
+                raise SnapshotError("the console did not show the colour that it was given")
+            screen(picture)
+            colours.append(picture[0, 0].copy())
+    finally:
+        if probe.mid_frame:
+            probe.hang_frame(indices[:0])
+        ale.restoreState(state)
+    return np.array(colours)
+
+
+class _Tiling(NamedTuple):
+    """Equal tiles of a screen that resize on their own, one above another, to just what the whole screen gives."""
+
+    size: tuple[int, int]  # A tile's rows and columns on the screen.
+    result: tuple[int, int]  # The same in the frame.
+    owner: np.ndarray  # The tile of each 8-pixel word of two screens.
+    strips: np.ndarray  # For each tile, its rows in a screen that is reshaped to one tile's width.
+    pixels: np.ndarray  # For each tile, its places in the flat frame.
+
+
+@cache
+def _tiling(screen: tuple[int, int], frame: tuple[int, int]) -> _Tiling:
+    """Cut 210x160 into tiles of 5x40, each of which makes 2x21 of an 84x84 frame. Other sizes stay in one piece."""
+    if (screen, frame) == ((210, 160), (84, 84)):
+        tiling, cv2 = _cut(screen, frame, 42, 4), opencv()
+        # Rounding is up to the OpenCV build. In noise, many averages fall on a half and would show a difference.
+        noise = np.random.default_rng(0).integers(256, size=(8, *screen), dtype=np.uint8)
+        stacks = noise.reshape(8, -1, 40)[:, tiling.strips.ravel()]
+        wholes = (cv2.resize(picture, (84, 84), interpolation=cv2.INTER_AREA) for picture in noise)
+        parts = (cv2.resize(stack, (21, 336), interpolation=cv2.INTER_AREA) for stack in stacks)
+        if all(np.array_equal(a.take(tiling.pixels.ravel()), b.ravel()) for a, b in zip(wholes, parts, strict=True)):
+            return tiling
+    return _cut(screen, frame, 1, 1)
+
+
+def _cut(screen: tuple[int, int], frame: tuple[int, int], down: int, across: int) -> _Tiling:
+    size, result = ((rows // down, columns // across) for rows, columns in (screen, frame))
+    tiles = np.arange(down * across).reshape(down, 1, across, 1)
+    owner = np.broadcast_to(tiles, (2, down, size[0], across, size[1] // 8)).ravel()
+    strips = np.arange(screen[0] * across).reshape(down, size[0], across).swapaxes(1, 2)
+    pixels = np.arange(frame[0] * frame[1]).reshape(down, result[0], across, result[1]).swapaxes(1, 2)
+    return _Tiling(size, result, owner, strips.reshape(tiles.size, -1), pixels.reshape(tiles.size, -1))
+
+
+class Shrinker:
+    """Turns pairs of raw screens into frames. It remembers the last pair only to save work.
+
+    Args:
+        table: From `grey_table`.
+        screen: The rows and columns of a raw screen.
+        frame: The rows and columns of the result.
+
+    Attributes:
+        screens: Two arrays to fill with palette indices, in either order, before each call of `shrink`.
+    """
+
+    def __init__(self, table: np.ndarray, screen: tuple[int, int], frame: tuple[int, int]) -> None:
+        self._cv2, self._table, self._tiling = opencv(), table, _tiling(screen, frame)
+        pairs = _aligned(4 * screen[0] * screen[1]).reshape(2, 2, *screen)
+        self._words = tuple(pairs.reshape(2, -1).view(np.uint64))
+        self._new, self._old = ((tuple(pair), pair.reshape(2, -1, self._tiling.size[1])) for pair in pairs)
+        self.screens = self._new[0]
+        self._changed = _aligned(self._words[0].size).view(bool)
+        self._frame = np.full(frame, table[0], np.uint8)  # What the two blank screens give.
+
+    def shrink(self) -> np.ndarray:
+        """Return the frame for `screens`, which are then replaced. The array is reused by the next call."""
+        cv2, (_, (rows, columns), owner, strips, pixels) = self._cv2, self._tiling
+        tiles = np.bincount(owner.take(np.not_equal(*self._words, self._changed).nonzero()[0])).nonzero()[0]
+        if len(tiles):
+            pair = self._new[1].take(strips.take(tiles, 0).ravel(), 1)
+            if len(self._table) == 256:
+                both = cv2.LUT(pair.reshape(2, -1), self._table).reshape(pair.shape)
+                grey = np.maximum(both[0], both[1])
+            else:
+                grey = self._table.take(cv2.merge((pair[0], pair[1])).view(np.uint16)[..., 0])
+            small = cv2.resize(grey, (columns, rows * len(tiles)), None, 0, 0, cv2.INTER_AREA)
+            self._frame.put(pixels.take(tiles, 0), small)
+            self._new, self._old = self._old, self._new
+            self.screens = self._new[0]
+        return self._frame
+
+
+def _aligned(size: int) -> np.ndarray:
+    """Return zeroed bytes that start on a cache line, which NumPy's own arrays need not."""
+    memory = np.zeros(size + 64, np.uint8)
+    return memory[-memory.ctypes.data % 64 :][:size]
