@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 
 from envkit.atari.config import AtariConfig, as_config, limit
-from envkit.atari.fused import FusedFrames
+from envkit.atari.fused import FusedFrames, FusedStack
 from envkit.atari.games import Scoreboard, WholeGames
 from envkit.atari.names import Game
 from envkit.common.checks import one_of, whole_number
@@ -71,7 +71,8 @@ def build(
     env = _console(game, config, kwargs, render_mode and render_mode.removesuffix("_list"))
     actions = env.unwrapped.get_action_meanings()  # type: ignore[attr-defined]
     noop_max = config.noop_max if "NOOP" in actions else 0
-    env = (fused and _fused_frames(env, config, noop_max)) or _frames(env, config, noop_max)
+    quick = _fused_frames(env, config, noop_max) if fused else None
+    env = quick or _frames(env, config, noop_max)
     if config.episodic_life:
         env = EpisodicLife(env)
     if config.fire_on_life_loss and "FIRE" in actions:
@@ -81,7 +82,7 @@ def build(
     if config.clip_reward:
         env = ClipReward(env)
     if config.frame_stack is not None:
-        env = FrameStack(env, config.frame_stack, padding=config.padding)
+        env = (FusedStack if quick else FrameStack)(env, config.frame_stack, padding=config.padding)
     env = WholeGames(env, asdict(config), None if steps == -1 else steps)
     if render_mode == "rgb_array_list":
         env = gymnasium.wrappers.RenderCollection(env)

@@ -1,20 +1,21 @@
-"""The frame-by-frame wrappers as one layer that talks to the emulator directly."""
+"""Quicker twins of the wrappers that cost the most. Tests hold them equal to the readable ones."""
 
 from __future__ import annotations
 
+from collections import deque
 from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.utils import RecordConstructorArgs
 
 from envkit.atari.screens import Shrinker, grey_table
 from envkit.atari.starts import FirstLoad, Starts, starts_for
-from envkit.common.freezing import TrainingSwitch
+from envkit.common.stacking import FrameStacker
+from envkit.wrappers._base import Wrapper
 
 
-class FusedFrames(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+class FusedFrames(Wrapper):
     """Gives the results of `WarpFrame(MaxAndSkip(NoopReset(Scoreboard(env))))`, bit for bit, with less work.
 
     Args:
@@ -31,10 +32,7 @@ class FusedFrames(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
     """
 
     def __init__(self, env: Any, noop_max: int, skip: int, width: int, height: int, grayscale: str) -> None:
-        RecordConstructorArgs.__init__(
-            self, noop_max=noop_max, skip=skip, width=width, height=height, grayscale=grayscale
-        )
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env, noop_max=noop_max, skip=skip, width=width, height=height, grayscale=grayscale)
         self.observation_space = spaces.Box(0, 255, (height, width), np.uint8)
         self.noop_max, self.frame_skip = noop_max, skip
         self.game_score = 0.0
@@ -64,13 +62,13 @@ class FusedFrames(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
                 starts, self.game_score = None, 0.0
             elif starts is not None:
                 starts.record(ale, count, self.game_score)
-        for screen in self._shrinker.screens:
+        for screen in self._shrinker.scratch.screens:
             ale.getScreen(screen)
-        return self._shrinker.shrink().copy(), {**self._console._get_info(), **seeds}
+        return self._shrinker.shrink(), {**self._console._get_info(), **seeds}
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         ale, button, reward = self._ale, self._actions[action], 0.0
-        screen, other = self._shrinker.screens
+        screen, other = self._shrinker.scratch.screens
         # Every screen is copied, for about a microsecond, since any frame may turn out to be the last but one.
         for frame in range(self.frame_skip):  # noqa: B007
             reward += ale.act(button)
@@ -85,7 +83,7 @@ class FusedFrames(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
         if over:
             terminated, truncated = ale.game_over(False), ale.game_truncated()
             self.final_scores.append(self.game_score)
-        return self._shrinker.shrink().copy(), reward, terminated, truncated, self._console._get_info()
+        return self._shrinker.shrink(), reward, terminated, truncated, self._console._get_info()
 
     def envkit_snapshot(self) -> dict[str, Any]:
         """Save the scores. All else here only saves work, and is right whatever state the emulator is put in."""
@@ -105,3 +103,28 @@ class FusedFrames(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
             console.load_game()
             self._starts = starts_for(console)  # A load is when changed settings take effect.
         return {"seeds": seeds}
+
+
+class FusedStack(Wrapper):
+    """Gives the results of `FrameStack(env, k, padding=padding)` for frames that are known to be uint8 arrays."""
+
+    def __init__(self, env: gymnasium.Env, k: int, padding: str) -> None:
+        super().__init__(env, k=k, padding=padding)
+        self.observation_space = FrameStacker(env.observation_space, k, padding=padding).space
+        self._shape: Any = self.observation_space.shape
+        self._zeros = padding == "zero"
+        self._frames: deque[bytes] = deque(maxlen=k)
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        frame, info = self.env.reset(seed=seed, options=options)
+        self._frames.extend([bytes(frame.size) if self._zeros else frame.tobytes()] * self._shape[0])
+        return self._push(frame), info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        frame, reward, terminated, truncated, info = self.env.step(action)
+        return self._push(frame), reward, terminated, truncated, info
+
+    def _push(self, frame: np.ndarray) -> np.ndarray:
+        self._frames.append(frame.tobytes())
+        # Joining bytes is one allocation and one copy a frame, and touches little code that the emulator has evicted.
+        return np.ndarray(self._shape, np.uint8, bytearray().join(self._frames))

@@ -8,13 +8,12 @@ from typing import Any, SupportsFloat
 import gymnasium
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
-from gymnasium.utils import RecordConstructorArgs
 
 from envkit.atari.config import AtariConfig
-from envkit.common.freezing import TrainingSwitch
+from envkit.wrappers._base import Wrapper
 
 
-class Scoreboard(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+class Scoreboard(Wrapper):
     """The innermost layer: it sees every frame's true reward, those inside resets included.
 
     Attributes:
@@ -23,8 +22,7 @@ class Scoreboard(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
     """
 
     def __init__(self, env: gymnasium.Env) -> None:
-        RecordConstructorArgs.__init__(self)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env)
         self.game_score = 0.0
         self.final_scores: list[float] = []
 
@@ -40,7 +38,7 @@ class Scoreboard(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
         return observation, reward, terminated, truncated, info
 
 
-class WholeGames(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+class WholeGames(Wrapper):
     """The outermost layer: it sees exactly the agent's steps, checks them, counts them per game and limits them.
 
     Args:
@@ -53,8 +51,7 @@ class WholeGames(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
     """
 
     def __init__(self, env: gymnasium.Env, config: dict[str, Any], max_episode_steps: int | None = None) -> None:
-        RecordConstructorArgs.__init__(self, config=config, max_episode_steps=max_episode_steps)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env, config=config, max_episode_steps=max_episode_steps)
         self.max_episode_steps = max_episode_steps
         self.finished_game: tuple[float, int] | None = None
         self._steps: int | None = None
@@ -69,6 +66,10 @@ class WholeGames(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
     def current_game(self) -> tuple[float, int]:
         """The score and the agent's steps so far."""
         return self.env.get_wrapper_attr("game_score"), self._steps or 0
+
+    def remove_step_limit(self) -> None:
+        """Let games run on past `max_episode_steps`. RemoveTimeLimit calls this."""
+        self.max_episode_steps = self._saved_kwargs["max_episode_steps"] = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         env = self.env

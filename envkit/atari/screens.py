@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import threading
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -54,10 +55,10 @@ def _palette(ale: Any, screen: Any) -> np.ndarray:
 class _Tiling(NamedTuple):
     """Equal tiles of a screen that resize on their own, one above another, to just what the whole screen gives."""
 
-    size: tuple[int, int]  # A tile's rows and columns on the screen.
-    result: tuple[int, int]  # The same in the frame.
+    strip: int  # A tile's width on the screen.
+    result: tuple[int, int]  # Its rows and columns in the frame.
     owner: np.ndarray  # The tile of each 8-pixel word of two screens.
-    strips: np.ndarray  # For each tile, its rows in a screen that is reshaped to one tile's width.
+    strips: np.ndarray  # For each screen and tile, its rows in two screens that are reshaped to a tile's width.
     pixels: np.ndarray  # For each tile, its places in the flat frame.
 
 
@@ -68,7 +69,7 @@ def _tiling(screen: tuple[int, int], frame: tuple[int, int]) -> _Tiling:
         tiling, cv2 = _cut(screen, frame, 42, 4), opencv()
         # Rounding is up to the OpenCV build. In noise, many averages fall on a half and would show a difference.
         noise = np.random.default_rng(0).integers(256, size=(8, *screen), dtype=np.uint8)
-        stacks = noise.reshape(8, -1, 40)[:, tiling.strips.ravel()]
+        stacks = noise.reshape(8, -1, 40)[:, tiling.strips[0].ravel()]
         wholes = (cv2.resize(picture, (84, 84), interpolation=cv2.INTER_AREA) for picture in noise)
         parts = (cv2.resize(stack, (21, 336), interpolation=cv2.INTER_AREA) for stack in stacks)
         if all(np.array_equal(a.take(tiling.pixels.ravel()), b.ravel()) for a, b in zip(wholes, parts, strict=True)):
@@ -80,9 +81,21 @@ def _cut(screen: tuple[int, int], frame: tuple[int, int], down: int, across: int
     size, result = ((rows // down, columns // across) for rows, columns in (screen, frame))
     tiles = np.arange(down * across).reshape(down, 1, across, 1)
     owner = np.broadcast_to(tiles, (2, down, size[0], across, size[1] // 8)).ravel()
-    strips = np.arange(screen[0] * across).reshape(down, size[0], across).swapaxes(1, 2)
+    strips = np.arange(2 * screen[0] * across).reshape(2, down, size[0], across).swapaxes(2, 3)
     pixels = np.arange(frame[0] * frame[1]).reshape(down, result[0], across, result[1]).swapaxes(1, 2)
-    return _Tiling(size, result, owner, strips.reshape(tiles.size, -1), pixels.reshape(tiles.size, -1))
+    return _Tiling(size[1], result, owner, strips.reshape(2, tiles.size, -1), pixels.reshape(tiles.size, -1))
+
+
+class _Scratch(threading.local):
+    """The two newest screens. A thread's envs share them, which keeps them in the CPU's cache."""
+
+    def __init__(self, screen: tuple[int, int]) -> None:
+        pair = _aligned(2 * screen[0] * screen[1])
+        self.screens = tuple(each.data for each in pair.reshape(2, *screen))
+        self.arrays = pair, pair.view(np.uint64), _aligned(pair.size // 8).view(bool)
+
+
+_scratch = cache(_Scratch)
 
 
 class Shrinker:
@@ -94,34 +107,36 @@ class Shrinker:
         frame: The rows and columns of the result.
 
     Attributes:
-        screens: Two arrays to fill with palette indices, in either order, before each call of `shrink`.
+        scratch: Fill its two `screens` with palette indices, in either order, just before each call of `shrink`.
     """
 
     def __init__(self, table: np.ndarray, screen: tuple[int, int], frame: tuple[int, int]) -> None:
+        self.scratch = _scratch(screen)
         self._cv2, self._table, self._tiling = opencv(), table, _tiling(screen, frame)
-        pairs = _aligned(4 * screen[0] * screen[1]).reshape(2, 2, *screen)
-        self._words = tuple(pairs.reshape(2, -1).view(np.uint64))
-        self._new, self._old = ((tuple(pair), pair.reshape(2, -1, self._tiling.size[1])) for pair in pairs)
-        self.screens = self._new[0]
-        self._changed = _aligned(self._words[0].size).view(bool)
-        self._frame = np.full(frame, table[0], np.uint8)  # What the two blank screens give.
+        self._last = _aligned(2 * screen[0] * screen[1]).view(np.uint64)
+        self._frame = np.full(frame, table[0], np.uint8)  # What two blank screens give.
+        self._flat = self._frame.reshape(-1)
 
     def shrink(self) -> np.ndarray:
-        """Return the frame for `screens`, which are then replaced. The array is reused by the next call."""
-        cv2, (_, (rows, columns), owner, strips, pixels) = self._cv2, self._tiling
-        tiles = np.bincount(owner.take(np.not_equal(*self._words, self._changed).nonzero()[0])).nonzero()[0]
-        if len(tiles):
-            pair = self._new[1].take(strips.take(tiles, 0).ravel(), 1)
+        """Return the frame for the two screens, as a fresh array."""
+        pair, words, differs = self.scratch.arrays
+        changed = np.not_equal(words, self._last, differs).nonzero()[0]
+        if len(changed):
+            cv2, (strip, (rows, columns), owner, strips, pixels) = self._cv2, self._tiling
+            tiles = np.bincount(owner[changed]).nonzero()[0]
+            # The changed tiles of one screen, one above another, and then those of the other screen.
+            both = pair.reshape(-1, strip).take(strips.take(tiles, 1).ravel(), 0)
+            half = len(both) // 2
             if len(self._table) == 256:
-                both = cv2.LUT(pair.reshape(2, -1), self._table).reshape(pair.shape)
-                grey = np.maximum(both[0], both[1])
+                both = cv2.LUT(both, self._table)
+                grey = np.maximum(both[:half], both[half:])
             else:
-                grey = self._table.take(cv2.merge((pair[0], pair[1])).view(np.uint16)[..., 0])
+                grey = self._table.take(cv2.merge((both[:half], both[half:])).view(np.uint16)[..., 0])
             small = cv2.resize(grey, (columns, rows * len(tiles)), None, 0, 0, cv2.INTER_AREA)
-            self._frame.put(pixels.take(tiles, 0), small)
-            self._new, self._old = self._old, self._new
-            self.screens = self._new[0]
-        return self._frame
+            self._flat[pixels.take(tiles, 0).ravel()] = small.ravel()
+            where = changed if len(changed) < 500 else ...  # Beyond that, copying all is quicker than picking.
+            self._last[where] = words[where]
+        return self._frame.copy()
 
 
 def _aligned(size: int) -> np.ndarray:

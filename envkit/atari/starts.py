@@ -1,4 +1,4 @@
-"""Two shortcuts to the start of a game: not loading a cartridge twice, and restoring a start that is always the same."""
+"""Shortcuts to a game's start: not loading a cartridge twice, and restoring a start that is always the same."""
 
 from __future__ import annotations
 
@@ -11,11 +11,7 @@ from envkit.snapshots.stella import comparable, with_frame_number, with_generato
 
 # A reset keeps the console's RAM and draws a random timer. These cartridges start the same whatever both hold, in
 # their default mode and difficulty. `python benchmarks/all_games.py` checks each of them.
-SAME_START = frozenset(
-    """
-    breakout
-    """.split()
-)
+SAME_START = frozenset(["breakout"])
 REPAINT = 2  # A state holds no picture, so this many frames are always emulated: one for each frame buffer.
 _MOST_STATES = 32
 _LOAD_SETTINGS = (
@@ -96,11 +92,9 @@ def starts_for(console: Any) -> Starts | None:
     """Return the shared starts that suit this `AtariEnv`, or None if its resets must be real."""
     ale = console.ale
     usual = console._game in SAME_START and console._game_mode is None and console._game_difficulty is None
-    # Sticky actions draw numbers during the no-ops, and a very low limit on frames could end the game among them.
-    if not usual or ale.getFloat("repeat_action_probability") or 0 < ale.getInt("max_num_frames_per_episode") < 1000:
+    if not usual or ale.getFloat("repeat_action_probability"):  # Sticky actions draw numbers during the no-ops.
         return None
-    ignored = ("max_num_frames_per_episode",)
-    return _shared(console._game, *(ale.getString(key) for key in _LOAD_SETTINGS if key not in ignored))
+    return _shared(console._game, *map(ale.getString, _LOAD_SETTINGS))
 
 
 @lru_cache(maxsize=16)

@@ -60,7 +60,7 @@ class Probe:
         state = ale.cloneState()
         self._new_state = type(state)
         # The console's own generator is slow to parse, and no program here draws from it.
-        self._state = _without_generator(state.serialize())
+        self._state = with_console_generator(state.serialize(), b"")
         self._cycles, self._cpu, self._ram, self._tia = (
             _after(self._state, name) for name in (b"System", b"M6502Low", b"M6532", b"TIA")
         )
@@ -80,7 +80,7 @@ class Probe:
         self._run(self._loaded(_END), _STICK)
 
     def hang_frame(self, screen: np.ndarray) -> None:
-        """Start a frame, which swaps the buffers, and leave it half done, with `screen` drawn as far as in the state."""
+        """Start a frame, which swaps the buffers, and leave it half done: `screen` drawn as far as in the state."""
         state = self._canvas(_HANG)
         self._run(self._loaded(_HANG), _STICK)
         rows, clocks = divmod(self._word(_DRAWN_UNTIL) - self._word(_DISPLAY_START), _LINE_CLOCKS)
@@ -193,13 +193,14 @@ def with_frame_number(state: bytes, number: int) -> bytes:
 
 def comparable(state: bytes) -> bytes:
     """Return a serialised state less what only counts the past: the frames so far, and the console's generator."""
-    return _without_generator(with_frame_number(state, 0))
+    return with_console_generator(with_frame_number(state, 0), b"")
 
 
-def _without_generator(state: bytes) -> bytes:
+def with_console_generator(state: bytes, generator: bytes) -> bytes:
+    """Replace the text of the generator from which a reset draws the console's timer."""
     start = _after(state, b"System") + 4
     (length,) = struct.unpack_from("<i", state, start)
-    return _sized(state[:start] + bytes(4) + state[start + 4 + length :])
+    return _sized(state[:start] + struct.pack("<i", len(generator)) + generator + state[start + 4 + length :])
 
 
 def _sized(state: bytes) -> bytes:

@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Any, SupportsFloat
 
 import gymnasium
-from gymnasium.utils import RecordConstructorArgs
 
-from envkit.common.freezing import TrainingSwitch
+from envkit.wrappers._base import Wrapper
 from envkit.wrappers._console import lives
 
 
-class EpisodicLife(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+class EpisodicLife(Wrapper):
     """Terminates the episode when a life is lost, while the game goes on underneath.
 
     A `reset` with no seed that directly follows a lost life takes one step with action 0 and continues the game. Any
@@ -26,8 +25,7 @@ class EpisodicLife(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
     """
 
     def __init__(self, env: gymnasium.Env) -> None:
-        RecordConstructorArgs.__init__(self)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env)
         self.between_lives = False
         self._lives = 0
 

@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Any, SupportsFloat
 
 import gymnasium
-from gymnasium.utils import RecordConstructorArgs
 
-from envkit.common.freezing import TrainingSwitch
+from envkit.wrappers._base import Wrapper
 from envkit.wrappers._console import button, lives
 
 
-class FireOnLifeLoss(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+class FireOnLifeLoss(Wrapper):
     """Takes one extra step with FIRE inside the step that loses a life, so that the game does not wait for ever.
 
     That step returns both rewards summed, and the later observation, flags and info. Nothing is pressed once the
@@ -22,8 +21,7 @@ class FireOnLifeLoss(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
     """
 
     def __init__(self, env: gymnasium.Env) -> None:
-        RecordConstructorArgs.__init__(self)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env)
         self._fire = button(env, "FIRE", 1)
         self._lives = 0
 

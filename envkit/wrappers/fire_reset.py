@@ -5,13 +5,12 @@ from __future__ import annotations
 from typing import Any
 
 import gymnasium
-from gymnasium.utils import RecordConstructorArgs
 
-from envkit.common.freezing import TrainingSwitch
+from envkit.wrappers._base import Wrapper
 from envkit.wrappers._console import button
 
 
-class FireReset(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+class FireReset(Wrapper):
     """Takes two steps in every reset: FIRE, then action 2 (if the env has one), as the published pipelines do.
 
     If either step ends the episode, the env is reset again, so `reset` always returns the frame and info of a live
@@ -22,8 +21,7 @@ class FireReset(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
     """
 
     def __init__(self, env: gymnasium.Env) -> None:
-        RecordConstructorArgs.__init__(self)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env)
         fire = button(env, "FIRE", 1)
         self._presses = (fire, 2) if 2 in env.action_space else (fire,)
 

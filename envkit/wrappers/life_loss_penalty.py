@@ -5,14 +5,13 @@ from __future__ import annotations
 from typing import Any, SupportsFloat
 
 import gymnasium
-from gymnasium.utils import RecordConstructorArgs
 
 from envkit.common.checks import real_number
-from envkit.common.freezing import TrainingSwitch
+from envkit.wrappers._base import Wrapper
 from envkit.wrappers._console import lives
 
 
-class LifeLossPenalty(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+class LifeLossPenalty(Wrapper):
     """Subtracts `penalty` from the reward for each life that a step loses, the last one included.
 
     A life gained pays nothing, and a life lost inside a reset costs nothing.
@@ -24,8 +23,7 @@ class LifeLossPenalty(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
 
     def __init__(self, env: gymnasium.Env, penalty: float = 1.0) -> None:
         self.penalty = real_number("penalty", penalty, minimum=0)
-        RecordConstructorArgs.__init__(self, penalty=self.penalty)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env, penalty=self.penalty)
         self._lives = 0
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:

@@ -8,13 +8,12 @@ from typing import Any, SupportsFloat
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.utils import RecordConstructorArgs
 
 from envkit.common.checks import whole_number
-from envkit.common.freezing import TrainingSwitch
+from envkit.wrappers._base import Wrapper
 
 
-class MaxAndSkip(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+class MaxAndSkip(Wrapper):
     """Repeats each action `skip` times, sums the rewards, and observes the maximum of the last two frames.
 
     Atari games draw some objects on every other frame only, and the maximum shows them all. When the episode ends
@@ -28,8 +27,7 @@ class MaxAndSkip(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
 
     def __init__(self, env: gymnasium.Env, skip: int = 4, pool: bool = True) -> None:
         self.frame_skip, self.pool = whole_number("skip", skip), bool(pool)
-        RecordConstructorArgs.__init__(self, skip=self.frame_skip, pool=self.pool)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env, skip=self.frame_skip, pool=self.pool)
         if pool and not isinstance(env.observation_space, spaces.Box):
             raise TypeError(f"Only a Box can be pooled, but the env observes {env.observation_space}. Pass pool=False.")
         # The first name is that of ALE's env; the second is ours and that of Gymnasium's AtariPreprocessing.

@@ -7,13 +7,12 @@ from collections.abc import Iterable
 from typing import Any, SupportsFloat
 
 import gymnasium
-from gymnasium.utils import RecordConstructorArgs
 
-from envkit.common.freezing import TrainingSwitch
 from envkit.logs.writer import LogWriter
+from envkit.wrappers._base import Wrapper
 
 
-class Monitor(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+class Monitor(Wrapper):
     """Puts `{"r", "l", "t"}` in `info["episode"]` when an episode ends, and appends it to a CSV log.
 
     An early reset writes no row, and neither do steps taken after the end. An existing log is never cut.
@@ -35,12 +34,9 @@ class Monitor(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
     def __init__(
         self, env: gymnasium.Env, path: str | os.PathLike[str] | None = None, info_keywords: Iterable[str] = ()
     ) -> None:
-        gymnasium.Wrapper.__init__(self, env)
         spec = env.unwrapped.spec
         self._writer = LogWriter(path, None if spec is None else spec.id, info_keywords)
-        RecordConstructorArgs.__init__(
-            self, path=None if path is None else os.fspath(path), info_keywords=self._writer.info_keywords
-        )
+        super().__init__(env, path=None if path is None else os.fspath(path), info_keywords=self._writer.info_keywords)
         self._env_keeps_totals = env.has_wrapper_attr("finished_game")
         self._return, self._length, self._reported = 0.0, 0, False
 

@@ -5,14 +5,13 @@ from __future__ import annotations
 from typing import Any
 
 import gymnasium
-from gymnasium.utils import RecordConstructorArgs
 
 from envkit.common.checks import whole_number
-from envkit.common.freezing import TrainingSwitch
+from envkit.wrappers._base import Wrapper
 from envkit.wrappers._console import button
 
 
-class NoopReset(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+class NoopReset(Wrapper):
     """Takes from 1 to `noop_max` NOOP steps in every reset, drawn from the env's own generator.
 
     If the episode ends meanwhile, the env is reset again and the remaining steps are taken there, so `reset` always
@@ -25,8 +24,7 @@ class NoopReset(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
 
     def __init__(self, env: gymnasium.Env, noop_max: int = 30) -> None:
         self.noop_max = whole_number("noop_max", noop_max, minimum=0)
-        RecordConstructorArgs.__init__(self, noop_max=self.noop_max)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env, noop_max=self.noop_max)
         self._noop = button(env, "NOOP", 0)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:

@@ -6,13 +6,12 @@ from copy import deepcopy
 from typing import Any, SupportsFloat
 
 import gymnasium
-from gymnasium.utils import RecordConstructorArgs
 
 from envkit.common.checks import real_number
-from envkit.common.freezing import TrainingSwitch
+from envkit.wrappers._base import Wrapper
 
 
-class StickyActions(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
+class StickyActions(Wrapper):
     """With chance `probability`, executes the action that was last executed and ignores the chosen one.
 
     An episode's first action never sticks. The draws come from the env's own generator, so a seed reproduces them.
@@ -25,8 +24,7 @@ class StickyActions(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
 
     def __init__(self, env: gymnasium.Env, probability: float = 0.25) -> None:
         self.probability = real_number("probability", probability, 0, 1)
-        RecordConstructorArgs.__init__(self, probability=self.probability)
-        gymnasium.Wrapper.__init__(self, env)
+        super().__init__(env, probability=self.probability)
         self._held: Any = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
