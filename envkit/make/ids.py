@@ -1,0 +1,76 @@
+"""From whatever names an env to something that any process can build it from."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Callable
+from importlib import import_module
+from typing import Any
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
+
+from envkit import atari
+from envkit.common.extras import require
+from envkit.vec.shipping import portable_spec
+
+EnvId = str | EnvSpec | Callable[..., gymnasium.Env[Any, Any]]
+Source = atari.Game | EnvSpec | Callable[..., gymnasium.Env[Any, Any]]
+
+# The library that a family of envs needs, and the extra that brings it.
+_FAMILIES = {
+    "gymnasium.envs.mujoco": ("mujoco", "mujoco"),
+    "gymnasium.envs.box2d": ("Box2D", "box2d"),
+    "minatar": ("minatar", "minatar"),
+}
+
+
+class UnknownEnv(gymnasium.error.NameNotFound, ValueError):
+    """No env has this id."""
+
+
+def resolve(id: EnvId) -> Source:
+    """An Atari game, a spec, or the callable that was given."""
+    if not isinstance(id, str | EnvSpec):
+        if callable(id):
+            return id
+        hint = " Give a function that builds it, such as `lambda: MyEnv()`." if isinstance(id, gymnasium.Env) else ""
+        raise TypeError(f"id must be a string, an EnvSpec or a callable that returns an env, not {id!r:.80}.{hint}")
+    if (game := atari.find_game(id)) is not None:
+        return game
+    return portable_spec(id if isinstance(id, EnvSpec) else _registered(id))
+
+
+def require_family(spec: EnvSpec) -> None:
+    """Say which extra to install, if the env's simulator is missing."""
+    for prefix, needs in _FAMILIES.items():
+        if isinstance(spec.entry_point, str) and spec.entry_point.startswith(prefix):
+            require(*needs)
+
+
+def _registered(id: str) -> EnvSpec:
+    module, _, name = id.strip().rpartition(":")
+    if module:
+        try:
+            import_module(module)
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(
+                f"{id!r} names the module {module!r}, which cannot be imported: {error}."
+            ) from None
+    registry = gymnasium.registry
+    if name.lower().startswith("minatar/") and not any(spec.namespace == "MinAtar" for spec in registry.values()):
+        require("minatar.gym", "minatar").register_envs()
+    if name not in registry and name:
+        try:
+            namespace, stem, version = parse_env_id(name)
+        except gymnasium.error.Error:
+            pass
+        else:
+            if version is None:  # As in Gymnasium, no version means the latest.
+                name = get_env_id(namespace, stem, find_highest_version(namespace, stem))
+    if name not in registry:
+        names = {known.lower(): known for known in (*registry, *atari.game_names())}
+        near = [names[match] for match in difflib.get_close_matches(name.lower(), names, cutoff=0.5)]
+        advice = f"Did you mean {', '.join(map(repr, near))}?" if near else "Register it, or give 'module:Id-v0'."
+        raise UnknownEnv(f"There is no env {id!r}. {advice}")
+    return registry[name]

@@ -1,0 +1,65 @@
+"""From `backend=` and `workers=` to a site and each worker's share of the envs."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from envkit.common.checks import one_of, whole_number
+from envkit.common.machine import usable_cpus
+from envkit.vec.workers.base import Site
+from envkit.vec.workers.local import LocalSite
+from envkit.vec.workers.process import ProcessSite
+
+BACKENDS = ("auto", "dummy", "subproc", "ray")
+MAX_ENVS = 65_536
+
+
+def divide(n: int, workers: int) -> list[range]:
+    """Split `n` envs into runs whose lengths differ by at most one. The first is never the longer."""
+    edges = [n * worker // workers for worker in range(workers + 1)]
+    return [range(start, stop) for start, stop in itertools.pairwise(edges)]
+
+
+def choose(
+    backend: str | Site, factories: Sequence[Callable[[], Any]], workers: int | None, isolate: bool
+) -> tuple[str, Site, list[range], list[Callable[[], Any]]]:
+    """Set up a back end.
+
+    Args:
+        backend: A name, or a site made by the caller.
+        factories: The env functions.
+        workers: How many shards, or None for one a CPU.
+        isolate: Whether "auto" must keep every env out of the caller.
+
+    Returns:
+        The name of what was chosen, the site, the shares, and the functions in the form that the site sends.
+    """
+    n = len(factories)
+    if workers is not None:
+        workers = whole_number("workers", workers)
+    if isinstance(backend, Site):
+        name, site, shares = backend.name, backend, divide(n, min(workers or backend.capacity(), n))
+    else:
+        name = one_of("backend", backend, BACKENDS[:3])
+        shares = divide(n, 1 if name == "dummy" else min(workers or usable_cpus(), n))
+        if name == "auto" and isolate:
+            name = "subproc"
+        elif name == "auto":
+            name = "dummy" if len(shares) == 1 else "mixed"
+        local = shares[0] if name == "mixed" else range(0)
+        site = LocalSite() if name == "dummy" else ProcessSite(len(shares), local)
+    packed = []
+    for index, factory in enumerate(factories):
+        try:
+            packed.append(site.pack(index, factory))
+        except Exception as error:
+            site.close()
+            if name == "mixed":
+                return choose("dummy", factories, None, False)
+            raise TypeError(
+                f"Env {index}'s function or arguments cannot be pickled for a worker ({error}). "
+                "Create such objects inside the env's constructor, or use backend='dummy'."
+            ) from error
+    return name, site, shares, packed

@@ -1,0 +1,1 @@
+"""Where shards live: in the caller, in processes, or in Ray actors."""
