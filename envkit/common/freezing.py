@@ -55,6 +55,8 @@ class TrainingSwitch:
     @property
     def training(self) -> bool:
         """Whether any normaliser here or further in updates its statistics. Setting it sets them all."""
+        if any(_read_layers(_UPDATING, self).values()):
+            return True  # Without a round trip to the workers.
         switches = _read(self, _UPDATING)
         if not switches:
             raise AttributeError(f"{type(self).__name__} has no attribute 'training': it holds no normaliser.")

@@ -58,4 +58,5 @@ class MujocoSaver(Saver):
 
 
 def _fields(struct: Any) -> dict[str, Any]:
-    return {name: getattr(struct, name) for name, kind in vars(type(struct)).items() if isinstance(kind, property)}
+    names = [name for name, kind in vars(type(struct)).items() if isinstance(kind, property) and name[0] != "_"]
+    return {name: getattr(struct, name) for name in names}

@@ -14,7 +14,7 @@ from gymnasium import Space
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from envkit.common.errors import SnapshotError
-from envkit.snapshots import inspection
+from envkit.snapshots import ale, inspection
 
 SPACES = ("observation_space", "action_space", "single_observation_space", "single_action_space")
 
@@ -143,15 +143,14 @@ class _Hooked(Saver):
 class _Atari(Saver):
     resources = ("ale", "_action_set")
 
-    def _save_own(self) -> Any:
-        from envkit.snapshots import ale
+    def check(self, saved: dict[str, Any]) -> None:
+        ale._emulator(self.layer)  # Refuses the settings under which `load` would.
 
+    def _save_own(self) -> Any:
         super()._save_own()
         return ale.save(self.layer)
 
     def _restore_own(self, own: Any) -> None:
-        from envkit.snapshots import ale
-
         ale.load(self.layer, own)
 
 

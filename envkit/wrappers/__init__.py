@@ -64,3 +64,4 @@ __all__ = [
     "Trajectory",
     "WarpFrame",
 ]
+from envkit.wrappers.normalize import Normalize as Normalize

@@ -1,0 +1,224 @@
+"""What `Normalize` and `VecNormalize` share: everything but the stepping."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from copy import deepcopy
+from typing import Any, TypeVar
+
+import numpy as np
+from gymnasium import Space, spaces
+from gymnasium.utils import RecordConstructorArgs
+
+from envkit.common import statistics
+from envkit.common.checks import positive_number, real_number
+from envkit.common.errors import SnapshotError
+from envkit.common.layers import layers
+from envkit.common.nested import Path, assemble, assemble_space, describe, leaves, pick
+from envkit.common.statistics import Moments
+
+_Self = TypeVar("_Self", bound="Normalizer")
+_RETURNS = "return"
+
+
+class Normalizer:
+    """Scales observations and rewards by running statistics. It works on batches, with a row for each env.
+
+    Attributes:
+        raw_observations: What the last reset or step observed before scaling, or None before the first.
+        raw_rewards: What the last step paid before scaling, or None before the first.
+        scales_rewards: Set it to False to pass rewards on unscaled.
+    """
+
+    scales_rewards = True
+
+    def _prepare(
+        self, space: Space[Any], n: int, obs: bool | Collection[str], reward: bool, gamma: float, clip: float
+    ) -> Space[Any]:
+        """Check and record the arguments, and return one env's observation space."""
+        if not isinstance(reward, (bool, np.bool_)):
+            raise TypeError(f"reward must be True or False, not {reward!r}.")
+        self._space, self._names = space, _chosen(space, obs)
+        self._gamma, self._clip = real_number("gamma", gamma, 0, 1), positive_number("clip", clip)
+        self._settings = {
+            "obs": bool(obs) if isinstance(obs, (bool, np.bool_)) else sorted(obs),
+            "reward": bool(reward),
+            "gamma": self._gamma,
+            "clip": self._clip,
+        }
+        RecordConstructorArgs.__init__(self, **self._settings)  # type: ignore[arg-type]
+        # One dict for the normaliser's whole life, changed in place, because others may share it.
+        self._statistics = {name: Moments.prior(pick(space, path).shape) for path, name in self._names.items()}
+        if reward:
+            self._statistics[_RETURNS] = Moments.prior()
+        self._returns = np.zeros(n)
+        self._updating, self._borrows = True, False
+        self.raw_observations: Any = None
+        self.raw_rewards: Any = None
+        if not self._names:
+            return space
+        bound = np.float32(self._clip)
+        parts = [
+            spaces.Box(-bound, bound, part.shape, np.float32) if path in self._names else part
+            for path, part in leaves(space)
+        ]
+        return assemble_space(space, parts)
+
+    @property
+    def update_running_mean(self) -> bool:
+        """This layer's own share of `training`, under the name that Gymnasium's normalisers use."""
+        return self._updating
+
+    @update_running_mean.setter
+    def update_running_mean(self, value: bool) -> None:
+        self._updating = bool(value)
+
+    @property
+    def statistics(self) -> dict[str, np.ndarray]:
+        """A copy of the statistics, under the names that they have in a saved file."""
+        return statistics.to_arrays(self._statistics)
+
+    def normalize_observation(self, observation: Any) -> Any:
+        """Scale one raw observation, or a batch of them. The statistics do not change."""
+        if not self._names:
+            return observation
+        parts = []
+        for path, _ in leaves(self._space):
+            part = pick(observation, path)
+            if path in self._names:
+                moments = self._statistics[self._names[path]]
+                part = moments.scaled(part - moments.mean, self._clip)
+            parts.append(part)
+        return assemble(self._space, parts)
+
+    def normalize_reward(self, reward: Any) -> Any:
+        """Scale one raw reward, or a batch of them. The statistics do not change."""
+        if not (self.scales_rewards and _RETURNS in self._statistics):
+            return reward
+        return self._statistics[_RETURNS].scaled(_as_stored(reward), self._clip)
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write the settings and statistics to exactly `path`, as plain arrays, atomically."""
+        statistics.write(path, self._settings, self._statistics)
+
+    @classmethod
+    def _from_file(cls: type[_Self], path: str | os.PathLike[str], env: Any) -> _Self:
+        settings, found = statistics.read(path)
+        return cls._around(env, settings, found, str(path))
+
+    @classmethod
+    def _from_source(cls: type[_Self], source: Any, env: Any) -> _Self:
+        found = [layer for layer in layers(source) if isinstance(layer, Normalizer)]
+        if len(found) != 1:
+            raise ValueError(
+                f"source must have exactly one Normalize or VecNormalize among its wrappers, but it has {len(found)}. "
+                "Those around the single envs of a vector env cannot be shared."
+            )
+        wrapper = cls._around(env, found[0]._settings, found[0]._statistics, "the source")
+        wrapper._borrows = True
+        return wrapper
+
+    @classmethod
+    def _around(cls: type[_Self], env: Any, settings: dict[str, Any], found: dict[str, Moments], where: str) -> _Self:
+        if any(isinstance(layer, Normalizer) for layer in layers(env)):
+            raise ValueError("This env is normalised already, and would be scaled twice. Build it without normalising.")
+        wrapper = cls(env, **settings)  # type: ignore[call-arg]
+        given, needed = ({name: m.mean.shape for name, m in held.items()} for held in (found, wrapper._statistics))
+        if given != needed:
+            raise ValueError(f"The statistics in {where} have the shapes {given}, but this env needs {needed}.")
+        wrapper._statistics, wrapper._updating = found, False
+        return wrapper
+
+    def envkit_snapshot(self) -> dict[str, Any]:
+        """The statistics, the running returns and the switches."""
+        return {
+            "statistics": self.statistics,
+            "returns": self._returns,
+            "switches": (self._updating, self.scales_rewards),
+            "raw": (self.raw_observations, self.raw_rewards),
+        }
+
+    def envkit_check(self, state: dict[str, Any]) -> None:
+        """Refuse to wind back statistics that belong to another normaliser."""
+        now = self.statistics
+        if self._borrows and not all(np.array_equal(now[name], saved) for name, saved in state["statistics"].items()):
+            raise SnapshotError(
+                f"This {type(self).__name__} shares another's statistics, which differ from the snapshot's. "
+                "Restore the env that owns them first."
+            )
+
+    def envkit_restore(self, state: dict[str, Any]) -> None:
+        """Go on from a snapshot. Normalisers that share these statistics go on sharing them."""
+        self._statistics.update(statistics.from_arrays(state["statistics"]))
+        self._returns = state["returns"]
+        self._updating, self.scales_rewards = state["switches"]
+        self.raw_observations, self.raw_rewards = state["raw"]
+
+    def _refusal(self, row: int, problem: str) -> Exception:
+        """The error for a value from env `row` that cannot be normalised."""
+        raise NotImplementedError
+
+    def _check_finite(self, batch: np.ndarray, rows: np.ndarray, name: str) -> None:
+        if batch.dtype.kind == "f" and not np.isfinite(batch).all():
+            first = np.argwhere(~np.isfinite(batch))[0]
+            raise self._refusal(int(rows[first[0]]), f"its {name} holds {batch[tuple(first)]}")
+
+    def _learn(self, observations: Any, rows: np.ndarray, counted: np.ndarray, paid: tuple[Any, Any] | None) -> None:
+        """Check what the envs in the mask `rows` returned, and add it to the statistics: all of it, or on error none.
+
+        Args:
+            observations: A full batch.
+            rows: The envs that have a new observation.
+            counted: Those whose observation enters the statistics. As in Stable-Baselines3, an episode's last does not.
+            paid: A full batch of rewards and the mask of envs that made a real transition, or None for a reset.
+        """
+        samples = {}
+        for path, name in self._names.items():
+            batch = np.asarray(pick(observations, path))
+            if batch.shape[1:] != (shape := self._statistics[name].mean.shape):
+                raise self._refusal(0, f"its {name} has shape {batch.shape[1:]}, but its space says {shape}")
+            self._check_finite(batch[rows], np.flatnonzero(rows), name)
+            samples[name] = batch, counted
+        returns = self._returns
+        if paid is not None and _RETURNS in self._statistics:
+            rewards, moved = _as_stored(paid[0]), paid[1]
+            self._check_finite(rewards[moved], np.flatnonzero(moved), "reward")
+            returns = np.where(moved, returns * self._gamma + rewards, returns)
+            samples[_RETURNS] = returns, moved
+        if not self._updating:
+            return
+        merged = {name: self._statistics[name].merged(batch[mask]) for name, (batch, mask) in samples.items()}
+        for name, (batch, mask) in samples.items():
+            if not merged[name].finite():
+                sizes = np.where(mask, np.abs(batch).reshape(len(mask), -1).max(axis=1), 0)
+                raise self._refusal(int(sizes.argmax()), f"its {name} reaches {sizes.max():g}, whose square overflows")
+        self._statistics.update(merged)
+        self._returns = returns
+
+    def _scaled(self, observations: Any) -> Any:
+        self.raw_observations = deepcopy(observations)
+        return self.normalize_observation(observations)
+
+
+def _as_stored(rewards: Any) -> np.ndarray:
+    """Rewards rounded to float32, as Stable-Baselines3's DummyVecEnv holds them, but in float64 for the arithmetic."""
+    return np.asarray(rewards, np.float32).astype(np.float64)
+
+
+def _chosen(space: Space[Any], obs: Any) -> dict[Path, str]:
+    """The parts of `space` to normalise, and their names."""
+    boxes = [path for path, part in leaves(space) if isinstance(part, spaces.Box)]
+    if isinstance(obs, (bool, np.bool_)):
+        if obs and not boxes:
+            raise TypeError(
+                f"Only Box observations can be normalised, alone or in a Dict or Tuple, but the space is {space}. "
+                "Pass obs=False to normalise rewards alone."
+            )
+        return {path: describe("observation", path) for path in boxes if obs}
+    if not isinstance(obs, (list, tuple, set)) or not isinstance(space, spaces.Dict):
+        raise TypeError(f"obs must be True, False or, for a Dict space, a list of its keys, not {obs!r}.")
+    keys = list(dict.fromkeys(path[0] for path in boxes))
+    if unknown := [key for key in obs if key not in keys]:
+        raise ValueError(f"obs names {unknown[0]!r}, but the keys that hold a Box are {keys}.")
+    return {path: describe("observation", path) for path in boxes if path[0] in obs}

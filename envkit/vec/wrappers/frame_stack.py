@@ -1,0 +1,77 @@
+"""Observe the last few frames of every env."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import numpy as np
+from gymnasium.utils import RecordConstructorArgs
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from envkit.common.nested import assemble, leaves, pick
+from envkit.common.stacking import FrameStacker
+from envkit.common.unbatch import row
+from envkit.vec.wrappers.base import Infos, Step, VecWrapper
+from envkit.vec.wrappers.finals import final_observations, with_final_observations
+
+
+class VecFrameStack(VecWrapper, RecordConstructorArgs):
+    """Observes each env's last `k` frames, oldest first, as `FrameStack` around each env would.
+
+    Args:
+        envs: Any vector env that observes a Box, or Dicts and Tuples of Boxes, each of which is stacked.
+        k: Frames in a stack.
+        axis: None for a new axis after the batch axis, or an axis of one env's frame along which frames are joined.
+        padding: What stands in for frames from before the episode: its first frame ("reset") or zeros ("zero").
+    """
+
+    def __init__(self, envs: VectorEnv, k: int = 4, axis: int | None = None, padding: str = "reset") -> None:
+        RecordConstructorArgs.__init__(self, k=k, axis=axis, padding=padding)
+        super().__init__(envs)
+        self._stacker = FrameStacker(envs.single_observation_space, k, axis, padding, n=self.num_envs)
+        self._k, self._axis = k, axis
+        self.single_observation_space = self._stacker.space
+        self.observation_space = batch_space(self._stacker.space, self.num_envs)
+
+    def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
+        self._stacker.reset(observations, mask)
+        return self._stacker.stacked(), infos
+
+    def after_step(
+        self,
+        observations: Any,
+        rewards: np.ndarray,
+        terminations: np.ndarray,
+        truncations: np.ndarray,
+        infos: Infos,
+        mask: np.ndarray,
+    ) -> Step:
+        done = mask & np.logical_or(terminations, truncations)
+        frames = final_observations(self.env.single_observation_space, infos, done)
+        finals = {index: self._stacker.peek(index, frame) for index, frame in frames.items()}
+        started = done if self.autoreset_mode is AutoresetMode.SAME_STEP else mask & self.ended
+        if "restarted" in infos:
+            # A restarted env repeats its last good frame, which its stack holds already.
+            mask, stacks = mask & ~infos["restarted"], self._stacker.stacked()
+            finals |= {index: row(self._stacker.space, stacks, index) for index in finals if not mask[index]}
+        self._stacker.push(observations, None if mask.all() else mask)
+        if started.any():
+            self._stacker.reset(observations, started)
+        infos = with_final_observations(infos, finals, self.num_envs)
+        return self._stacker.stacked(), rewards, terminations, truncations, infos
+
+    def envkit_snapshot(self) -> Any:
+        """The stacks."""
+        return self._stacker.stacked()
+
+    def envkit_restore(self, state: Any) -> None:
+        """Take the stacks in again, frame by frame."""
+        space = self._stacker.space
+        for frames in zip(*(self._split(pick(state, path)) for path, _ in leaves(space)), strict=True):
+            self._stacker.push(assemble(space, frames))
+
+    def _split(self, stacks: np.ndarray) -> list[np.ndarray]:
+        if self._axis is None:
+            return list(stacks.swapaxes(0, 1))
+        return np.split(stacks, self._k, self._axis % (stacks.ndim - 1) + 1)

@@ -1,0 +1,92 @@
+"""Scale a vector env's observations and rewards by statistics pooled over its envs."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Collection
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import VectorEnv
+from gymnasium.vector.utils import batch_space
+
+from envkit.common.errors import EnvError
+from envkit.common.nested import pick
+from envkit.common.normalizer import Normalizer
+from envkit.vec.wrappers.base import Infos, Step, VecWrapper
+from envkit.vec.wrappers.finals import final_observations, with_final_observations
+
+
+class _BadValue(EnvError, ValueError):
+    """Caught as an env's failure, or as the `ValueError` that `Normalize` raises for the same cause."""
+
+
+class VecNormalize(Normalizer, VecWrapper):
+    """Standardises observations, and divides rewards by the standard deviation of the discounted return.
+
+    The arithmetic is Stable-Baselines3's. The statistics update until `training` is set to False, and only from envs
+    that moved. A NaN or an infinity raises `EnvError` with the env's index and leaves them unharmed.
+
+    Args:
+        envs: Any vector env that observes a Box, or Dicts and Tuples that hold some. Other parts pass unchanged.
+        obs: Whether to scale observations, or the keys of a Dict to scale. They come out as float32.
+        reward: Whether to scale rewards. They come out as float32.
+        gamma: The discount of the return.
+        clip: Scaled values are clipped to plus or minus this.
+    """
+
+    def __init__(
+        self,
+        envs: VectorEnv,
+        obs: bool | Collection[str] = True,
+        reward: bool = True,
+        gamma: float = 0.99,
+        clip: float = 10.0,
+    ) -> None:
+        super().__init__(envs)
+        space = self._prepare(envs.single_observation_space, self.num_envs, obs, reward, gamma, clip)
+        if space is not envs.single_observation_space:
+            self.single_observation_space, self.observation_space = space, batch_space(space, self.num_envs)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], envs: VectorEnv) -> VecNormalize:
+        """Wrap `envs`, of any size, with the settings and statistics that `save` wrote, frozen."""
+        return cls._from_file(path, envs)
+
+    @classmethod
+    def shared(cls, source: Any, envs: VectorEnv) -> VecNormalize:
+        """Wrap `envs`, frozen, with the live statistics of the normaliser in `source`, a single or vector env."""
+        return cls._from_source(source, envs)
+
+    def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
+        self._returns[mask] = 0
+        self._learn(observations, mask, mask, None)
+        return self._scaled(observations), infos
+
+    def after_step(
+        self,
+        observations: Any,
+        rewards: np.ndarray,
+        terminations: np.ndarray,
+        truncations: np.ndarray,
+        infos: Infos,
+        mask: np.ndarray,
+    ) -> Step:
+        done = mask & np.logical_or(terminations, truncations)
+        finals = final_observations(self._space, infos, done)
+        # The reward of an autoreset or a restart is a placeholder.
+        paid = mask & ~self.ended & ~np.asarray(infos.get("restarted", False), bool)
+        try:
+            for index, final in finals.items():
+                for path, name in self._names.items():
+                    self._check_finite(np.asarray([pick(final, path)]), np.array([index]), f"last {name}")
+            self._learn(observations, mask, mask if finals else mask & ~done, (rewards, paid))
+        finally:
+            self._returns[done] = 0
+        self.raw_rewards = np.array(rewards)
+        scaled = {index: self.normalize_observation(final) for index, final in finals.items()}
+        infos = with_final_observations(infos, scaled, self.num_envs)
+        return self._scaled(observations), self.normalize_reward(rewards), terminations, truncations, infos
+
+    def _refusal(self, row: int, problem: str) -> Exception:
+        return _BadValue(f"Cannot normalise env {row}: {problem}. The statistics are unchanged.", row)
