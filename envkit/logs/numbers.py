@@ -19,7 +19,7 @@ _SPELLINGS = {
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
     """Return the decimal mark that the cells prove, or None if they prove neither or both."""
-    proven = set()
+    proven: set[str] = set()
     for cell in cells:
         found = readings(cell)
         if len(found) == 1:
