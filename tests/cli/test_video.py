@@ -1,0 +1,70 @@
+import os
+
+import av
+import numpy as np
+import pytest
+
+from envkit.cli import main
+from envkit.cli.video import RecordVideo, VideoFile
+from envkit.testing.envs import Count
+from envkit.vec import DummyVecEnv
+
+
+class Lamp(Count):
+    """Draws an odd-sized picture in floats, whose red grows with the step and whose blue is its own."""
+
+    render_mode = "rgb_array"
+
+    def __init__(self, blue):
+        super().__init__(9)
+        self.blue = blue
+
+    def render(self):
+        return np.full((323, 325, 3), [self.t / 5, 0, self.blue])
+
+
+def decode(path):
+    with av.open(str(path)) as container:
+        stream = container.streams.video[0]
+        frames = [frame.to_ndarray(format="rgb24") for frame in container.decode(stream)]
+        return frames, (stream.codec_context.name, stream.codec_context.pix_fmt, stream.average_rate)
+
+
+@pytest.mark.parametrize(("name", "codec"), [("a.mp4", "h264"), ("a.webm", "vp9")])
+def test_the_chosen_env_is_recorded_whenever_it_moves(tmp_path, name, codec):
+    with RecordVideo(DummyVecEnv([lambda: Lamp(0), lambda: Lamp(1)]), tmp_path / name, index=1) as envs:
+        envs.reset()
+        envs.step([0, 0])
+        envs.step_masked([0, 0], np.array([True, False]))
+        envs.step([0, 0])
+    frames, kind = decode(tmp_path / name)
+    assert kind == (codec, "yuv420p", 30)
+    colours = [frame.mean(axis=(0, 1)) for frame in frames]
+    np.testing.assert_allclose(colours, [[0, 0, 255], [51, 0, 255], [102, 0, 255]], atol=6)
+    assert os.listdir(tmp_path) == [name]
+
+
+def test_atari_plays_at_real_speed_and_starts_before_it_is_downloaded(tmp_path):
+    path = tmp_path / "videos" / "game.mp4"
+    assert main(["run", "Breakout", "-n", "1", "--steps", "12", "--video", str(path)]) == 0
+    frames, kind = decode(path)
+    assert (len(frames), frames[0].shape, kind[2]) == (13, (420, 320, 3), 15)
+    assert path.read_bytes().index(b"moov") < path.read_bytes().index(b"mdat")
+
+
+def test_frames_stream_to_disk(tmp_path):
+    video = VideoFile(tmp_path / "a.mp4", 30)
+    for frame in np.random.default_rng(0).integers(0, 256, (60, 80, 80, 3), np.uint8):
+        video.add(frame)
+    (partial,) = tmp_path.iterdir()
+    assert partial.stat().st_size > 100_000
+    video.close()
+    video.close()
+    assert len(decode(tmp_path / "a.mp4")[0]) == 60
+
+
+def test_an_env_without_pictures_leaves_an_older_video_alone(tmp_path):
+    (tmp_path / "a.mp4").write_text("old")
+    with RecordVideo(DummyVecEnv([Count]), tmp_path / "a.mp4") as envs, pytest.raises(ValueError, match="no picture"):
+        envs.reset()
+    assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a.mp4", "old")]
