@@ -59,7 +59,8 @@ class Checks:
         """Fail at the first call whose results differ between two runs."""
         for call, (one, other) in enumerate(zip(first, second, strict=False)):
             for name in [*one, *(other.keys() - one.keys())]:
-                if found := difference(one.get(name), other.get(name), self._ignore, name):
+                ignore = self._ignore if name in ("info", "infos") else ()
+                if found := difference(one.get(name), other.get(name), ignore, name):
                     self.fail(check, f"{message} At call {call}, {found}.")
         if len(first) != len(second):
             self.fail(check, f"{message} One run made {len(first)} calls and the other {len(second)}.")

@@ -20,6 +20,8 @@ class Wrapper(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
 
 
 def step_limit(env: gymnasium.Env) -> int | None:
-    """Return the shortest limit that a TimeLimit in the stack, Gymnasium's or ours, puts on steps."""
-    limits = [layer._max_episode_steps for layer in layers(env) if isinstance(layer, gymnasium.wrappers.TimeLimit)]
+    """Return the shortest limit on steps in the stack: a TimeLimit's, Gymnasium's or ours, or an Atari protocol's."""
+    stack = layers(env)
+    limits = [layer._max_episode_steps for layer in stack if isinstance(layer, gymnasium.wrappers.TimeLimit)]
+    limits += [layer.max_episode_steps for layer in stack if hasattr(layer, "remove_step_limit")]
     return min((limit for limit in limits if limit is not None), default=None)

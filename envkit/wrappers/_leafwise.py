@@ -26,13 +26,13 @@ class Leafwise(Wrapper, gymnasium.ObservationWrapper):
         found = [(path, leaf, self._convert_space(leaf)) for path, leaf in leaves(space)]
         if needs is not None and all(new is None for _, _, new in found):
             raise TypeError(f"{type(self).__name__} needs {needs} in the observation, but its space is {space}.")
-        self._parts = [(path, None if new is None else old) for path, old, new in found]
+        self._parts = [(path, None if new is None else self._prepare(old)) for path, old, new in found]
         self.observation_space = assemble_space(space, [old if new is None else new for _, old, new in found])
 
     def observation(self, observation: Any) -> Any:
         parts = [
-            pick(observation, path) if leaf is None else self._convert(pick(observation, path), leaf)
-            for path, leaf in self._parts
+            pick(observation, path) if plan is None else self._convert(pick(observation, path), plan)
+            for path, plan in self._parts
         ]
         return assemble(self.observation_space, parts)
 
@@ -40,6 +40,10 @@ class Leafwise(Wrapper, gymnasium.ObservationWrapper):
         """Return the space that `leaf` becomes, or None to leave that part alone."""
         raise NotImplementedError
 
-    def _convert(self, value: Any, leaf: Any) -> Any:
-        """Convert a `value` of the inner env's space `leaf`."""
+    def _prepare(self, leaf: Any) -> Any:
+        """Work out, once, what `_convert` needs to know about a part. By default, that is its inner space."""
+        return leaf
+
+    def _convert(self, value: Any, plan: Any, /) -> Any:
+        """Convert one part's `value`, given what `_prepare` returned for that part."""
         raise NotImplementedError

@@ -9,27 +9,26 @@ import gymnasium
 import numpy as np
 
 from envkit.common.checks import whole_number
-from envkit.wrappers._base import Wrapper
-from envkit.wrappers._chance import generator_after_reset
+from envkit.wrappers._starts import Starter
 
 
-class RandomStart(Wrapper):
+class RandomStart(Starter):
     """Takes from 0 to `max_steps` random actions, uniformly many, inside every reset.
 
     The agent never sees their rewards. A TimeLimit or a Monitor inside this wrapper counts these steps like
     any others; one outside does not. If the episode ends among them, the env is reset again and fewer steps
     are drawn than it lasted, so `reset` always returns, with a live episode. `reset(seed=...)` fixes the draws.
+    Where lives are episodes, only a new game gets random steps.
     """
 
     def __init__(self, env: gymnasium.Env, max_steps: int = 30) -> None:
         self._max_steps = whole_number("max_steps", max_steps)
         super().__init__(env, max_steps=self._max_steps)
         self._sampler = deepcopy(env.action_space)  # The caller's `action_space.sample()` keeps its own stream.
-        self._random: np.random.Generator | None = None
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(seed=seed, options=options)
-        random = self._random = generator_after_reset(self, self._random, seed)
+    def _start(
+        self, observation: Any, info: dict[str, Any], options: dict[str, Any] | None, random: np.random.Generator
+    ) -> tuple[Any, dict[str, Any]]:
         self._sampler.seed(int(random.integers(2**31)))
         wanted, taken = random.integers(self._max_steps + 1), 0
         while taken < wanted:

@@ -31,6 +31,8 @@ class RemoveTimeLimit(Wrapper):
                 vars(inner)["_max_episode_steps"] = inner._saved_kwargs["max_episode_steps"] = None
                 outer = inner
         for layer in layers(self):
+            if hasattr(layer, "remove_step_limit"):  # An Atari protocol counts the steps of a game itself.
+                layer.remove_step_limit()
             if isinstance(layer, gymnasium.Wrapper):
                 layer._cached_spec = None
 

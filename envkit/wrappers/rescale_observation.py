@@ -35,14 +35,18 @@ class RescaleObservation(Leafwise):
         high = np.where(bounded, self._max, leaf.high.astype(np.float64))
         return spaces.Box(low.astype(_dtype(leaf)), high.astype(_dtype(leaf)), dtype=_dtype(leaf))
 
-    def _convert(self, value: Any, leaf: spaces.Box) -> np.ndarray:
-        result, bounded = np.array(value, np.float64), _bounded(leaf)
+    def _prepare(self, leaf: spaces.Box) -> tuple[Any, ...]:
+        bounded = _bounded(leaf)
         low = leaf.low[bounded].astype(np.float64)
-        width = leaf.high[bounded] - low
+        return bounded, low, leaf.high[bounded] - low, _dtype(leaf)
+
+    def _convert(self, value: Any, plan: tuple[Any, ...]) -> np.ndarray:
+        bounded, low, width, dtype = plan
+        result = np.array(value, np.float64)
         share = np.divide(result[bounded] - low, width, out=np.full_like(low, 0.5), where=width > 0)
         # This form gives both ends exactly.
         result[bounded] = np.clip((1 - share) * self._min + share * self._max, self._min, self._max)
-        return result.astype(_dtype(leaf), copy=False)
+        return result.astype(dtype, copy=False)
 
 
 def _bounded(box: spaces.Box) -> np.ndarray:

@@ -16,8 +16,7 @@ from envkit.common.checks import real_number
 from envkit.common.layers import layers
 from envkit.common.monitors import MONITORS
 from envkit.snapshots import check_fit, restore
-from envkit.wrappers._base import Wrapper
-from envkit.wrappers._chance import generator_after_reset
+from envkit.wrappers._starts import Starter
 from envkit.wrappers.delayed_reward import DelayedReward
 from envkit.wrappers.record_trajectory import RecordTrajectory
 from envkit.wrappers.time_observation import TimeObservation
@@ -28,8 +27,8 @@ _OPAQUE = (gymnasium.Env, ModuleType, *_GENERATORS)
 _BELONG_OUTSIDE = (DelayedReward, RecordTrajectory, TimeObservation, gymnasium.wrappers.TimeAwareObservation)
 
 
-class SnapshotStart(Wrapper):
-    """Starts episodes from states drawn uniformly from `starts`. The reset's `info["start"]` says which, or is -1.
+class SnapshotStart(Starter):
+    """Starts episodes from states drawn uniformly from `starts`. The reset's info is then `{"start": index}`.
 
     Each start begins a new episode. Monitors inside count its return and length from 0, and time limits allow
     their full length. Random generators go on from where they were instead of going back, so one start has many
@@ -51,21 +50,16 @@ class SnapshotStart(Wrapper):
         self._starts = _checked_starts(env, starts)
         RecordConstructorArgs.__init__(self, _disable_deepcopy=True, starts=self._starts, probability=self._probability)
         super().__init__(env)
-        self._random: np.random.Generator | None = None
 
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        between_lives = seed is None and _find(self.env, "between_lives")
-        observation, info = self.env.reset(seed=seed, options=options)
-        self._random = generator_after_reset(self, self._random, seed)
-        game_goes_on = between_lives and _find(self.env, "finished_game") is None
-        if game_goes_on or self._random.random() >= self._probability:
-            return observation, {**info, "start": -1}
-
-        index = int(self._random.integers(len(self._starts)))
+    def _start(
+        self, observation: Any, info: dict[str, Any], options: dict[str, Any] | None, random: np.random.Generator
+    ) -> tuple[Any, dict[str, Any]]:
+        if random.random() >= self._probability:
+            return observation, info
+        index = int(random.integers(len(self._starts)))
         state, observation = self._starts[index]
         _restore_as_new_episode(self.env, state)
-        # The rest of the info describes the state that was replaced. `episode` reports a game that the reset ended.
-        return deepcopy(observation), {"start": index, **{key: info[key] for key in ("episode",) if key in info}}
+        return deepcopy(observation), {"start": index}
 
     def envkit_snapshot(self) -> np.random.Generator | None:
         """Save the generator alone. The starts are an argument, and would make every snapshot large."""
@@ -74,10 +68,6 @@ class SnapshotStart(Wrapper):
     def envkit_restore(self, state: np.random.Generator | None) -> None:
         """Go on with the saved generator."""
         self._random = state
-
-
-def _find(env: gymnasium.Env, name: str) -> Any:
-    return env.get_wrapper_attr(name) if env.has_wrapper_attr(name) else None
 
 
 def _checked_starts(env: gymnasium.Env, starts: Any) -> list[tuple[dict[str, Any], Any]]:

@@ -1,0 +1,51 @@
+"""The base of wrappers that choose at random where an episode starts."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+from envkit.wrappers._base import Wrapper
+
+
+class Starter(Wrapper):
+    """Resets the env, and lets a subclass move it elsewhere unless the reset only began the next life of a game.
+
+    The subclass's random numbers are a stream apart from the env's, so they do not disturb the env's own draws.
+    Nor do they rely on `env.np_random`, which some envs, such as MinAtar's, never seed.
+    """
+
+    def __init__(self, env: gymnasium.Env, **arguments: Any) -> None:
+        super().__init__(env, **arguments)
+        self._random: np.random.Generator | None = None
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        between_lives = seed is None and self._find("between_lives")
+        observation, info = self.env.reset(seed=seed, options=options)
+        if seed is not None or self._random is None:
+            self._random = self._generator(seed)
+        if between_lives and self._find("finished_game") is None:
+            return observation, info
+        # A Monitor's report of a game that this reset ended must outlive the rest of the info.
+        report = {"episode": info["episode"]} if "episode" in info else {}
+        observation, info = self._start(observation, info, options, self._random)
+        return observation, {**info, **report}
+
+    def _start(
+        self, observation: Any, info: dict[str, Any], options: dict[str, Any] | None, random: np.random.Generator
+    ) -> tuple[Any, dict[str, Any]]:
+        """Move the env on from the reset that gave `observation` and `info`, and return the new ones."""
+        raise NotImplementedError
+
+    def _generator(self, seed: int | None) -> np.random.Generator:
+        if seed is None:
+            # A wrapper further in may have supplied a seed that this one never saw. -1 stands for an unknown one.
+            inner = self.unwrapped._np_random_seed
+            seed = inner if isinstance(inner, int) and inner >= 0 else None
+        return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[zlib.crc32(type(self).__name__.encode())]))
+
+    def _find(self, name: str) -> Any:
+        return self.env.get_wrapper_attr(name) if self.env.has_wrapper_attr(name) else None
