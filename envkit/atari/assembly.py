@@ -25,7 +25,8 @@ from envkit.wrappers.noop_reset import NoopReset
 from envkit.wrappers.warp_frame import WarpFrame
 
 _RENDER_MODES = ("rgb_array", "rgb_array_list", "human")
-_ALWAYS_ALLOWED = ("mode", "difficulty", "full_action_space", "repeat_action_probability", "max_num_frames_per_episode")
+_ALSO_SETTINGS: tuple[str, ...] = ("full_action_space", "repeat_action_probability")
+_ALWAYS_ALLOWED = ("mode", "difficulty", *_ALSO_SETTINGS, "max_num_frames_per_episode")
 # Arguments of ALE's env that only `raw` leaves open, with the value that does no harm and the way to get the rest.
 _PROTOCOL_DECIDES = {
     "frameskip": (1, "set frame_skip in an AtariConfig"),
@@ -125,7 +126,7 @@ def _with_kwargs(config: AtariConfig, kwargs: dict[str, Any]) -> AtariConfig:
                 raise ValueError(f"env_kwargs cannot set {key}={value!r} under the protocol {config}: {cure}.")
         elif key not in _ALWAYS_ALLOWED:
             raise TypeError(f"An Atari game takes no env_kwargs {key!r}. It takes {', '.join(_ALWAYS_ALLOWED)}.")
-    changes = {key: kwargs.pop(key) for key in ("full_action_space", "repeat_action_probability") if key in kwargs}
+    changes = {key: kwargs.pop(key) for key in _ALSO_SETTINGS if key in kwargs}
     if "max_num_frames_per_episode" in kwargs:
         changes["max_frames"] = kwargs.pop("max_num_frames_per_episode") or -1
     return replace(config, **changes)
@@ -144,7 +145,7 @@ def _console(game: Game, config: AtariConfig, kwargs: dict[str, Any], render_mod
             kwargs["repeat_action_probability"] = 0.0
     if config.frame_skip is not None:
         kwargs["frameskip"] = 1
-    for key in ("repeat_action_probability", "full_action_space"):
+    for key in _ALSO_SETTINGS:
         if getattr(config, key) is not None:
             kwargs[key] = getattr(config, key)
     if config.max_frames is not None:

@@ -11,7 +11,14 @@ from envkit.snapshots.stella import comparable, with_frame_number, with_generato
 
 # A reset keeps the console's RAM and draws a random timer. These cartridges start the same whatever both hold, in
 # their default mode and difficulty. `python benchmarks/all_games.py` checks each of them.
-SAME_START = frozenset(["breakout"])
+SAME_START = {
+    "air_raid", "amidar", "asterix", "atlantis", "atlantis2", "basic_math", "battle_zone", "blackjack", "bowling",
+    "breakout", "carnival", "casino", "centipede", "defender", "donkey_kong", "double_dunk", "et", "flag_capture",
+    "frogger", "gopher", "journey_escape", "keystone_kapers", "king_kong", "koolaid", "lost_luggage", "mr_do",
+    "ms_pacman", "name_this_game", "othello", "pacman", "pong", "road_runner", "skiing", "space_invaders",
+    "tic_tac_toe_3d", "trondead", "turmoil", "video_checkers", "video_chess", "video_pinball", "wizard_of_wor",
+    "word_zapper",
+}  # fmt: skip
 REPAINT = 2  # A state holds no picture, so this many frames are always emulated: one for each frame buffer.
 _MOST_STATES = 32
 _LOAD_SETTINGS = (
@@ -59,20 +66,20 @@ class Starts:
     has given another.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, variant: tuple[int, int]) -> None:
+        self._variant = variant
         self._states: list[tuple[Any, float]] = []  # With the score so far, by the number of no-ops.
         self._confirmed = self._refuted = False
 
     def begin(self, ale: Any, noops: int, played: bool) -> tuple[int, float]:
         """Reset the game, and return how many of the `noops` are already behind it, and their score."""
-        done = min(noops - REPAINT, len(self._states) - 1)
+        now, done = ale.cloneState(), min(noops - REPAINT, len(self._states) - 1)
+        self._refuted |= _variant(now) != self._variant  # Someone has called setMode or setDifficulty.
         if self._confirmed and not self._refuted and done >= 0:
             state, score = self._states[done]
-            now = ale.cloneState()
-            if (now.getCurrentMode(), now.getDifficulty()) == (state.getCurrentMode(), state.getDifficulty()):
-                frames = now.getFrameNumber() + state.getEpisodeFrameNumber()
-                ale.restoreState(type(state)(with_frame_number(state.serialize(), frames)))
-                return done, score
+            frames = now.getFrameNumber() + state.getEpisodeFrameNumber()
+            ale.restoreState(type(state)(with_frame_number(state.serialize(), frames)))
+            return done, score
         ale.reset_game()
         if not self._states:
             self.record(ale, 0, 0.0)
@@ -94,9 +101,13 @@ def starts_for(console: Any) -> Starts | None:
     usual = console._game in SAME_START and console._game_mode is None and console._game_difficulty is None
     if not usual or ale.getFloat("repeat_action_probability"):  # Sticky actions draw numbers during the no-ops.
         return None
-    return _shared(console._game, *map(ale.getString, _LOAD_SETTINGS))
+    return _shared(_variant(ale.cloneState()), console._game, *map(ale.getString, _LOAD_SETTINGS))
 
 
 @lru_cache(maxsize=16)
-def _shared(*key: str) -> Starts:
-    return Starts()
+def _shared(variant: tuple[int, int], *key: str) -> Starts:
+    return Starts(variant)
+
+
+def _variant(state: Any) -> tuple[int, int]:
+    return state.getCurrentMode(), state.getDifficulty()

@@ -181,7 +181,7 @@ def starts_the_same(game):
         ale.restoreState(states[noops])
         for frame in range(1, REPAINT + 2):
             ale.act(0)
-            if REPAINT <= frame and noops + frame < len(looks) and look() != looks[noops + frame]:
+            if frame >= REPAINT and noops + frame < len(looks) and look() != looks[noops + frame]:
                 return False
     return True
 

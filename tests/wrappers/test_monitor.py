@@ -1,0 +1,93 @@
+import csv
+import tempfile
+from dataclasses import asdict
+from pathlib import Path
+
+import gymnasium
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import envkit
+from envkit import wrappers as w
+from envkit.atari.games import Scoreboard, WholeGames
+from envkit.testing.envs import Count, Rewards
+from tests.wrappers.arcade import Arcade, scripts
+
+
+def rows(path):
+    return [(float(row["r"]), int(row["l"])) for row in csv.DictReader(path.read_text().splitlines()[1:])]
+
+
+@given(st.lists(st.integers(-9, 9), min_size=1, max_size=5), st.booleans(), st.lists(st.integers(0, 5), max_size=6))
+def test_whole_episodes_are_logged_and_early_resets_are_not(rewards, truncate, tries):
+    with tempfile.TemporaryDirectory() as folder:
+        env = w.Monitor(Rewards(rewards, truncate), path := Path(folder, "0.monitor.csv"))
+        for steps in tries:
+            env.reset()
+            for t in range(1, min(steps, len(rewards)) + 1):
+                info = env.step(0)[4]
+                assert (env.episode_return, env.episode_length) == (sum(rewards[:t]), t)
+                assert ("episode" in info) == (t == len(rewards))
+        assert rows(path) == [(sum(rewards), len(rewards))] * sum(steps >= len(rewards) for steps in tries)
+
+
+def test_an_episode_is_reported_once_and_the_envs_dict_is_left_alone():
+    env = w.Monitor(Count(1, reuse=True))
+    env.reset()
+    assert env.step(0)[4]["episode"].keys() == {"r", "l", "t"}
+    assert "episode" not in env.step(0)[4]
+    assert "episode" not in env.reset()[1]
+
+
+def test_keywords_become_columns(tmp_path):
+    env = w.Monitor(Arcade([(1, -1)]), path := tmp_path / "0.monitor.csv", info_keywords=iter(["lives"]))
+    env.reset()
+    assert env.step(0)[4]["episode"]["lives"] == 2
+    assert path.read_text().splitlines()[1] == "r,l,t,lives"
+
+
+def test_rebuilding_from_the_spec_keeps_the_log(tmp_path):
+    env = w.Monitor(gymnasium.make("CartPole-v1", max_episode_steps=1), path := tmp_path / "0.monitor.csv")
+    for _ in range(2):
+        env.reset()
+        env.step(0)
+        env = env.spec.make()
+    assert rows(path) == [(1, 1)] * 2
+    assert '"env_id": "CartPole-v1"' in path.read_text()
+
+
+def test_a_snapshot_carries_the_totals_but_not_the_file(tmp_path):
+    first, second = (w.Monitor(Count(3), tmp_path / f"{rank}.monitor.csv") for rank in range(2))
+    first.reset()
+    first.step(0)
+    envkit.restore(second, envkit.snapshot(first))
+    second.step(0), second.step(0)
+    assert [rows(tmp_path / f"{rank}.monitor.csv") for rank in range(2)] == [[], [(3, 3)]]
+
+
+@settings(max_examples=200)
+@given(scripts, st.integers(0, 3), st.none() | st.integers(1, 6))
+def test_every_game_that_the_agent_played_is_reported_once_with_its_true_totals(script, noops, limit):
+    game = Arcade(script)
+    inside = w.ClipReward(w.FireReset(w.EpisodicLife(w.NoopReset(Scoreboard(game), noops))))
+    env = w.Monitor(WholeGames(inside, asdict(envkit.AtariConfig()), limit))
+    env.reset(seed=0)
+    reported, steps = [], {}
+    for _ in range(40):
+        steps[len(game.games) - 1] = count = steps.get(len(game.games) - 1, 0) + 1
+        _, _, terminated, truncated, info = env.step(0)
+        assert truncated == (count == limit)
+        infos = [info, env.reset()[1]] if terminated or truncated else [info]
+        reported += [(each["episode"]["r"], each["episode"]["l"]) for each in infos if "episode" in each]
+    steps.pop(len(game.games) - 1, None)
+    scores = {index: sum(paid for paid, _ in script[: len(game.games[index])]) for index in steps}
+    assert reported == [(scores[index], count) for index, count in steps.items()]
+
+
+@pytest.mark.parametrize("limit", [2, 3])
+def test_a_time_limit_between_the_monitor_and_the_game_ends_the_game(limit):
+    env = w.Monitor(w.TimeLimit(WholeGames(w.ClipReward(Scoreboard(Arcade([(3, 0)] * 9))), {}), limit))
+    env.reset()
+    episode = [env.step(0) for _ in range(limit)][-1][4]["episode"]
+    assert (episode["r"], episode["l"]) == (3 * limit, limit)
