@@ -1,0 +1,43 @@
+"""Advantage actor-critic (Mnih et al., 2016), in lock-step: one gradient step for each short rollout."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+from torch import Tensor
+from torch.distributions import Distribution
+
+from envkit.agents.agent import OnPolicyAgent, flat
+from envkit.agents.settings import OnPolicySettings, Settings
+
+
+@dataclass(frozen=True)
+class A2CSettings(OnPolicySettings):
+    DEFAULTS: ClassVar[dict[str, Any]] = {"rollout_steps": 10}
+    IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {
+        "n_envs": 16,
+        "rollout_steps": 5,
+        "gae_lambda": 1.0,
+        "learning_rate": 7e-4,
+        "entropy_weight": 0.01,
+    }
+
+
+class A2C(OnPolicyAgent):
+    """Advantage actor-critic."""
+
+    SETTINGS: ClassVar[type[Settings]] = A2CSettings
+
+    def advance(self) -> dict[str, float]:
+        rollout = self.gather()
+        policy, values = self.predict(flat(rollout.observations))
+        advantages = self.advantages(rollout, values)
+        returns = values.detach() + advantages
+        policy_loss = -(policy.log_prob(self.tensor(flat(rollout.actions))) * advantages).mean()
+        return self.improve(policy_loss, (values - returns).square().mean(), policy.entropy().mean())
+
+    def predict(self, observations: np.ndarray) -> tuple[Distribution, Tensor]:
+        """The forward pass that is learned from."""
+        return self.network(observations)

@@ -1,0 +1,23 @@
+"""The algorithms by name."""
+
+from __future__ import annotations
+
+from envkit.agents.a2c import A2C
+from envkit.agents.acktr import ACKTR
+from envkit.agents.agent import Agent
+from envkit.agents.cloning import Cloning
+from envkit.agents.dqn import DQN
+from envkit.agents.gail import GAIL, VAIL
+from envkit.agents.ppo import PPO
+from envkit.agents.reinforce import Reinforce
+
+ALGORITHMS: dict[str, type[Agent]] = {
+    "reinforce": Reinforce,
+    "a2c": A2C,
+    "acktr": ACKTR,
+    "ppo": PPO,
+    "dqn": DQN,
+    "bc": Cloning,
+    "gail": GAIL,
+    "vail": VAIL,
+}

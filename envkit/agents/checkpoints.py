@@ -1,0 +1,90 @@
+"""Checkpoint files.
+
+One is a zip archive. `header.json`, `network.pt` and `normalize.npz` make a policy and hold no pickled code.
+`learner.pt` and the pickle `state.pkl` are there only to resume from, and are read only then.
+"""
+
+from __future__ import annotations
+
+import io
+import json
+import pickle
+import tempfile
+import zipfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from envkit.agents.agent import Agent
+from envkit.agents.run_folder import VERSION, check_version
+from envkit.common.files import atomic_write
+from envkit.vec import VecNormalize
+
+
+def save(path: Path, header: dict[str, Any], agent: Agent, state: dict[str, Any] | None = None) -> None:
+    """Write the agent's policy and, if `state` is given, that and all else the agent needs to go on learning."""
+    with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("header.json", json.dumps({"version": VERSION, "shape": agent.shape, **header}))
+        parts = {name: part.state_dict() for name, part in agent.parts().items()}
+        _write_tensors(archive, "network.pt", parts.pop("network"))
+        if agent.settings.normalize:
+            with tempfile.TemporaryDirectory() as folder:
+                agent.collector.envs.save(Path(folder, "normalize.npz"))
+                archive.write(Path(folder, "normalize.npz"), "normalize.npz")
+        if state is not None:
+            _write_tensors(archive, "learner.pt", parts)
+            with archive.open("state.pkl", "w", force_zip64=True) as member:  # Streamed: a replay memory is large.
+                pickle.dump(({name: getattr(agent, name) for name in agent.KEPT}, state), member, protocol=5)
+
+
+def read_header(path: Path) -> dict[str, Any]:
+    with _opened(path) as archive:
+        header = json.loads(archive.read("header.json"))
+    return check_version(header, path)
+
+
+def read_network(path: Path) -> dict[str, torch.Tensor]:
+    with _opened(path) as archive:
+        return _read_tensors(archive, "network.pt")
+
+
+def read_normalizer(path: Path, envs: Any) -> VecNormalize:
+    """Return `envs` under the saved statistics, frozen."""
+    with tempfile.TemporaryDirectory() as folder:
+        with _opened(path) as archive:
+            extracted = archive.extract("normalize.npz", folder)
+        return VecNormalize.load(extracted, envs)
+
+
+def restore(path: Path, agent: Agent) -> dict[str, Any]:
+    """Put `agent` back as it was, and return the `state` that was saved with it."""
+    with _opened(path) as archive:
+        saved = {"network": _read_tensors(archive, "network.pt"), **_read_tensors(archive, "learner.pt")}
+        with archive.open("state.pkl") as member:
+            kept, state = pickle.load(member)
+    for name, part in agent.parts().items():
+        part.load_state_dict(saved[name])
+    vars(agent).update(kept)
+    return state
+
+
+def _write_tensors(archive: zipfile.ZipFile, name: str, tensors: dict[str, Any]) -> None:
+    buffer = io.BytesIO()
+    torch.save(tensors, buffer)
+    archive.writestr(name, buffer.getbuffer())
+
+
+def _read_tensors(archive: zipfile.ZipFile, name: str) -> dict[str, Any]:
+    return torch.load(io.BytesIO(archive.read(name)), map_location="cpu", weights_only=True)
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
+    try:
+        with zipfile.ZipFile(path) as archive:
+            yield archive
+    except (zipfile.BadZipFile, KeyError, EOFError, pickle.UnpicklingError, json.JSONDecodeError) as error:
+        raise ValueError(f"{path} is damaged or is no envkit checkpoint ({error}).") from error

@@ -1,0 +1,128 @@
+"""The training loop: learn, evaluate, log, save, and stop when asked."""
+
+from __future__ import annotations
+
+import math
+import signal
+import sys
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+from tqdm import tqdm
+
+from envkit.agents import checkpoints
+from envkit.agents.agent import Agent
+from envkit.agents.run_folder import RunFolder
+from envkit.agents.trained import greedy
+from envkit.common.errors import SnapshotError
+from envkit.rollout import evaluate
+from envkit.snapshots import restore, snapshot
+
+
+class Loop:
+    def __init__(self, agent: Agent, eval_envs: Any, folder: RunFolder) -> None:
+        self.agent, self.collector, self.settings = agent, agent.collector, agent.settings
+        self.eval_envs, self.folder = eval_envs, folder
+        self.seconds = {"sampling_seconds": 0.0, "learning_seconds": 0.0, "evaluation_seconds": 0.0}
+        self.best = checkpoints.read_header(folder.best) if folder.best.exists() else {}
+        self.saved_at = time.monotonic()
+
+    def run(self, steps: int, progress: bool | None) -> dict[str, Any]:
+        agent, settings = self.agent, self.settings
+        hidden = None if progress is None else not progress
+        with _stop_requests() as stop, tqdm(total=steps, initial=agent.steps, unit="step", disable=hidden) as bar:
+            while agent.steps < steps:
+                before, row = agent.steps, self.advance()
+                finished = agent.steps >= steps
+                evaluating = finished or agent.steps // settings.eval_every > before // settings.eval_every
+                if evaluating:
+                    row.update(self.evaluate())
+                    bar.set_postfix(eval=row["eval_mean"], best=self.best["eval_mean"], refresh=False)
+                if evaluating or agent.steps // settings.log_every > before // settings.log_every:
+                    self.log(row)
+                bar.update(min(agent.steps, steps) - before)
+                stopping = bool(stop) and not finished
+                if evaluating or stopping or time.monotonic() - self.saved_at >= settings.checkpoint_seconds:
+                    self.save()
+                if stopping:
+                    bar.write(f"Saved step {agent.steps}. Add --resume to go on.", file=sys.stderr)
+                    raise KeyboardInterrupt
+        return {"steps": agent.steps, "best_mean": self.best.get("eval_mean"), "best_steps": self.best.get("steps")}
+
+    def advance(self) -> dict[str, float]:
+        started, self.collector.seconds = time.perf_counter(), 0.0
+        losses = self.agent.advance()
+        self.seconds["sampling_seconds"] += self.collector.seconds
+        self.seconds["learning_seconds"] += time.perf_counter() - started - self.collector.seconds
+        if not all(map(math.isfinite, losses.values())):
+            raise ValueError(
+                f"Training diverged at step {self.agent.steps} ({losses}). The checkpoints are from before that. "
+                "Lower the learning rate, and check that the env's observations and rewards are finite."
+            )
+        return losses
+
+    def evaluate(self) -> dict[str, float]:
+        started, settings = time.perf_counter(), self.settings
+        policy = greedy(self.agent.network, self.collector.codec, self.collector.envs if settings.normalize else None)
+        # The same starts every time, so that scores compare, but not the small seeds that `envkit eval` is given.
+        seed, cap = 1_000_000 + 1000 * settings.seed, settings.eval_max_steps
+        result = evaluate(policy, self.eval_envs, settings.eval_episodes, seed, max_episode_steps=cap, progress=False)
+        scores = {"eval_mean": result.mean, "eval_std": result.std}
+        if result.mean >= self.best.get("eval_mean", -math.inf):  # Of equals, the one that trained longer.
+            self.best = {"steps": self.agent.steps, **scores}
+            checkpoints.save(self.folder.best, self.best, self.agent)
+        self.seconds["evaluation_seconds"] += time.perf_counter() - started
+        return scores
+
+    def log(self, row: dict[str, float]) -> None:
+        scores, self.collector.scores = self.collector.scores, []
+        episodes = {"episodes": len(scores), "return_mean": float(np.mean(scores)) if scores else None}
+        seconds = {name: round(value, 3) for name, value in self.seconds.items()}
+        self.folder.log({"steps": self.agent.steps, **episodes, **row, **seconds})
+
+    def save(self) -> None:
+        state = {"seconds": self.seconds, "scores": self.collector.scores, "observations": self.collector.observations}
+        try:
+            state["envs"] = snapshot(self.collector.envs)
+        except SnapshotError as error:
+            state["no_snapshot"] = str(error)
+        header = {"steps": self.agent.steps, "log_sizes": self.folder.log_sizes()}
+        checkpoints.save(self.folder.latest, header, self.agent, state)
+        self.saved_at = time.monotonic()
+
+    def restore(self) -> None:
+        state, collector = checkpoints.restore(self.folder.latest, self.agent), self.collector
+        self.seconds, collector.scores = state["seconds"], state["scores"]
+        try:
+            if "no_snapshot" in state:
+                raise SnapshotError(state["no_snapshot"])
+            restore(collector.envs, state["envs"])
+            collector.observations = state["observations"]
+        except SnapshotError as error:
+            reason = str(error).partition("\n")[0]
+            warnings.warn(f"This resume is not bit-exact: every env starts a new episode. {reason}", stacklevel=3)
+            collector.observations, _ = collector.envs.reset(seed=int(self.agent.rng.integers(2**31)))
+
+
+@contextmanager
+def _stop_requests() -> Iterator[list[int]]:
+    """Collect Ctrl-C and SIGTERM in a list, so that the loop stops between updates. A second one stops it at once."""
+    requests: list[int] = []
+
+    def note(number: int, frame: Any) -> None:
+        if requests:
+            raise KeyboardInterrupt
+        requests.append(number)
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+    previous = {number: signal.signal(number, note) for number in numbers}
+    try:
+        yield requests
+    finally:
+        for number, handler in previous.items():
+            signal.signal(number, signal.SIG_DFL if handler is None else handler)

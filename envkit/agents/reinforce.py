@@ -1,0 +1,46 @@
+"""REINFORCE (Williams, 1992): the policy gradient from whole episodes, less a learned baseline."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+import numpy as np
+import torch
+
+from envkit.agents.agent import OnPolicyAgent, standardized
+from envkit.agents.collector import Transitions
+from envkit.agents.returns import discounted_returns
+from envkit.agents.settings import OnPolicySettings
+
+
+@dataclass(frozen=True)
+class ReinforceSettings(OnPolicySettings):
+    DEFAULTS: ClassVar[dict[str, Any]] = {"n_envs": 4, "rollout_steps": 1000, "learning_rate": 3e-3}
+    IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {"n_envs": 4, "learning_rate": 2.5e-4, "entropy_weight": 0.01}
+
+
+class Reinforce(OnPolicyAgent):
+    """REINFORCE with a baseline."""
+
+    SETTINGS = ReinforceSettings
+
+    def advance(self) -> dict[str, float]:
+        # Each env plays one episode and then waits, so that one policy plays the whole batch. An episode that
+        # outlasts `rollout_steps` is treated like a truncated one, and goes on after the update.
+        steps, masks, playing = [], [], np.ones(self.settings.n_envs, bool)
+        while playing.any() and len(steps) < self.settings.rollout_steps:
+            steps.append(self.collector.step(self.explore, playing))
+            masks.append(playing)
+            playing = playing & ~(steps[-1].terminated | steps[-1].truncated)
+        rollout, played = Transitions.stack(steps), np.stack(masks)
+        self.steps += int(played.sum())
+
+        next_values = self.next_values(rollout, np.zeros_like(rollout.rewards))
+        ends = rollout.terminated, rollout.truncated
+        returns = self.tensor(discounted_returns(rollout.rewards, next_values, *ends, self.settings.gamma)[played])
+        policy, baseline = self.network(rollout.observations[played])
+        with torch.no_grad():
+            advantages = standardized(returns - baseline)
+        policy_loss = -(policy.log_prob(self.tensor(rollout.actions[played])) * advantages).mean()
+        return self.improve(policy_loss, (baseline - returns).square().mean(), policy.entropy().mean())

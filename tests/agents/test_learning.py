@@ -1,0 +1,81 @@
+import json
+import math
+import runpy
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+import envkit
+from envkit.agents import load_policy, make_envs, train
+
+
+def score(run_dir):
+    with make_envs(run_dir, 10) as envs:
+        return envkit.evaluate(load_policy(run_dir, envs), envs, seed=0).mean
+
+
+@pytest.fixture(scope="module")
+def demos(tmp_path_factory):
+    path = tmp_path_factory.mktemp("demos") / "cartpole.npz"
+    with envkit.make_vec("CartPole-v1", 5, backend="dummy") as envs:
+        episodes = envkit.collect(lambda seen: (seen @ [0.1, 0.5, 10, 2] > 0).astype(int), envs, 5, seed=100)
+    assert episodes.returns.min() == 500
+    episodes.save(path)
+    return str(path)
+
+
+CASES = {
+    "reinforce": (12_000, {}),
+    "a2c": (20_000, {}),
+    "acktr": (20_000, {}),
+    "ppo": (10_000, {}),
+    "dqn": (5000, {"prioritized": True}),
+    "bc": (10_000, {}),
+    "gail": (10_000, {}),
+    "vail": (10_000, {}),
+}
+
+
+@pytest.mark.parametrize("algorithm", CASES)
+def test_it_learns_cartpole(algorithm, demos, tmp_path):
+    steps, settings = CASES[algorithm]
+    settings = {**settings, "backend": "dummy", "eval_every": steps // 2, "eval_episodes": 3, "hold_noise": 0.0}
+    if algorithm in ("bc", "gail", "vail"):
+        settings["demos"] = demos
+    train(algorithm, "CartPole-v1", tmp_path / "untrained", 1, **settings, learning_rate=0.0)
+    train(algorithm, "CartPole-v1", tmp_path / "trained", steps, **settings)
+    assert score(tmp_path / "untrained") < 150 < score(tmp_path / "trained")
+
+
+def test_ppo_learns_continuous_actions_from_a_sparse_reward(tmp_path):
+    train("ppo", "MountainCarContinuous-v0", tmp_path, 30_000, backend="dummy", eval_episodes=1)
+    assert score(tmp_path) > 50  # Standing still scores 0.
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "loss", "settings"),
+    [
+        ("ppo", "policy_loss", {"rollout_steps": 125, "epochs": 1}),
+        ("acktr", "policy_loss", {"rollout_steps": 125}),
+        ("dqn", "q_loss", {"warmup_steps": 400, "train_every": 40, "prioritized": True}),
+    ],
+)
+def test_losses_are_finite_on_breakout(algorithm, loss, settings, tmp_path):
+    quick = {"n_envs": 2, "backend": "dummy", "log_every": 500, "eval_episodes": 1, "eval_max_steps": 20}
+    train(algorithm, "Breakout", tmp_path, 2000, **quick, **settings)
+    rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
+    assert [row["steps"] for row in rows] == [500, 1000, 1500, 2000]
+    assert all(math.isfinite(row[loss]) and row[loss] != 0 for row in rows)
+    assert sum(row["episodes"] for row in rows) == len(envkit.load_results(tmp_path)) > 0
+
+
+def test_value_and_policy_iteration_agree_on_frozen_lake(capsys):
+    example = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "frozen_lake.py"))
+    with envkit.make_env("FrozenLake-v1", env_kwargs={"is_slippery": False}) as env:
+        model = example["read_model"](env)
+    values = example["value_iteration"](*model)[1]
+    assert values[0] == pytest.approx(0.99**5)  # The goal is six moves away.
+    np.testing.assert_allclose(example["policy_iteration"](*model)[1], values)
+    example["main"]()
+    assert capsys.readouterr().out.count("the start is worth 0.5420") == 2

@@ -1,0 +1,213 @@
+import json
+import signal
+import subprocess
+import sys
+import time
+import zipfile
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+
+import envkit
+from envkit.agents import checkpoints, load_policy, make_envs, train
+from envkit.agents.algorithms import ALGORITHMS
+from envkit.agents.run_folder import RunFolder
+
+QUICK = {"n_envs": 2, "backend": "dummy", "log_every": 100, "eval_every": 400, "eval_episodes": 1, "eval_max_steps": 30}
+PPO = {**QUICK, "epochs": 2}
+SAMPLE = Path(__file__).parents[1] / "samples" / "run-v1"
+
+
+def rows(run_dir):
+    return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
+
+
+def assert_same_run(first, second):
+    for name in ("latest.ckpt", "best.ckpt"):
+        torch.testing.assert_close(*(checkpoints.read_network(run / name) for run in (first, second)), rtol=0, atol=0)
+    timeless = [[{k: v for k, v in row.items() if "seconds" not in k} for row in rows(run)] for run in (first, second)]
+    assert timeless[0] == timeless[1]
+    logs = [
+        [envkit.load_results(log)[["r", "l"]].values.tolist() for log in sorted(run.glob("*.csv"))]
+        for run in (first, second)
+    ]
+    assert logs[0] == logs[1]
+
+
+def after_update(monkeypatch, algorithm, steps, action):
+    """Call `action` once, as soon as the agent has made `steps` steps."""
+    advance = ALGORITHMS[algorithm].advance
+
+    def advance_and_act(agent):
+        losses = advance(agent)
+        if agent.steps >= steps:
+            monkeypatch.undo()
+            action()
+        return losses
+
+    monkeypatch.setattr(ALGORITHMS[algorithm], "advance", advance_and_act)
+
+
+def crash():
+    raise MemoryError
+
+
+def record(path, env_id):
+    with envkit.make_vec(env_id, 1, seed=0, backend="dummy") as envs:
+        envkit.collect(lambda _: envs.action_space.sample(), envs, 2).save(path)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "env_id", "settings"),
+    [
+        ("ppo", "Pendulum-v1", {"epochs": 2, "decay_steps": 2000}),
+        ("a2c", "FrozenLake-v1", {}),
+        ("acktr", "Pendulum-v1", {}),
+        ("reinforce", "CartPole-v1", {}),
+        ("dqn", "CartPole-v1", {"warmup_steps": 200, "replay_size": 300, "prioritized": True, "normalize": True}),
+        ("bc", "Pendulum-v1", {}),
+        ("vail", "Pendulum-v1", {"epochs": 2, "discriminator_steps": 2}),
+    ],
+)
+def test_a_crashed_run_resumes_exactly(algorithm, env_id, settings, tmp_path, monkeypatch):
+    if algorithm in ("bc", "vail"):
+        settings = {**settings, "demos": record(tmp_path / "demos.npz", env_id)}
+    train(algorithm, env_id, tmp_path / "whole", 1000, **QUICK, **settings)
+    after_update(monkeypatch, algorithm, 700, crash)
+    with pytest.raises(MemoryError):
+        train(algorithm, env_id, tmp_path / "broken", 1000, **QUICK, **settings)
+    assert rows(tmp_path / "broken")[-1]["steps"] > checkpoints.read_header(tmp_path / "broken/latest.ckpt")["steps"]
+    train(algorithm, env_id, tmp_path / "broken", resume=True)
+    assert_same_run(tmp_path / "whole", tmp_path / "broken")
+
+
+@pytest.fixture(scope="module")
+def whole(tmp_path_factory):
+    run_dir = tmp_path_factory.mktemp("whole")
+    train("ppo", "CartPole-v1", run_dir, 4000, **PPO)
+    return run_dir
+
+
+@pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
+def test_a_signal_saves_a_checkpoint(number, whole, tmp_path, monkeypatch):
+    handler = signal.getsignal(number)
+    after_update(monkeypatch, "ppo", 500, lambda: signal.raise_signal(number))
+    with pytest.raises(KeyboardInterrupt):
+        train("ppo", "CartPole-v1", tmp_path, 4000, **PPO)
+    assert signal.getsignal(number) is handler
+    assert checkpoints.read_header(tmp_path / "latest.ckpt")["steps"] == 500
+    train("ppo", "CartPole-v1", tmp_path, resume=True)
+    assert_same_run(whole, tmp_path)
+
+
+def test_a_killed_process_resumes_exactly_on_another_back_end(whole, tmp_path):
+    flags = [f"--{name.replace('_', '-')}={value}" for name, value in PPO.items()]
+    words = ["train", "ppo", "CartPole-v1", "--steps", "10000000", "--run-dir", str(tmp_path), *flags]
+    with subprocess.Popen([sys.executable, "-m", "envkit", *words]) as process:
+        try:
+            while not (tmp_path / "latest.ckpt").exists():
+                assert process.poll() is None
+                time.sleep(0.005)
+        finally:
+            process.kill()
+    with (tmp_path / "metrics.jsonl").open("a") as file:
+        file.write('{"steps": 12')
+    steps = max(4000, checkpoints.read_header(tmp_path / "latest.ckpt")["steps"] + 400)
+    if steps > 4000:  # The kill came late.
+        train("ppo", "CartPole-v1", whole := tmp_path / "longer", steps, **PPO)
+    train("ppo", "CartPole-v1", tmp_path, steps, resume=True, backend="subproc")
+    assert_same_run(whole, tmp_path)
+
+
+def test_an_extended_run_equals_a_longer_one(whole, tmp_path):
+    train("ppo", "CartPole-v1", tmp_path, 800, **PPO)
+    train("ppo", "CartPole-v1", tmp_path, 4000, resume=True, **PPO)
+    assert train("ppo", "CartPole-v1", tmp_path, resume=True)["steps"] == 4000
+    assert_same_run(whole, tmp_path)
+
+
+def test_a_run_that_crashed_before_any_checkpoint_starts_again(whole, tmp_path, monkeypatch):
+    after_update(monkeypatch, "ppo", 300, crash)
+    with pytest.raises(MemoryError):
+        train("ppo", "CartPole-v1", tmp_path, 4000, **PPO)
+    train("ppo", "CartPole-v1", tmp_path, resume=True)
+    assert_same_run(whole, tmp_path)
+
+
+def test_box2d_resumes_with_its_statistics_and_a_warning(tmp_path):
+    def count():
+        with zipfile.ZipFile(tmp_path / "latest.ckpt") as archive, np.load(archive.open("normalize.npz")) as arrays:
+            return max(float(arrays[name]) for name in arrays if "count" in name)
+
+    train("ppo", "LunarLander-v3", tmp_path, 400, **PPO)
+    with pytest.warns(UserWarning, match="not bit-exact"):
+        train("ppo", "LunarLander-v3", tmp_path, 600, resume=True)
+    assert [row["steps"] for row in rows(tmp_path)] == list(range(100, 700, 100))
+    assert 600 < count() < 610
+
+
+def test_evaluating_does_not_change_what_is_learned(whole, tmp_path):
+    train("ppo", "CartPole-v1", tmp_path, 4000, **{**PPO, "eval_every": 10**6})
+    weights = [checkpoints.read_network(run / "latest.ckpt") for run in (whole, tmp_path)]
+    torch.testing.assert_close(*weights, rtol=0, atol=0)
+
+
+def test_the_folder_describes_the_run(whole):
+    description = RunFolder(whole).read()
+    assert (description["settings"]["seed"], description["settings"]["epochs"]) == (0, 2)
+    assert description["versions"]["numpy"] == np.__version__
+    assert set(description["git_commit"]) == {"envkit", "cwd"}
+    assert all(rows(whole)[-1][f"{part}_seconds"] > 0 for part in ("sampling", "learning", "evaluation"))
+    assert sum(row["episodes"] for row in rows(whole)) == len(envkit.load_results(whole))
+
+
+def test_the_best_checkpoint_repeats_the_best_evaluation(tmp_path):
+    result = train("ppo", "Pendulum-v1", tmp_path, 2000, **{**PPO, "learning_rate": 0.03})
+    assert result["best_mean"] == max(row.get("eval_mean", -np.inf) for row in rows(tmp_path))
+    with make_envs(tmp_path) as envs:
+        again = envkit.evaluate(load_policy(tmp_path, envs), envs, 1, seed=1_000_000, max_episode_steps=30)
+    assert again.mean == result["best_mean"]
+
+
+def test_a_used_folder_is_refused_and_unchanged(whole):
+    before = {path: path.read_bytes() for path in RunFolder(whole).files()}
+    with pytest.raises(FileExistsError, match="--resume"):
+        train("ppo", "CartPole-v1", whole, 100)
+    with pytest.raises(ValueError, match="seed=0, so it cannot be resumed with seed=1"):
+        train("ppo", "CartPole-v1", whole, resume=True, seed=1)
+    with pytest.raises(ValueError, match="algorithm='ppo'"):
+        train("dqn", "CartPole-v1", whole, resume=True)
+    with RunFolder(whole).locked(), pytest.raises(ValueError, match="Another process"):
+        train("ppo", "CartPole-v1", whole, resume=True)
+    assert before == {path: path.read_bytes() for path in RunFolder(whole).files()}
+
+
+def test_a_failed_start_leaves_the_folder_unused(tmp_path):
+    with pytest.raises(ValueError, match="Discrete actions"):
+        train("dqn", "Pendulum-v1", tmp_path, 100, **QUICK)
+    with pytest.raises(ValueError, match="shape"):
+        train("bc", "CartPole-v1", tmp_path, 100, demos=record(tmp_path / "demos.npz", "Pendulum-v1"))
+    with pytest.raises(ValueError, match="Did you mean learning_rate"):
+        train("ppo", "CartPole-v1", tmp_path, 100, learnin_rate=1)
+    assert RunFolder(tmp_path).files() == []
+
+
+def test_divergence_is_an_error_and_is_never_saved(tmp_path):
+    with pytest.raises(ValueError, match="diverged"):
+        train("ppo", "Pendulum-v1", tmp_path, 400, **{**PPO, "learning_rate": 1e30, "checkpoint_seconds": 0})
+    assert not (tmp_path / "latest.ckpt").exists()
+
+
+def test_newer_and_damaged_checkpoints_are_refused(whole, tmp_path):
+    (tmp_path / "run.json").write_bytes((whole / "run.json").read_bytes())
+    (tmp_path / "latest.ckpt").write_bytes((whole / "latest.ckpt").read_bytes()[:-100])
+    with zipfile.ZipFile(tmp_path / "best.ckpt", "w") as archive:
+        archive.writestr("header.json", '{"version": 2}')
+    with make_envs(tmp_path) as envs:
+        with pytest.raises(ValueError, match="Upgrade envkit"):
+            load_policy(tmp_path, envs)
+        with pytest.raises(ValueError, match=r"latest\.ckpt is damaged"):
+            load_policy(tmp_path, envs, "latest")
