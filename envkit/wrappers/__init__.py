@@ -15,6 +15,7 @@ from envkit.wrappers.mask_observation import MaskObservation
 from envkit.wrappers.max_and_skip import MaxAndSkip
 from envkit.wrappers.monitor import Monitor
 from envkit.wrappers.noop_reset import NoopReset
+from envkit.wrappers.normalize import Normalize
 from envkit.wrappers.one_hot_observation import OneHotObservation
 from envkit.wrappers.random_start import RandomStart
 from envkit.wrappers.record_trajectory import RecordTrajectory, Trajectory
@@ -47,6 +48,7 @@ __all__ = [
     "MaxAndSkip",
     "Monitor",
     "NoopReset",
+    "Normalize",
     "OneHotObservation",
     "RandomStart",
     "RecordTrajectory",
@@ -64,4 +66,3 @@ __all__ = [
     "Trajectory",
     "WarpFrame",
 ]
-from envkit.wrappers.normalize import Normalize as Normalize
