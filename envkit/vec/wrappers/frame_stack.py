@@ -52,9 +52,13 @@ class VecFrameStack(VecWrapper, RecordConstructorArgs):
         finals = {index: self._stacker.peek(index, frame) for index, frame in frames.items()}
         started = done if self.autoreset_mode is AutoresetMode.SAME_STEP else mask & self.ended
         if "restarted" in infos:
-            # A restarted env repeats its last good frame, which its stack holds already.
-            mask, stacks = mask & ~infos["restarted"], self._stacker.stacked()
-            finals |= {index: row(self._stacker.space, stacks, index) for index in finals if not mask[index]}
+            # An env that failed in a step repeats its last good frame. One that failed in the reset after it does not.
+            space, stacks, mask = self._stacker.space, self._stacker.stacked(), mask.copy()
+            newest = self._frames(stacks)[-1]
+            for index in np.flatnonzero(infos["restarted"] & truncations).tolist():
+                frame = frames[index] if index in frames else row(space, observations, index)
+                if all(np.array_equal(pick(frame, path), pick(newest, path)[index]) for path, _ in leaves(space)):
+                    mask[index], finals[index] = False, row(space, stacks, index)
         self._stacker.push(observations, None if mask.all() else mask)
         if started.any():
             self._stacker.reset(observations, started)
@@ -67,9 +71,14 @@ class VecFrameStack(VecWrapper, RecordConstructorArgs):
 
     def envkit_restore(self, state: Any) -> None:
         """Take the stacks in again, frame by frame."""
+        for frames in self._frames(state):
+            self._stacker.push(frames)
+
+    def _frames(self, stacks: Any) -> list[Any]:
+        """The `k` batches of frames in a batch of stacks, oldest first."""
         space = self._stacker.space
-        for frames in zip(*(self._split(pick(state, path)) for path, _ in leaves(space)), strict=True):
-            self._stacker.push(assemble(space, frames))
+        parts = [self._split(pick(stacks, path)) for path, _ in leaves(space)]
+        return [assemble(space, frames) for frames in zip(*parts, strict=True)]
 
     def _split(self, stacks: np.ndarray) -> list[np.ndarray]:
         if self._axis is None:

@@ -74,8 +74,9 @@ class VecNormalize(Normalizer, VecWrapper):
     ) -> Step:
         done = mask & np.logical_or(terminations, truncations)
         finals = final_observations(self._space, infos, done)
-        # The reward of an autoreset or a restart is a placeholder.
-        paid = mask & ~self.ended & ~np.asarray(infos.get("restarted", False), bool)
+        paid = mask & ~self.ended  # The 0 of an autoreset or a restart is a placeholder.
+        if "restarted" in infos:
+            paid &= ~(infos["restarted"] & (rewards == 0))
         try:
             for index, final in finals.items():
                 for path, name in self._names.items():

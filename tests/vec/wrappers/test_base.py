@@ -1,0 +1,120 @@
+import gymnasium
+import numpy as np
+import pytest
+from ale_py.vector_env import AtariVectorEnv
+
+from envkit.testing.envs import Count
+from envkit.vec import VecFrameStack, VecNormalize, VecTransformObservation, VecWrapper
+from tests.vec.wrappers.insides import INSIDES, MODES, NEXT, SAME, counts, noise, play, step
+
+
+def tower(envs):
+    return VecFrameStack(VecNormalize(VecTransformObservation(envs, np.negative)), 2)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("inside", ["views", "subproc", "sync", "async"])
+def test_results_do_not_depend_on_the_vector_env_inside(inside, mode):
+    with tower(noise(3, mode, inside)) as envs, tower(noise(3, mode)) as reference:
+        assert envs.autoreset_mode is envs.metadata["autoreset_mode"] is mode
+        np.testing.assert_equal(play(envs), play(reference))
+    assert envs.closed
+
+
+@pytest.mark.parametrize("inside", INSIDES)
+def test_attributes_reach_the_chosen_envs(inside):
+    with tower(counts(3, 3, 3, inside=inside)) as envs:
+        envs.reset()
+        envs.set_attr("length", 5, indices=[1])
+        envs.set_attr("t", [7, 8], indices=[2, 0])
+        assert envs.get_attr("length") == (3, 5, 3)
+        assert envs.get_attr("t", indices=2) == (7,)
+        assert envs.call("has_wrapper_attr", "t", indices=[0, 1]) == (True, True)
+        assert callable(envs.get_attr("render", [0])[0])
+        with pytest.raises(AttributeError, match="missing"):
+            envs.get_attr("missing")
+        with pytest.raises((ValueError, IndexError)):
+            envs.get_attr("t", [3])
+        with pytest.raises(ValueError, match="values"):
+            envs.set_attr("t", [1, 2])
+        assert step(envs)[2].tolist() == [True, False, True]
+        if inside == "async":
+            with pytest.raises(NotImplementedError, match="SubprocVecEnv"):
+                envs.apply(id)
+        else:
+            assert envs.apply(lambda env: env.length, [1]) == (5,)
+
+
+@pytest.mark.parametrize("inside", ["subproc", "sync", "async"])
+def test_a_step_in_two_halves_is_a_step(inside):
+    with tower(noise(inside=inside)) as envs, tower(noise()) as reference:
+        envs.reset(seed=0), reference.reset(seed=0)
+        for _ in range(10):
+            envs.step_async(np.zeros(3, int))
+            np.testing.assert_equal(envs.step_wait()[:4], step(reference)[:4])
+
+
+def test_halves_out_of_order_are_refused():
+    envs = VecWrapper(counts(3, inside="sync"))
+    envs.reset()
+    with pytest.raises(RuntimeError, match="step_async"):
+        envs.step_wait()
+    envs.step_async([0])
+    with pytest.raises(RuntimeError, match="step_wait"):
+        envs.reset()
+    assert envs.step_wait()[0].tolist() == [[1]]
+
+
+def test_a_foreign_wrapper_in_between_is_never_skipped():
+    envs = VecWrapper(gymnasium.wrappers.vector.TransformReward(counts(3, 3), lambda rewards: rewards * 7))
+    envs.reset()
+    envs.step_async([0, 0])
+    assert envs.step_wait()[1].tolist() == [7, 7]
+    assert envs.get_attr("t") == (1, 1)
+    with pytest.raises(NotImplementedError, match="TransformReward"):
+        envs.step_masked([0, 0], np.array([True, False]))
+
+
+def test_a_partial_reset_leaves_the_options_alone():
+    envs = VecWrapper(counts(3, 3, inside="sync"))
+    envs.reset()
+    options = {"reset_mask": np.array([True, False])}
+    envs.reset(options=options)
+    assert list(options) == ["reset_mask"]
+
+
+def test_render_is_passed_on():
+    pytest.importorskip("pygame")
+    with VecNormalize(INSIDES["dummy"]([lambda: gymnasium.make("CartPole-v1", render_mode="rgb_array")])) as envs:
+        envs.reset()
+        assert envs.render()[0].shape == (400, 600, 3)
+
+
+def test_ale_final_observations_come_out_in_gymnasiums_layout():
+    def make():
+        options = {"max_num_frames_per_episode": 100, "noop_max": 0, "img_height": 8, "img_width": 8}
+        return AtariVectorEnv("breakout", 2, autoreset_mode=SAME, num_threads=1, **options)
+
+    plain, inner = make(), make()
+    AtariVectorEnv("breakout", 1, autoreset_mode=NEXT, num_threads=1)  # Overwrites the mode in their metadata.
+    normalizer = VecNormalize(inner)
+    envs = VecFrameStack(VecTransformObservation(normalizer, np.negative), 2)
+    assert envs.autoreset_mode is SAME
+    for each in (plain, envs):
+        each.reset(seed=0)
+        step(each), step(each)
+        stacks = each.reset(options={"reset_mask": np.array([False, True])})[0]
+    while "final_obs" not in (infos := (result := step(envs))[4]):
+        stacks = result[0]
+        step(plain)
+    last = step(plain)[4]["final_obs"][0]
+    assert infos["_final_obs"].tolist() == [True, False]
+    assert infos["final_obs"][1] is None
+    np.testing.assert_array_equal(infos["final_obs"][0], [stacks[0, 1], -normalizer.normalize_observation(last)])
+    with pytest.raises(NotImplementedError, match="AtariVectorEnv"):
+        envs.get_attr("lives")
+
+
+def test_a_single_env_is_refused():
+    with pytest.raises(TypeError, match="make_vec"):
+        VecNormalize(Count())
