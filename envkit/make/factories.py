@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
@@ -16,6 +16,7 @@ from envkit.make.ids import EnvId
 from envkit.make.recipe import Env, EnvKwargs, Folder, Recipe, WrapperEntry, recipes
 from envkit.vec import Pool, VecEnv
 from envkit.vec.backends import BACKENDS, MAX_ENVS
+from envkit.vec.workers.ray_site import RaySite
 from envkit.wrappers.first_seed import FirstSeed
 
 # Envs that step in a few microseconds, and how many of them it takes to repay a process's messages and wake-ups.
@@ -79,6 +80,7 @@ def make_vec(
     copy: bool = True,
     timeout: float | None = None,
     on_error: str = "raise",
+    ray_options: Mapping[str, Any] | None = None,
     **make_env_options: Any,
 ) -> Any:
     """Build a `gymnasium.vector.VectorEnv` whose slot `i` is `make_env(id, seed, start_rank + i, log_dir, ...)`.
@@ -94,6 +96,7 @@ def make_vec(
         copy: Return fresh observations. Otherwise they are views that hold until the next call.
         timeout: Seconds allowed for one step or reset of one env.
         on_error: "raise", or "restart" to rebuild envs that fail and go on.
+        ray_options: With backend="ray", each actor's resources and placement, and `start_timeout`.
     """
     slots = _slots("make_vec", id, n, seed, log_dir, backend, start_rank, make_env_options)
     if backend == "auto" and workers is None and _is_light(slots[0]):
@@ -101,7 +104,7 @@ def make_vec(
     envs = VecEnv(
         slots,
         workers,
-        backend=backend,
+        backend=_backend(backend, ray_options),
         autoreset=autoreset,
         copy=copy,
         timeout=timeout,
@@ -135,8 +138,9 @@ def make_pool(
     whole_number("batch_size", batch_size, 1, whole_number("n", n, 1, MAX_ENVS))
     backend, start_rank = options.pop("backend", "auto"), options.pop("start_rank", 0)
     own = {key: options.pop(key) for key in ("workers", "autoreset", "copy", "timeout", "on_error") if key in options}
+    site = _backend(backend, options.pop("ray_options", None))
     slots = _slots("make_pool", id, n, seed, log_dir, backend, start_rank, options)
-    pool = Pool(slots, batch_size, backend=backend, seed=[slot.reset_seed for slot in slots], **own)
+    pool = Pool(slots, batch_size, backend=site, seed=[slot.reset_seed for slot in slots], **own)
     _seed_actions(pool, slots[0])
     return pool
 
@@ -153,6 +157,12 @@ def _slots(
     one_of("backend", backend, BACKENDS)
     first = whole_number("start_rank", start_rank, 0)
     return recipes(id, seed, range(first, first + whole_number("n", n, 1, MAX_ENVS)), log_dir, **options)
+
+
+def _backend(name: str, ray_options: Mapping[str, Any] | None) -> str | RaySite:
+    if ray_options is not None and name != "ray":
+        raise ValueError(f"ray_options needs backend='ray', but backend={name!r} was given.")
+    return name if ray_options is None else RaySite(ray_options)
 
 
 def _is_light(recipe: Recipe) -> bool:

@@ -17,6 +17,7 @@ from gymnasium.envs.registration import EnvSpec
 from envkit import atari as games
 from envkit import wrappers as ours
 from envkit.common.checks import whole_number
+from envkit.logs.relay import RelayWriter
 from envkit.make.ids import EnvId, Source, require_family, resolve
 from envkit.wrappers.time_limit import replace_time_limit
 
@@ -40,9 +41,10 @@ class Recipe:
     log_path: str | None = None
     reset_seed: int | None = None
     action_seed: int | None = None
+    relay_index: int | None = None
 
     def __call__(self) -> Env:
-        monitor = functools.partial(ours.Monitor, path=self.log_path) if self.monitor else None
+        monitor = self._monitor if self.monitor else None
         if isinstance(self.source, games.Game):
             env = games.build(
                 self.source,
@@ -60,6 +62,16 @@ class Recipe:
         if self.action_seed is not None:
             env.action_space.seed(self.action_seed)
         return env
+
+    def relayed(self, index: int) -> Recipe:
+        """This recipe for another machine, from which env `index` sends its episodes home instead of writing them."""
+        return replace(self, log_path=None, relay_index=index)
+
+    def _monitor(self, env: Env) -> Env:
+        monitor = ours.Monitor(env, self.log_path)
+        if self.relay_index is not None:
+            monitor._writer = RelayWriter(self.relay_index, getattr(env.unwrapped.spec, "id", None))
+        return monitor
 
     def _plain(self, source: EnvSpec | Callable[..., Env]) -> Env:
         kwargs = dict(self.kwargs or {})

@@ -11,6 +11,7 @@ from envkit.common.machine import usable_cpus
 from envkit.vec.workers.base import Site
 from envkit.vec.workers.local import LocalSite
 from envkit.vec.workers.process import ProcessSite
+from envkit.vec.workers.ray_site import RaySite
 
 BACKENDS = ("auto", "dummy", "subproc", "ray")
 MAX_ENVS = 65_536
@@ -39,10 +40,12 @@ def choose(
     n = len(factories)
     if workers is not None:
         workers = whole_number("workers", workers)
+    if backend == "ray":
+        backend = RaySite()
     if isinstance(backend, Site):
         name, site, shares = backend.name, backend, divide(n, min(workers or backend.capacity(), n))
     else:
-        name = one_of("backend", backend, BACKENDS[:3])
+        name = one_of("backend", backend, BACKENDS)
         shares = divide(n, 1 if name == "dummy" else min(workers or usable_cpus(), n))
         if name == "auto" and isolate:
             name = "subproc"

@@ -192,7 +192,7 @@ class Crew:
 
     def _is_stuck(self, worker: Worker, timeout: float) -> bool:
         """End a worker that has been on one step, reset or call of one env for too long."""
-        job, code, now = worker.jobs[0], self._running(worker), time.monotonic()
+        job, code, now = worker.jobs[0], self._running(worker), getattr(worker, "clock", time.monotonic)()
         seen, since = self._watched.get(worker, (None, now))
         if seen != (job.ticket, code):
             self._watched[worker] = (job.ticket, code), now
