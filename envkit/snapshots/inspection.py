@@ -87,19 +87,22 @@ def set_above(kind: type, method: str) -> frozenset[str]:
     return frozenset(names)
 
 
-@lru_cache(maxsize=256)
-def refuse_global_generator(thing: Any) -> None:
+def refuse_global_generator(thing: type | FunctionType) -> None:
     """Raise if a function, or a method of a class, draws from a generator that belongs to no env."""
-    functions = [thing]
     if isinstance(thing, type):
-        methods = [method for base in thing.__mro__ for method in _methods(base)]
-        functions = [method for method in methods if method.__name__ != "__init__" and "render" not in method.__name__]
-    for function in functions:
-        if not from_library(function) and (name := _global_draw(function, set())):
-            raise SnapshotError(
-                f"{function.__qualname__} draws from {name}, a random generator outside the env, so it would not "
-                "replay exactly. Draw from the env's np_random, or define envkit_snapshot and envkit_restore."
-            )
+        _refuse_in_class(thing)
+    elif not from_library(thing) and (name := _global_draw(thing, set())):
+        raise SnapshotError(
+            f"{thing.__qualname__} draws from {name}, a random generator outside the env, so it would not "
+            "replay exactly. Draw from the env's np_random, or define envkit_snapshot and envkit_restore."
+        )
+
+
+@lru_cache(maxsize=256)
+def _refuse_in_class(kind: type) -> None:
+    for method in (method for base in kind.__mro__ for method in _methods(base)):
+        if method.__name__ != "__init__" and "render" not in method.__name__:
+            refuse_global_generator(method)
 
 
 def _global_draw(function: FunctionType, seen: set[FunctionType]) -> str | None:

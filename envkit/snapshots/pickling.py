@@ -157,7 +157,7 @@ def _reduce_function(function: FunctionType) -> Any:
 def _refuse_lossy(obj: Any) -> None:
     """Raise if `obj` would pickle without complaint and come back as something else."""
     kind = type(obj)
-    if inspection.package(kind) == "Box2D":
+    if any(inspection.package(base) == "Box2D" for base in kind.__mro__):
         raise TypeError("Box2D does not expose its contact and solver state, so a copy of its world would drift")
     if isinstance(obj, EzPickle):
         raise TypeError(f"{kind.__name__} pickles only its constructor's arguments, and would come back fresh")

@@ -64,9 +64,9 @@ class Saver:
     def restore(self, saved: dict[str, Any]) -> None:
         """Take over `saved`, which nothing else refers to."""
         present, kept = self._attributes()
-        # A library's later release may add attributes. Elsewhere they were set after the snapshot was taken.
-        if not inspection.from_library(type(self.layer)):
-            for name in present.keys() - saved["attributes"].keys() - set(saved["left_out"]):
+        for name in present.keys() - saved["attributes"].keys() - set(saved["left_out"]):
+            # It was set after the snapshot was taken, unless a later release of a library has added it.
+            if hasattr(type(self.layer), name) or not inspection.from_library(type(self.layer)):
                 object.__delattr__(self.layer, name)
         slots = _slots(self.layer)
         for name, value in saved["attributes"].items():

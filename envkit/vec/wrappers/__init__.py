@@ -1,1 +1,9 @@
-"""Wrappers for any Gymnasium vector env. `envkit.vec` exports them."""
+"""Wrappers for any Gymnasium vector env. `envkit.vec` exports them too."""
+
+from envkit.vec.wrappers.base import VecWrapper
+from envkit.vec.wrappers.frame_stack import VecFrameStack
+from envkit.vec.wrappers.monitor import VecMonitor
+from envkit.vec.wrappers.normalize import VecNormalize
+from envkit.vec.wrappers.transform_observation import VecTransformObservation
+
+__all__ = ["VecFrameStack", "VecMonitor", "VecNormalize", "VecTransformObservation", "VecWrapper"]
