@@ -23,13 +23,15 @@ def console(game, **options):
 
 
 def play(env, actions):
-    """Every frame's screen, RAM, reward, flags and info."""
+    """Every frame's screen, registers and RAM, reward, flags and info."""
     frames = []
     for action in actions:
         if env.ale.game_over():
             env.reset()
         screen, *rest = env.step(action)
-        frames.append((hashlib.sha256(screen).hexdigest(), env.ale.getRAM().tobytes(), *rest))
+        # The cartridge's part is left out, because ALE rounds the clock of Pitfall2's music chip.
+        state = env.ale.cloneState().serialize().partition(b"Cartridge")[0]
+        frames.append((hashlib.sha256(screen).hexdigest(), hashlib.sha256(state).hexdigest(), *rest))
     return frames
 
 
@@ -39,6 +41,7 @@ def play(env, actions):
         ("Breakout", {}),  # A paddle.
         ("Pong", {"continuous": True}),  # A paddle that is turned with some strength.
         ("WizardOfWor", {}),  # A joystick in the other port.
+        ("YarsRevenge", {}),  # It relies on object masks from the frame before.
         ("JourneyEscape", {}),  # It never draws its last lines.
         ("Qbert", {}),  # It starts in the middle of a frame.
         ("Tetris", {}),  # It starts in the middle of a picture.
@@ -49,11 +52,11 @@ def play(env, actions):
 def test_saving_disturbs_nothing_and_loading_is_exact(game, options):
     untouched, saved, loaded = (console(game, **options) for _ in range(3))
     untouched.action_space.seed(0)
-    for _ in range(6):
+    for _ in range(5):
         ale.load(loaded, pickle.loads(pickle.dumps(ale.save(saved))))
         for env in (saved, loaded):
             np.testing.assert_array_equal(env.ale.getScreen(), untouched.ale.getScreen())
-        actions = [untouched.action_space.sample() for _ in range(45)]
+        actions = [untouched.action_space.sample() for _ in range(65)]
         assert play(untouched, actions) == play(saved, actions) == play(loaded, actions)
         play(loaded, actions[:7])
 
