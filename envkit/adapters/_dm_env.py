@@ -1,0 +1,91 @@
+"""dm_env, the interface of Acme and of DeepMind's other libraries."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import dm_env
+import gymnasium
+import numpy as np
+from dm_env import specs
+from gymnasium import spaces
+
+from envkit.common.checks import whole_number
+from envkit.common.nested import Path, assemble, describe, leaves, pick
+from envkit.common.unbatch import copied
+
+
+class DmEnv(dm_env.Environment):
+    """A Gymnasium env as a `dm_env.Environment`.
+
+    The last step's discount is 0 after a termination and 1 after a truncation. A step before the first reset, or
+    after an episode's last step, ignores its action and resets.
+    """
+
+    def __init__(self, env: gymnasium.Env, seed: int | None) -> None:
+        if not isinstance(env, gymnasium.Env):
+            raise TypeError(
+                f"to_dm_env takes a single gymnasium.Env, not {type(env).__name__}. Build one with envkit.make_env."
+            )
+        self.env = env
+        self._seed = None if seed is None else whole_number("seed", seed, minimum=0)
+        self._observation_spec = _spec("observation", env.observation_space)
+        self._action_spec = _spec("action", env.action_space)
+        self._needs_reset = True
+        self._info: dict[str, Any] = {}
+
+    def reset(self) -> dm_env.TimeStep:
+        observation, self._info = self.env.reset(seed=self._seed)
+        self._seed, self._needs_reset = None, False
+        return dm_env.restart(copied(self.env.observation_space, observation))
+
+    def step(self, action: Any) -> dm_env.TimeStep:
+        if self._needs_reset:
+            return self.reset()
+        space = self.env.action_space
+        action = assemble(space, (_plain(leaf, pick(action, path)) for path, leaf in leaves(space)))
+        observation, reward, terminated, truncated, self._info = self.env.step(action)
+        observation = copied(self.env.observation_space, observation)
+        self._needs_reset = terminated or truncated
+        if terminated:
+            return dm_env.termination(float(reward), observation)
+        return (dm_env.truncation if truncated else dm_env.transition)(float(reward), observation)
+
+    def get_info(self) -> dict[str, Any]:
+        """Return the info of the last reset or step, for which a `TimeStep` has no place."""
+        return self._info
+
+    def observation_spec(self) -> Any:
+        return self._observation_spec
+
+    def action_spec(self) -> Any:
+        return self._action_spec
+
+    def close(self) -> None:
+        self.env.close()
+
+
+def _plain(space: spaces.Space, action: Any) -> Any:
+    """Agents give even scalars as arrays, often JAX's, which an env cannot use as an index or a key."""
+    return np.asarray(action).item() if isinstance(space, (spaces.Discrete, spaces.Text)) else np.asarray(action)
+
+
+def _spec(name: str, space: spaces.Space) -> Any:
+    return assemble(space, (_leaf_spec(name, path, leaf) for path, leaf in leaves(space)))
+
+
+def _leaf_spec(root: str, path: Path, space: spaces.Space) -> specs.Array:
+    name = describe(root, path)
+    if isinstance(space, spaces.Discrete):
+        if space.start == 0:
+            return specs.DiscreteArray(int(space.n), space.dtype, name)
+        return specs.BoundedArray((), space.dtype, space.start, space.start + space.n - 1, name)
+    if isinstance(space, spaces.Box):
+        return specs.BoundedArray(space.shape, space.dtype, space.low, space.high, name)
+    if isinstance(space, spaces.MultiBinary):
+        return specs.BoundedArray(space.shape, space.dtype, 0, 1, name)
+    if isinstance(space, spaces.MultiDiscrete):
+        return specs.BoundedArray(space.shape, space.dtype, space.start, space.start + space.nvec - 1, name)
+    if isinstance(space, spaces.Text):
+        return specs.StringArray((), name=name)
+    raise TypeError(f"dm_env has no spec for {name}, which is {space}. Wrap the env so that it has a fixed shape.")

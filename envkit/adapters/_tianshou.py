@@ -1,0 +1,152 @@
+"""Tianshou 2."""
+
+from __future__ import annotations
+
+from copy import deepcopy
+from typing import Any
+
+import numpy as np
+from gymnasium import spaces
+from gymnasium.vector import VectorEnv
+from tianshou.env import BaseVectorEnv
+
+from envkit.adapters._source import Source
+from envkit.common.checks import whole_number
+from envkit.common.layers import layers
+from envkit.common.nested import assemble, leaves, pick
+from envkit.common.unbatch import row
+
+Ids = int | list[int] | np.ndarray | None
+
+
+class TianshouVectorEnv(BaseVectorEnv):
+    """A vector env that moves only the envs it is told to, and leaves every reset to its caller.
+
+    In same-step mode the envs do reset themselves. The new episode's first observation is then kept back until
+    `reset` asks for it, so that no episode, and no Atari life, is skipped.
+    """
+
+    def __init__(self, envs: VectorEnv) -> None:  # The base class's own would start workers.
+        self.vector_env = envs
+        self._source = Source(envs, "to_tianshou")
+        for layer in layers(envs):
+            if not hasattr(layer, "step_masked"):
+                raise TypeError(
+                    f"Tianshou steps some envs without the others, which {type(layer).__name__} cannot do. "
+                    "Use envkit.make_vec and the vector wrappers of envkit.vec."
+                )
+        if isinstance(envs.single_observation_space, spaces.Tuple):
+            raise TypeError("Tianshou takes no Tuple observations. Wrap each env in FlattenObservation, or use a Dict.")
+        self.env_num = self.wait_num = envs.num_envs
+        self.is_async = self.is_closed = False
+        self.timeout = None
+        self.waiting_id, self.ready_id = [], list(range(self.env_num))
+        # The collector samples random actions from one space per env.
+        self._action_spaces = [deepcopy(envs.single_action_space) for _ in range(self.env_num)]
+        seeds = deepcopy(envs.action_space.np_random).integers(2**31, size=self.env_num)
+        for space, seed in zip(self._action_spaces, seeds.tolist(), strict=True):
+            space.seed(seed)
+        self._has_been_reset = False
+        self._ended: set[int] = set()
+        self._kept_back: dict[int, tuple[Any, dict[str, Any]]] = {}
+
+    def reset(
+        self, env_id: Ids = None, *, seed: int | None = None, options: dict[str, Any] | None = None
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Reset the given envs and return their observations and infos. Env `i` gets the seed `seed + i`."""
+        ids = self._ids(env_id)
+        seeds = None if seed is None else self._seeds(seed)
+        if not self._has_been_reset and len(ids) < self.env_num:
+            self._reset(self._ids(None), None, None)
+        plain = seeds is None and not options
+        self._reset([i for i in ids if not (plain and i in self._kept_back)], seeds, options)
+        self._ended.difference_update(ids)
+        observations, infos = zip(*(self._kept_back.pop(i) for i in ids), strict=True)
+        return np.stack(observations), np.array(infos)
+
+    def step(self, action: Any, id: Ids = None) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
+        """Give `action[k]` to env `id[k]`, and return the results in that order. No other env moves."""
+        ids = self._ids(id)
+        if action is None or len(action) != len(ids):
+            raise ValueError(f"Give one action for each of the {len(ids)} envs in id.")
+        if ended := self._ended.intersection(ids):
+            raise RuntimeError(f"The episodes of envs {sorted(ended)} have ended. Call reset(env_id) for them first.")
+        outcome = self._source.outcome(self._source.step_masked(self._spread(action, ids), self._mask(ids)))
+
+        space = self._source.single_observation_space
+        observations = []
+        for i in ids:
+            observation = row(space, outcome.observations, i)
+            self._kept_back.pop(i, None)
+            if i in outcome.reset_infos:
+                self._kept_back[i] = observation, outcome.reset_infos[i]
+            observations.append(outcome.last_observations.get(i, observation))
+        self._ended.update(outcome.last_observations)
+        infos = np.array([{**outcome.infos[i], "env_id": i} for i in ids])
+        return np.stack(observations), outcome.rewards[ids], outcome.terminated[ids], outcome.truncated[ids], infos
+
+    def seed(self, seed: int | list[int] | None = None) -> list[Any]:
+        """Seed the envs and their action spaces. As in Tianshou's own vector envs, this resets the envs."""
+        seeds = self._seeds(seed)
+        self._reset(self._ids(None), seeds, None)
+        self._kept_back.clear()
+        self._ended.clear()
+        for space, one in zip(self._action_spaces, seeds, strict=True):
+            space.seed(one)
+        return [[one] for one in seeds]
+
+    def get_env_attr(self, key: str, id: Ids = None) -> list[Any]:
+        """Return an attribute of each given env. The spaces are those outside any vector wrappers."""
+        ids = self._source.indices(id)
+        if key == "action_space":
+            return [self._action_spaces[i] for i in ids]
+        if key == "observation_space":
+            return [self._source.single_observation_space] * len(ids)
+        if not all(self._source.call("has_wrapper_attr", key, indices=ids)):
+            raise AttributeError(f"Not every one of the envs {ids} has an attribute {key!r}.")
+        return list(self._source.get_attr(key, ids))
+
+    def set_env_attr(self, key: str, value: Any, id: Ids = None) -> None:
+        ids = self._source.indices(id)
+        self._source.set_attr(key, [value] * len(ids), ids)
+
+    def render(self, **kwargs: Any) -> list[Any]:
+        return list(self._source.call("render", **kwargs))
+
+    def close(self) -> None:
+        self._source.close()
+        self.is_closed = True
+
+    def _reset(self, ids: list[int], seeds: list[int | None] | None, options: dict[str, Any] | None) -> None:
+        if ids:
+            observations, infos = self._source.reset_some(self._mask(ids), seeds, options)
+            space = self._source.single_observation_space
+            self._kept_back.update({i: (row(space, observations, i), infos[i]) for i in ids})
+            self._has_been_reset = True
+
+    def _spread(self, actions: Any, ids: list[int]) -> Any:
+        """Make a batch with a row for every env. Those of envs that stay still repeat the first action."""
+        order = np.zeros(self.env_num, int)
+        order[ids] = np.arange(len(ids))
+        space = self._source.single_action_space
+        if space.shape is not None:
+            return np.asarray(actions)[order]
+        return assemble(space, (np.array([pick(actions[k], path) for k in order]) for path, _ in leaves(space)))
+
+    def _ids(self, chosen: Ids) -> list[int]:
+        ids = self._source.indices(chosen)
+        if not ids or len(set(ids)) < len(ids):
+            raise ValueError(f"Name at least one env, and none twice, not {chosen!r}.")
+        return ids
+
+    def _mask(self, ids: list[int]) -> np.ndarray:
+        mask = np.zeros(self.env_num, bool)
+        mask[ids] = True
+        return mask
+
+    def _seeds(self, seed: Any) -> list[int | None]:
+        if seed is None:
+            return [None] * self.env_num
+        if isinstance(seed, (list, tuple)):
+            return list(seed)
+        return [whole_number("seed", seed, minimum=0) + i for i in range(self.env_num)]

@@ -1,0 +1,295 @@
+import io
+import warnings
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
+
+import envkit
+from envkit.testing.envs import Count
+from envkit.wrappers import Normalize, TimeLimit
+from tests.rollout.envs import MODES, Fragile, constant
+
+
+def counter(length):
+    env = Count(10**6)  # So that all have the same space.
+    env.length = length
+    return env
+
+
+def counters(lengths, **options):
+    return envkit.make_vec(counter, len(lengths), env_kwargs=lambda i: {"length": lengths[i]}, **options)
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("options", [{"backend": "dummy"}, {"backend": "dummy", "monitor": False, "copy": False}])
+def test_ten_episodes_on_eight_envs_do_not_favour_short_ones(mode, options):
+    with counters([9, 2, 1, 4, 5, 6, 7, 30], autoreset=mode, **options) as envs:
+        result = envkit.evaluate(constant(envs), envs)
+    expected = [9, 2, 1, 4, 5, 6, 7, 30, 9, 2]
+    assert result.returns.tolist() == result.lengths.tolist() == expected
+    assert (result.mean, result.std) == (7.5, np.std(expected))
+    assert str(result) == "7.50 +/- 7.97 over 10 episodes"
+
+
+class Lottery(Count):
+    def reset(self, *, seed=None, options=None):
+        result = super().reset(seed=seed)
+        self.length = self.np_random.choice([1, 9])
+        return result
+
+
+def test_the_mean_over_random_lengths_is_unbiased():
+    with envkit.make_vec(partial(Lottery, 9), 8, seed=0, backend="dummy") as envs:
+        means = [envkit.evaluate(constant(envs), envs).mean for _ in range(150)]
+    # The standard error is 0.1. The first ten episodes to finish would average under 3.5.
+    assert np.mean(means) == pytest.approx(5, abs=0.3)
+
+
+def test_results_depend_on_the_seed_but_not_on_the_mode_or_the_back_end():
+    def returns(seed, **options):
+        with envkit.make_vec("CartPole-v1", 3, **options) as envs:
+            return envkit.evaluate(lambda obs: (obs[:, 2] > 0).astype(int), envs, 7, seed).returns.tolist()
+
+    env, by_hand = gymnasium.make("CartPole-v1"), []
+    for i in range(3):
+        (obs, _), steps, ended = env.reset(seed=5 + i), 0, False
+        while not ended:
+            obs, _, ended, _, _ = env.step(int(obs[2] > 0))
+            steps += 1
+        by_hand.append(steps)
+    expected = returns(5, backend="subproc")
+    assert expected[:3] == by_hand
+    assert all(returns(5, backend="dummy", autoreset=mode) == expected for mode in MODES)
+    assert returns(50, backend="dummy") != expected
+
+
+def test_envs_that_have_given_their_share_stop(tmp_path):
+    with counters([1, 20, 3], log_dir=tmp_path, backend="dummy") as envs:
+        assert envkit.evaluate(constant(envs), envs, 2).returns.tolist() == [1, 20]
+    assert sorted(envkit.load_results(tmp_path)["r"]) == [1, 20]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_cap_ends_endless_episodes(mode):
+    with counters([10**6, 2, 5], autoreset=mode, backend="dummy", normalize=True) as envs:
+        result = envkit.evaluate(constant(envs), envs, 6, max_episode_steps=5)
+    assert result.returns.tolist() == result.lengths.tolist() == [5, 2, 5] * 2
+    assert result.capped.tolist() == [True, False, False] * 2
+    assert str(result).endswith("2 capped")
+
+
+def test_a_limit_outside_the_monitor_ends_episodes():
+    with counters([50, 2], wrappers=[partial(TimeLimit, max_episode_steps=4)], backend="dummy") as envs:
+        assert envkit.evaluate(constant(envs), envs, 4).returns.tolist() == [4, 2, 4, 2]
+
+
+@pytest.mark.parametrize("monitor", [True, False])
+@pytest.mark.parametrize("mode", MODES)
+def test_statistics_are_frozen_and_scores_are_raw(mode, monitor):
+    with counters([3, 5], normalize=True, monitor=monitor, autoreset=mode, backend="dummy") as envs:
+        envs.reset()
+        for _ in range(3):
+            envs.step(np.zeros(2, int))
+        probe = np.array([[2.0]], np.float32)
+        before = envs.normalize_observation(probe), envs.normalize_reward(np.ones(1))
+        assert envkit.evaluate(constant(envs), envs, 4).returns.tolist() == [3, 5, 3, 5]
+        assert (envs.normalize_observation(probe), envs.normalize_reward(np.ones(1))) == before
+        assert envs.training
+        envs.training = False
+        envkit.evaluate(constant(envs), envs, 1)
+        assert not envs.training
+
+
+def test_normalisers_in_workers_are_frozen_and_put_back_after_an_error():
+    with counters([3, 3], wrappers=[Normalize], monitor=False, backend="subproc") as envs:
+        seen = []
+
+        def policy(observations):
+            seen.append(envs.get_attr("training"))
+            return np.zeros(2, int)
+
+        assert envkit.evaluate(policy, envs, 2).returns.tolist() == [3, 3]
+        assert set(seen) == {(False, False)}
+        with pytest.raises(ZeroDivisionError):
+            envkit.evaluate(lambda observations: 1 / 0, envs)
+        assert envs.get_attr("training") == (True, True)
+
+
+@pytest.mark.filterwarnings("ignore:.*restart")
+@pytest.mark.parametrize("mode", MODES)
+def test_an_episode_cut_by_a_restart_is_played_again(tmp_path, mode):
+    (fuse := tmp_path / "fuse").touch()
+    with envkit.make_vec(partial(Fragile, fuse), 2, on_error="restart", autoreset=mode, backend="dummy") as envs:
+        assert envkit.evaluate(constant(envs), envs, 4).returns.tolist() == [4] * 4
+    assert not fuse.exists()
+
+
+@pytest.mark.filterwarnings("ignore:.*restart")
+def test_an_env_that_never_survives_an_episode_is_an_error(tmp_path):
+    (fuse := tmp_path / "fuse").touch()
+    envs = envkit.make_vec(partial(Fragile, fuse, always=True), on_error="restart", backend="dummy")
+    with envs, pytest.raises(envkit.EnvError):
+        envkit.evaluate(constant(envs), envs)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_atari_episodes_are_whole_games_with_raw_scores(tmp_path, mode):
+    with envkit.make_vec("SpaceInvaders", 1, 0, tmp_path, autoreset=mode, backend="dummy") as envs:
+        result = envkit.evaluate(constant(envs, 1), envs, 1)
+    log = envkit.load_results(tmp_path)
+    assert (result.returns.tolist(), result.lengths.tolist()) == (log["r"].tolist(), log["l"].tolist())
+    assert result.mean > 100 and result.mean % 5 == 0  # Clipped rewards would count the invaders, fewer than 36.
+
+
+def test_a_capped_atari_game_has_its_raw_score():
+    with envkit.make_vec("SpaceInvaders", seed=0, backend="dummy") as envs:
+        result = envkit.evaluate(constant(envs, 4), envs, 1, max_episode_steps=150)
+        assert result.capped.all() and result.mean == envs.get_attr("episode_return")[0] >= 5
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_evaluation_starts_a_new_game_even_right_after_a_lost_life(mode):
+    with envkit.make_vec("Breakout", seed=0, autoreset=mode, backend="dummy") as envs:
+        envs.reset()
+        while not envs.step(np.zeros(1, int))[2][0]:
+            pass
+        envkit.evaluate(constant(envs), envs, 1, max_episode_steps=1)
+        assert envs.apply(lambda env: env.unwrapped.ale.lives()) == (5,)
+
+
+def test_lives_without_a_monitor_get_a_warning():
+    envs = envkit.make_vec("Breakout", seed=0, monitor=False, backend="dummy")
+    with envs, pytest.warns(UserWarning, match="per life"):
+        envkit.evaluate(constant(envs), envs, 1)
+
+
+@pytest.mark.parametrize(
+    ("vector", "mode"), [*((SyncVectorEnv, mode) for mode in AutoresetMode), (AsyncVectorEnv, AutoresetMode.NEXT_STEP)]
+)
+def test_gymnasium_vector_envs(vector, mode):
+    envs = vector([partial(counter, 9), partial(counter, 2)], autoreset_mode=mode)
+    result = envkit.evaluate(constant(envs), envs, 5, max_episode_steps=6)
+    envs.close()
+    assert result.returns.tolist() == result.lengths.tolist() == [6, 2, 6, 2, 6]
+
+
+def test_gymnasium_normalisers_are_frozen_and_undone():
+    inner = gymnasium.wrappers.vector.NormalizeObservation(SyncVectorEnv([partial(Count, 4)] * 2))
+    envs = gymnasium.wrappers.vector.NormalizeReward(inner)
+    envs.return_rms.var = np.array(9.0)
+    assert envkit.evaluate(constant(envs), envs, 3).returns == pytest.approx([4, 4, 4])
+    assert inner.obs_rms.count < 1 and envs.return_rms.count < 1
+    assert inner.update_running_mean and envs.update_running_mean
+
+
+def test_gymnasium_array_based_cartpole():
+    envs = gymnasium.make_vec("CartPole-v1", 4, vectorization_mode="vector_entry_point")
+    result = envkit.evaluate(constant(envs), envs, 9, seed=0)
+    assert result.returns.tolist() == result.lengths.tolist() and len(result.returns) == 9
+    assert result.lengths.min() >= 8 and result.lengths.max() <= 11  # Always pushing left topples the pole so soon.
+
+
+def test_ale_vector_env(monkeypatch):
+    from ale_py.vector_env import AtariVectorEnv
+
+    monkeypatch.setattr(AtariVectorEnv, "metadata", {})  # It writes its mode into a dict that every VectorEnv shares.
+    results = []
+    for mode in ("NextStep", "SameStep"):
+        envs = AtariVectorEnv("breakout", 1, autoreset_mode=mode, reward_clipping=False, num_threads=1)
+        results.append(envkit.evaluate(constant(envs, 1), envs, 2, seed=0))
+    assert results[0].lengths.tolist() == results[1].lengths.tolist()
+    assert results[0].lengths.min() > 100
+
+
+def test_stable_baselines3_vec_envs():
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecNormalize
+
+    from envkit.adapters import to_sb3
+
+    for inner in (DummyVecEnv([partial(Count, 4)] * 2), to_sb3(counters([4, 4], backend="dummy", monitor=False))):
+        envs = VecNormalize(inner)
+        envs.ret_rms.var = 9.0
+        assert envkit.evaluate(constant(envs), envs, 3, seed=1).returns.tolist() == [4, 4, 4]
+        assert envs.training and envs.obs_rms.count < 1 and envs.ret_rms.count < 1
+
+
+def test_stable_baselines3_atari_gives_whole_games_from_their_start():
+    import ale_py
+    from stable_baselines3.common.env_util import make_atari_env
+
+    gymnasium.register_envs(ale_py)
+    envs = make_atari_env("BreakoutNoFrameskip-v4", seed=0)
+    envs.reset()
+    while not envs.step(np.zeros(1, int))[2][0]:
+        pass
+    envkit.evaluate(constant(envs), envs, 1, max_episode_steps=1)
+    assert envs.envs[0].unwrapped.ale.lives() == 5
+    result = envkit.evaluate(constant(envs, 1), envs, 1)
+    assert result.lengths.tolist() == envs.env_method("get_episode_lengths")[0]
+
+
+def test_progress_shows_on_a_terminal_only(monkeypatch):
+    def written(terminal, **options):
+        stream = io.StringIO()
+        stream.isatty = lambda: terminal
+        monkeypatch.setattr("sys.stderr", stream)
+        with counters([2], backend="dummy") as envs:
+            envkit.evaluate(constant(envs), envs, 3, **options)
+        return stream.getvalue()
+
+    assert "0/3" in written(True) and "0/3" in written(False, progress=True)
+    assert written(False) == written(True, progress=False) == ""
+
+
+@pytest.mark.parametrize(
+    ("changes", "error", "text"),
+    [
+        ({"episodes": 0}, ValueError, "episodes"),
+        ({"episodes": 2.5}, TypeError, "episodes"),
+        ({"seed": -1}, ValueError, "seed"),
+        ({"max_episode_steps": 0}, ValueError, "max_episode_steps"),
+        ({"policy": None}, TypeError, "policy must be a function"),
+        ({"policy": lambda obs: 0}, ValueError, "one action for each of the 2 envs"),
+        ({"policy": lambda obs: (np.zeros(2, int), None)}, ValueError, r"predict\(obs\)\[0\]"),
+        ({"envs": Count()}, TypeError, "make_vec"),
+    ],
+)
+def test_bad_arguments(changes, error, text):
+    with counters([2, 2], backend="dummy") as envs:
+        with pytest.raises(error, match=text):
+            envkit.evaluate(**{"policy": constant(envs), "envs": envs, **changes})
+        with warnings.catch_warnings():
+            warnings.simplefilter("error")
+            assert envkit.evaluate(lambda obs: [0, 1], envs, np.int64(2), np.int64(0)).mean == 2
+
+
+class LastGasp(Count):
+    """A game whose last life is lost at step 3, and that ends one step later, inside the reset that follows."""
+
+    def __init__(self):
+        super().__init__(4)
+        self.finished_game = None
+
+    @property
+    def current_game(self):
+        return 10.0 * self.t, self.t
+
+    def reset(self, *, seed=None, options=None):
+        self.finished_game = (40.0, 4) if self.t == 3 else None
+        observation, _ = super().reset(seed=seed)
+        return observation, {"lives": 2}
+
+    def step(self, action):
+        self.finished_game = None
+        observation, reward, _, _, _ = super().step(action)
+        return observation, reward, self.t == 3, False, {"lives": 1 if self.t == 3 else 2}
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_game_that_ends_inside_a_reset_counts(mode):
+    with envkit.make_vec(LastGasp, 2, autoreset=mode, backend="dummy") as envs:
+        result = envkit.evaluate(constant(envs), envs, 3, max_episode_steps=20)
+    assert (result.returns.tolist(), result.lengths.tolist()) == ([40] * 3, [4] * 3)
