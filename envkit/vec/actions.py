@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from envkit.vec.leaves import cast, is_array, join, leaves, numbers, split
+from envkit.common.nested import assemble
+from envkit.vec.leaves import cast, is_array, named_leaves, numbers, split
 from envkit.vec.observations import Carve
 from envkit.vec.parcels import seal, unseal
 
@@ -30,7 +31,7 @@ class Actions:
     def __init__(self, space: spaces.Space[Any], n: int, carve: Carve) -> None:
         self._space = space
         self._flat = is_array(space)
-        named = leaves(space, _NAME)
+        named = named_leaves(space, _NAME)
         self._arrays = [_ArrayLeaf(name, leaf, n, carve) for name, leaf in named if is_array(leaf)]
         self._others = [(name, leaf) for name, leaf in named if not is_array(leaf)]
         self._is_array = [is_array(leaf) for _, leaf in named]
@@ -79,7 +80,7 @@ class Actions:
         for position, index in enumerate(indices):
             arrays, others = iter(columns), iter(parcels[index] if parcels else ())
             parts = (next(arrays)[position] if array else unseal(next(others)) for array in self._is_array)
-            actions.append(join(self._space, parts))
+            actions.append(assemble(self._space, parts))
         return actions
 
 

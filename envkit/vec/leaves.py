@@ -1,12 +1,14 @@
-"""Dict and Tuple spaces as flat lists of leaves, so that the rest of the package handles no nesting."""
+"""Checks that a value has the nesting, shapes and dtypes of its space, leaf by leaf."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
+
+from envkit.common.nested import describe, leaves
 
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
@@ -16,13 +18,9 @@ def is_array(space: spaces.Space[Any]) -> bool:
     return isinstance(space, _ARRAY_SPACES)
 
 
-def leaves(space: spaces.Space[Any], name: str) -> list[tuple[str, Any]]:
-    """Each leaf space in order, with its name for error messages, such as `observation['arm'][0]`."""
-    if isinstance(space, spaces.Dict):
-        return [leaf for key, part in space.spaces.items() for leaf in leaves(part, f"{name}[{key!r}]")]
-    if isinstance(space, spaces.Tuple):
-        return [leaf for key, part in enumerate(space.spaces) for leaf in leaves(part, f"{name}[{key}]")]
-    return [(name, space)]
+def named_leaves(space: spaces.Space[Any], name: str) -> list[tuple[str, Any]]:
+    """Each leaf space in order, with its name for error messages."""
+    return [(describe(name, path), leaf) for path, leaf in leaves(space)]
 
 
 def split(space: spaces.Space[Any], value: Any, name: str) -> list[Any]:
@@ -37,15 +35,6 @@ def split(space: spaces.Space[Any], value: Any, name: str) -> list[Any]:
             raise ValueError(f"{name} must be a tuple with one entry for each part of {space}.")
         return [leaf for key, part in enumerate(space.spaces) for leaf in split(part, value[key], f"{name}[{key}]")]
     return [value]
-
-
-def join(space: spaces.Space[Any], parts: Iterator[Any]) -> Any:
-    """The inverse of `split`."""
-    if isinstance(space, spaces.Dict):
-        return {key: join(part, parts) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple([join(part, parts) for part in space.spaces])
-    return next(parts)
 
 
 def numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:

@@ -9,7 +9,8 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from envkit.vec.leaves import cast, is_array, join, leaves, numbers, split
+from envkit.common.nested import assemble
+from envkit.vec.leaves import cast, is_array, named_leaves, numbers, split
 from envkit.vec.parcels import seal, unseal
 
 Carve = Callable[[tuple[int, ...], Any], np.ndarray]
@@ -27,7 +28,7 @@ class Observations:
 
     def __init__(self, space: spaces.Space[Any], n: int, carve: Carve) -> None:
         self._space = space
-        self._leaves = leaves(space, _NAME)
+        self._leaves = named_leaves(space, _NAME)
         self.arrays = [carve((n, *leaf.shape), leaf.dtype) for _, leaf in self._leaves if is_array(leaf)]
         self.parcels: list[Any] = [None] * n
         self.has_parcels = len(self.arrays) < len(self._leaves)
@@ -76,4 +77,6 @@ class Observations:
 
     def _join(self, arrays: list[Any], other: Callable[[int], Any]) -> Any:
         rest, positions = iter(arrays), iter(range(len(self._leaves)))
-        return join(self._space, (next(rest) if is_array(leaf) else other(next(positions)) for _, leaf in self._leaves))
+        return assemble(
+            self._space, (next(rest) if is_array(leaf) else other(next(positions)) for _, leaf in self._leaves)
+        )

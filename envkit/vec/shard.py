@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import copy
-import os
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -16,6 +15,7 @@ from envkit.vec.buffers import Buffers, Layout
 from envkit.vec.infos import record
 from envkit.vec.parcels import seal, unseal
 from envkit.vec.reports import BUILD, CALL, RESET, STEP, Failure, Job, Report, activity, read_activity
+from envkit.vec.shipping import identity
 
 Each = dict[int, Any]
 _STRIDE = activity(1, STEP) - activity(0, STEP)
@@ -101,7 +101,13 @@ class Shard:
                 self.reset((index,), None, None, infos, finals)
                 continue
             result = owed[index] if owed and index in owed else envs[index].step(action)
-            observation, rewards[index], terminated[index], truncated[index], info = result
+            try:
+                observation, rewards[index], terminated[index], truncated[index], info = result
+            except (TypeError, ValueError) as error:
+                raise TypeError(
+                    "step must return five values: an observation, a number as the reward, two bools and an info "
+                    f"({error})."
+                ) from None
             write(index, observation)
             if same_step and (terminated[index] or truncated[index]):
                 final = seal(observation, "The observation"), seal(info or {}, "The info")
@@ -132,8 +138,8 @@ class Shard:
             env = self._build(index, factory)
             if seed is not None:
                 self._seeds[index] = seed
-            identity = getattr(factory, "origin", lambda env: None)(env) or (os.getpid(), id(env.unwrapped))
-            found = env.observation_space, env.action_space, dict(env.metadata or {}), env.render_mode, identity
+            who = identity(env, factory)
+            found = env.observation_space, env.action_space, dict(env.metadata or {}), env.render_mode, who
             values.append((index, seal(found, "The env's spaces or metadata")))
 
     def attach(self, indices: Sequence[int], _: None, layout: Any, values: Any, finals: Any) -> None:

@@ -6,6 +6,7 @@ import dataclasses
 import functools
 import io
 import pickle
+import secrets
 import sys
 import types
 import warnings
@@ -18,6 +19,8 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from envkit.vec.parcels import is_plain
 
+_THIS_PROCESS = secrets.token_hex(8)
+
 
 class ShippedFactory:
     """An env function as bytes. It is loaded when it is called, so a failure to load is that env's failure."""
@@ -27,21 +30,23 @@ class ShippedFactory:
         pickler = _Pickler(file)
         try:
             pickler.dump(factory)
-            pickler.dump({id(env): env for env in pickler.envs})  # One pickler, so these stay the same objects.
+            pickler.dump({identity(env): env.unwrapped for env in pickler.envs})  # One pickler: the same objects.
         finally:
             for module in pickler.by_value:
                 cloudpickle.unregister_pickle_by_value(module)
         self._payload = file.getvalue()
-        self._captured: dict[int, Any] = {}
+        self.captured: dict[Any, Any] = {}
 
     def __call__(self, **kwargs: Any) -> Any:
         unpickler = pickle.Unpickler(io.BytesIO(self._payload))
-        factory, self._captured = unpickler.load(), unpickler.load()
+        factory, self.captured = unpickler.load(), unpickler.load()
         return factory(**kwargs)
 
-    def origin(self, env: gymnasium.Env[Any, Any]) -> int | None:
-        """The id that `env` has in the caller, if the function only handed over an env that was built there."""
-        return next((origin for origin, copy in self._captured.items() if copy is env.unwrapped), None)
+
+def identity(env: gymnasium.Env[Any, Any], factory: Any = None) -> tuple[str, int]:
+    """Names an env object across processes. One that `factory` only carried here keeps the name it had at home."""
+    carried = factory.captured.items() if isinstance(factory, ShippedFactory) else ()
+    return next((name for name, copy in carried if copy is env.unwrapped), (_THIS_PROCESS, id(env.unwrapped)))
 
 
 def portable_spec(spec: EnvSpec) -> EnvSpec:

@@ -1,0 +1,158 @@
+"""Envs that misbehave on cue. Workers import this module, so it imports no test tools."""
+
+import ctypes
+import os
+import signal
+import sys
+import threading
+import time
+from pathlib import Path
+
+import gymnasium
+import numpy as np
+from gymnasium import spaces
+
+from envkit.testing.envs import Count
+
+
+class Unpicklable(Exception):
+    def __init__(self):
+        super().__init__("holds a lock")
+        self.lock = threading.Lock()
+
+
+class NeedsTwo(Exception):
+    """Pickles, but cannot be loaded again."""
+
+    def __init__(self, first, second):
+        super().__init__(f"{first} and {second}")
+
+
+def misbehave(how):
+    if how == "raise":
+        raise ZeroDivisionError("the cause")
+    if how == "unpicklable":
+        raise Unpicklable
+    if how == "unloadable":
+        raise NeedsTwo("one", "two")
+    if how == "sys.exit":
+        sys.exit(7)
+    if how == "exit":
+        os._exit(3)
+    if how == "abort":
+        os.abort()
+    if how == "kill":
+        os.kill(os.getpid(), signal.SIGKILL)
+    if how == "hang":
+        time.sleep(600)
+    if how == "hang with the GIL":
+        ctypes.PyDLL(None).sleep(600)
+    if how == "orphan":  # Leaves a child that holds all of the worker's descriptors.
+        if os.fork() == 0:
+            time.sleep(600)
+        os._exit(4)
+
+
+class Faulty(Count):
+    """A Count that misbehaves in `where`: "init", "reset", "autoreset", "close", or the number of a step.
+
+    With `once`, the path of a file, it does so only until that file exists, which outlasts a restart.
+    """
+
+    def __init__(self, how=None, where=2, once=None, length=5):
+        super().__init__(length)
+        self.how, self.where, self.once = how, where, once
+        self.gain = 1
+        self.check("init")
+
+    def check(self, where):
+        if self.how and where == self.where and not (self.once and Path(self.once).exists()):
+            if self.once:
+                Path(self.once).touch()
+            misbehave(self.how)
+
+    def reset(self, *, seed=None, options=None):
+        self.check("autoreset" if self.t else "reset")
+        return super().reset(seed=seed, options=options)
+
+    def step(self, action):
+        self.check(self.t + 1)
+        return super().step(action)
+
+    def close(self):
+        self.check("close")
+
+    def add(self, first, second=0):
+        return self.gain + first + second
+
+    def explode(self, how="raise"):
+        misbehave(how)
+
+
+class Walk(gymnasium.Env):
+    """A random walk that depends on seed, options and actions, and ends both ways, with infos that vary."""
+
+    observation_space = spaces.Box(-np.inf, np.inf, (2,), np.float32)
+
+    def __init__(self, pause=0.0):
+        self.action_space = spaces.Discrete(3)
+        self.gain, self.pause = 1.0, pause
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t = 0
+        self.position = self.np_random.normal(size=2) + (options or {}).get("shift", 0)
+        return self.position.astype(np.float32), {"start": float(self.position[0])}
+
+    def step(self, action):
+        time.sleep(self.pause)
+        self.t += 1
+        self.position += self.np_random.normal(size=2) + action - 1
+        info = {"t": self.t, "x": self.position[0]}
+        if self.t % 3 == 0:
+            info["nested"] = {"array": self.position.copy(), "text": f"step {self.t}", "flag": np.bool_(True)}
+        ended = bool(self.np_random.random() < 0.15)
+        return self.position.astype(np.float32), self.gain * self.position[1], ended, self.t == 7, info
+
+    def render(self):
+        return np.full((2, 2, 3), self.t, np.uint8)
+
+
+class Echo(gymnasium.Env):
+    """Observes its last action, in any space."""
+
+    def __init__(self, space):
+        self.observation_space = self.action_space = space
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.observation_space.seed(int(self.np_random.integers(1000)))
+        self.t = 0
+        return self.observation_space.sample(), {}
+
+    def step(self, action):
+        self.t += 1
+        return action, 0.0, self.t == 3, False, {}
+
+
+class Says(gymnasium.Env):
+    """Each step returns what its attributes say."""
+
+    action_space = spaces.Discrete(2)
+
+    def __init__(self, space=None, **result):
+        self.observation_space = space or spaces.Box(0, 255, (2,), np.uint8)
+        self.observation_space.seed(0)
+        self.start = self.observation_space.sample()
+        self.result = {"observation": self.start, "reward": 0.0, "terminated": False, "truncated": False, "info": {}}
+        self.result.update(result)
+
+    def reset(self, *, seed=None, options=None):
+        return self.start, {}
+
+    def step(self, action):
+        return tuple(value() if callable(value) else value for value in self.result.values())
+
+
+def pid(env):
+    return os.getpid()

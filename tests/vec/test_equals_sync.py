@@ -1,0 +1,114 @@
+"""Every back end, worker count and autoreset mode gives what Gymnasium's SyncVectorEnv gives."""
+
+import copy
+from functools import partial
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from gymnasium.wrappers import vector as their_wrappers
+
+from envkit.vec import DummyVecEnv, SubprocVecEnv
+from tests.vec.envs import Echo, Walk
+from tests.vec.same import assert_same
+
+
+def play_both(ours, theirs, steps, convert=lambda actions: actions):
+    assert (ours.observation_space, ours.action_space) == (theirs.observation_space, theirs.action_space)
+    assert_same(ours.reset(seed=3), theirs.reset(seed=3))
+    theirs.action_space.seed(0)
+    endings = 0
+    for _ in range(steps):
+        actions = convert(theirs.action_space.sample())
+        result = ours.step(actions)
+        assert_same(result, theirs.step(actions))
+        ended = result[2] | result[3]
+        endings += ended.sum()
+        if ended.any() and theirs.metadata["autoreset_mode"] is AutoresetMode.DISABLED:
+            assert_same(ours.reset(options={"reset_mask": ended}), theirs.reset(options={"reset_mask": ended}))
+    assert endings
+
+
+@pytest.mark.parametrize("mode", AutoresetMode)
+def test_modes(vec, backend, mode):
+    ours, theirs = vec([Walk] * 5, backend, autoreset=mode), SyncVectorEnv([Walk] * 5, autoreset_mode=mode)
+    play_both(ours, theirs, 60)
+    seeds, mask = [9, None, 4, 4, None], np.array([True, True, False, True, False])
+    options = {"reset_mask": mask, "shift": 100}
+    assert_same(ours.reset(seed=seeds, options=options), theirs.reset(seed=seeds, options=dict(options)))
+    assert list(options) == ["reset_mask", "shift"]
+    assert_same(ours.step([1] * 5), theirs.step([1] * 5))
+    assert_same(ours.render(), theirs.render())
+    assert ours.np_random_seed == theirs.np_random_seed
+    assert ours.autoreset_mode is ours.metadata["autoreset_mode"] is mode
+
+
+@pytest.mark.parametrize("workers", [1, 3, 9])
+def test_worker_counts(vec, workers):
+    ours = vec([Walk] * 4, "subproc", workers, autoreset="next_step")
+    assert ours.workers == min(workers, 4)
+    play_both(ours, SyncVectorEnv([Walk] * 4), 30)
+
+
+EVERY_SPACE = spaces.Dict(
+    box=spaces.Box(-1, 1, (2, 3), np.float16),
+    scalar=spaces.Box(-1, 1, (), np.float64),
+    nested=spaces.Tuple(
+        [spaces.Discrete(4, start=-2), spaces.Dict(bits=spaces.MultiBinary([2, 2]), text=spaces.Text(5))]
+    ),
+    multi=spaces.MultiDiscrete([3, 4], start=[1, -1]),
+    flags=spaces.Box(0, 1, (3,), np.bool_),
+    pixels=spaces.Box(0, 255, (2, 2), np.uint8),
+    sequence=spaces.Sequence(spaces.Box(0, 1, (2,))),
+    stacked=spaces.Sequence(spaces.Discrete(3), stack=True),
+    graph=spaces.Graph(spaces.Box(0, 1, (2,)), spaces.Discrete(3)),
+    either=spaces.OneOf([spaces.Discrete(2), spaces.Box(0, 1, (2,))]),
+)
+
+
+def play_echo(make, space):
+    fns = [lambda: Echo(copy.deepcopy(space))] * 3
+    play_both(make(fns), SyncVectorEnv(fns, autoreset_mode=AutoresetMode.SAME_STEP), 7)
+
+
+def test_every_space_nested(vec, backend):
+    play_echo(partial(vec, backend=backend), EVERY_SPACE)
+
+
+@pytest.mark.parametrize("name", EVERY_SPACE)
+def test_every_space_alone(name):
+    play_echo(DummyVecEnv, EVERY_SPACE[name])
+
+
+def test_continuous_actions_keep_their_precision(vec, backend):
+    fns = [partial(gymnasium.make, "Pendulum-v1", max_episode_steps=9)] * 3
+    ours, theirs = vec(fns, backend, autoreset="next_step"), SyncVectorEnv(fns)
+    for dtype in (np.float64, np.float32, np.float16):
+        play_both(ours, theirs, 12, lambda actions, dtype=dtype: (actions.astype(np.float64) / 3).astype(dtype))
+
+
+def test_gymnasiums_vector_wrappers_work_on_top(vec, backend):
+    def wrap(envs):
+        return their_wrappers.ClipReward(
+            their_wrappers.NormalizeReward(their_wrappers.NormalizeObservation(envs)), -1, 1
+        )
+
+    fns = [partial(gymnasium.make, "CartPole-v1")] * 3
+    ours = wrap(vec(fns, backend, autoreset="next_step"))
+    play_both(ours, wrap(SyncVectorEnv(fns)), 40)
+    listed = their_wrappers.DictInfoToList(their_wrappers.RecordEpisodeStatistics(ours))
+    listed.reset(seed=0)
+    lengths = [info["episode"]["l"] for _ in range(12) for info in listed.step([0] * 3)[4] if "episode" in info]
+    assert len(lengths) == 3 and all(8 <= length <= 11 for length in lengths)
+
+
+def test_the_named_classes_and_their_own_metadata():
+    with SubprocVecEnv([Walk] * 2, workers=1, autoreset_mode="NextStep") as first, DummyVecEnv([Walk]) as second:
+        assert first.metadata["autoreset_mode"] is AutoresetMode.NEXT_STEP
+        assert second.metadata["autoreset_mode"] is AutoresetMode.SAME_STEP
+        assert isinstance(first, gymnasium.vector.VectorEnv)
+        play_both(first, SyncVectorEnv([Walk] * 2), 10)
+    assert first.closed and second.closed
+    assert "autoreset_mode" not in gymnasium.vector.VectorEnv.metadata | Walk.metadata

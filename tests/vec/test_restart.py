@@ -1,0 +1,136 @@
+import os
+import signal
+from functools import partial
+
+import numpy as np
+import pytest
+
+import envkit
+from tests.vec.envs import Faulty, Walk, pid
+from tests.vec.same import assert_same
+
+pytestmark = pytest.mark.filterwarnings("ignore:Restarting")
+
+
+def restarted(infos):
+    return np.flatnonzero(infos.get("restarted", [])).tolist()
+
+
+def test_a_raising_env_restarts_alone_and_logs_no_episode(backend, tmp_path):
+    faults = {1: {"how": "raise", "where": 3, "once": tmp_path / "once"}}
+    options = {"backend": backend, "workers": 2, "on_error": "restart", "env_kwargs": lambda rank: faults.get(rank, {})}
+    with envkit.make_vec(Faulty, 4, log_dir=tmp_path, **options) as envs:
+        envs.set_attr("gain", 5)
+        envs.reset()
+        envs.step([0] * 4)
+        envs.step([0] * 4)
+        with pytest.warns(RuntimeWarning, match="Restarting env 1.*ZeroDivisionError"):
+            observations, rewards, terminated, truncated, infos = envs.step([0] * 4)
+        assert observations[:, 0].tolist() == [3, 0, 3, 3]
+        assert rewards.tolist() == [1, 0, 1, 1]
+        assert not terminated.any()
+        assert truncated.tolist() == infos["restarted"].tolist() == infos["_final_obs"].tolist() == [0, 1, 0, 0]
+        assert infos["final_obs"][1].tolist() == [2]
+        assert envkit.finished_episodes(infos) == []
+        assert envs.get_attr("gain") == (5,) * 4
+        later = [envs.step([0] * 4)[4] for _ in range(5)]
+    assert not any(map(restarted, later))
+    assert envkit.load_results(tmp_path)["l"].tolist() == [5] * 4
+
+
+@pytest.mark.parametrize("how", ["exit", "hang"])
+def test_a_lost_worker_takes_only_its_own_envs(vec, isolated, tmp_path, how):
+    fns = [Faulty, partial(Faulty, how, 3, tmp_path / "once"), Faulty, Faulty]
+    envs = vec(fns, isolated, on_error="restart", timeout=2)
+    envs.reset()
+    others = envs.apply(pid, [2, 3])
+    observations, _, _, truncated, infos = [envs.step([0] * 4) for _ in range(3)][-1]
+    assert observations[:, 0].tolist() == [0, 0, 3, 3]
+    assert truncated.tolist() == [True, True, False, False] and restarted(infos) == [0, 1]
+    # Env 0 had taken the step when its worker was lost, but the caller never saw that.
+    assert [final.tolist() for final in infos["final_obs"][:2]] == [[2], [2]]
+    assert envs.step([0] * 4)[0][:, 0].tolist() == [1, 1, 4, 4]
+    assert envs.apply(pid, [2, 3]) == others
+
+
+def history(envs, steps):
+    """The only env's (observation, terminated, truncated, restarted) at each step."""
+    envs.reset()
+    rows = []
+    for _ in range(steps):
+        observations, _, terminated, truncated, infos = envs.step([0])
+        rows.append((observations[0, 0], terminated[0], truncated[0], bool(restarted(infos))))
+        if envs.autoreset_mode.name == "DISABLED" and (terminated | truncated)[0]:
+            envs.reset()
+    return rows
+
+
+@pytest.mark.parametrize(
+    ("mode", "where", "expected"),
+    [
+        ("next_step", 2, [(1, 0, 0, 0), (1, 0, 1, 1), (0, 0, 0, 0), (1, 0, 0, 0)]),
+        ("disabled", 2, [(1, 0, 0, 0), (1, 0, 1, 1), (1, 0, 0, 0), (2, 1, 0, 0)]),
+        # An episode that had already ended keeps its true ending.
+        ("next_step", "autoreset", [(1, 0, 0, 0), (2, 1, 0, 0), (0, 0, 0, 1), (1, 0, 0, 0)]),
+        ("same_step", "autoreset", [(1, 0, 0, 0), (0, 1, 0, 1), (1, 0, 0, 0), (0, 1, 0, 0)]),
+    ],
+)
+def test_restarts_in_each_mode(vec, backend, tmp_path, mode, where, expected):
+    envs = vec(
+        [partial(Faulty, "raise", where, tmp_path / "once", length=2)], backend, autoreset=mode, on_error="restart"
+    )
+    assert history(envs, 4) == expected
+
+
+def test_a_failed_reset_is_tried_again(vec, isolated, tmp_path):
+    envs = vec([Faulty, partial(Faulty, "kill", "reset", tmp_path / "once")], isolated, workers=1, on_error="restart")
+    observations, infos = envs.reset(seed=10)
+    assert observations.tolist() == [[0], [0]] and restarted(infos) == [0, 1]
+    assert envs.np_random_seed[0] == 10 and envs.np_random_seed[1] != 11
+    assert not envs.step([0, 0])[3].any()
+
+
+def test_a_worker_lost_during_a_call_reports_at_the_next_step(vec, isolated):
+    envs = vec([Faulty], isolated, on_error="restart")
+    envs.reset()
+    envs.step([0])
+    os.kill(envs.apply(pid)[0], signal.SIGKILL)
+    assert envs.get_attr("gain") == (1,)
+    envkit.restore(envs, envkit.snapshot(envs))
+    _, _, _, truncated, infos = envs.step([0])
+    assert truncated[0] and restarted(infos) == [0] and infos["final_obs"][0].tolist() == [1]
+
+
+class Brittle(Walk):
+    def step(self, action):
+        if self.t == 2:
+            raise ValueError("snapped")
+        return super().step(action)
+
+
+def test_restart_seeds_are_new_and_reproducible(vec, backend):
+    envs, twin = vec([Brittle] * 2, backend, on_error="restart"), vec([Brittle] * 2, "dummy", on_error="restart")
+    starts = envs.reset(seed=0)[1]["start"].tolist()
+    twin.reset(seed=0)
+    for _ in range(20):
+        result = envs.step([1, 1])
+        assert_same(result, twin.step([1, 1]))
+        starts += [result[4]["start"][index] for index in restarted(result[4])]
+    assert len(starts) > 8 and len(set(starts)) == len(starts)
+
+
+@pytest.mark.parametrize("mode", ["same_step", "next_step"])
+def test_it_gives_up_after_five_failures_in_a_row(vec, backend, mode):
+    envs = vec([partial(Faulty, "raise", 1)], backend, autoreset=mode, on_error="restart")
+    with pytest.warns(RuntimeWarning) as warned, pytest.raises(envkit.EnvError, match="5 failures in a row"):
+        history(envs, 10)
+    assert sum("Restarting" in str(warning.message) for warning in warned) == 4
+
+
+def test_it_gives_up_on_an_env_that_cannot_be_rebuilt(vec, tmp_path):
+    def once_only():
+        (tmp_path / "built").mkdir()
+        return Faulty("raise", 1)
+
+    with pytest.raises(envkit.EnvError, match=r"its constructor with FileExistsError.*5 failures"):
+        history(vec([once_only], "dummy", on_error="restart"), 1)
