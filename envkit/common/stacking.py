@@ -54,6 +54,11 @@ class FrameStacker:
         """Return a fresh copy of the stack, or of the whole batch of stacks."""
         return assemble(self.space, [part.stacked() for part in self._parts])
 
+    def load(self, stacks: Any) -> None:
+        """Go on from `stacks`, which `stacked` returned."""
+        for part in self._parts:
+            part.load(pick(stacks, part.path))
+
     def peek(self, row: int, frame: Any) -> Any:
         """Return the stack that env `row` would have after its single `frame`, and change nothing.
 
@@ -118,6 +123,9 @@ class _BoxStack:
 
     def stacked(self) -> np.ndarray:
         return self._frames.reshape(self._batch + self.space.shape).copy()
+
+    def load(self, stacks: np.ndarray) -> None:
+        self._frames[...] = np.reshape(stacks, self._frames.shape)
 
     def peek(self, row: int, frame: Any) -> np.ndarray:
         stack = self._shift(self._frames[[row]], self._checked(frame, ())[None])

@@ -20,6 +20,8 @@ class Leafwise(Wrapper, gymnasium.ObservationWrapper):
         arguments: The subclass's own, to be recorded.
     """
 
+    envkit_ignores = ("_parts",)  # It follows from the spaces, and need not become part of stored snapshots.
+
     def __init__(self, env: gymnasium.Env, needs: str | None, **arguments: Any) -> None:
         super().__init__(env, **arguments)
         space = env.observation_space

@@ -35,3 +35,11 @@ class FrameStack(Wrapper):
         frame, reward, terminated, truncated, info = self.env.step(action)
         self._stacker.push(frame)
         return self._stacker.stacked(), reward, terminated, truncated, info
+
+    def envkit_snapshot(self) -> Any:
+        """Save the stack as plain arrays, so that a stored snapshot depends on no class."""
+        return self._stacker.stacked()
+
+    def envkit_restore(self, state: Any) -> None:
+        """Go on from the saved stack."""
+        self._stacker.load(state)

@@ -21,6 +21,8 @@ class RandomStart(Starter):
     Where lives are episodes, only a new game gets random steps.
     """
 
+    envkit_ignores = ("_sampler",)  # It is seeded anew before each use.
+
     def __init__(self, env: gymnasium.Env, max_steps: int = 30) -> None:
         self._max_steps = whole_number("max_steps", max_steps)
         super().__init__(env, max_steps=self._max_steps)

@@ -1,5 +1,3 @@
-import pickle
-
 import numpy as np
 import pytest
 from gymnasium import spaces
@@ -34,7 +32,8 @@ def test_each_row_of_a_batch_is_the_last_frames_of_its_own_episode(box, k, axis,
             if name == "reset":
                 histories[row] = [frames[row] * (padding == "reset")] * k
             histories[row].append(frames[row])
-        stacker = pickle.loads(pickle.dumps(stacker))
+        stacks, stacker = stacker.stacked(), FrameStacker(box, k, axis, padding, n=3)
+        stacker.load(stacks)
         last = box.sample()
         np.testing.assert_array_equal(stacker.peek(1, last), expected([*histories[1], last]), strict=True)
         for stack, history in zip(stacker.stacked(), histories, strict=True):
