@@ -27,9 +27,17 @@ class _Panel(NamedTuple):
     limits: tuple[float, float] = (0, 1)
 
 
-def draw_view(title: str, screen: np.ndarray | None, space: spaces.Space[Any], observation: Any) -> Figure:
-    """Return a figure with the screen, if there is one, on the left and the observation on the right."""
+def draw_view(
+    title: str, screen: np.ndarray | None, space: spaces.Space[Any], observation: Any, stacked: bool = False
+) -> Figure:
+    """Return a figure with the screen, if there is one, on the left and the observation on the right.
+
+    `stacked` says that the panels are frames in time, oldest first.
+    """
     panels = list(_panels("", space, observation))
+    if stacked and len(panels) > 1:
+        ages = reversed(range(len(panels)))
+        panels = [panel._replace(title=f"t - {age}" if age else "t") for age, panel in zip(ages, panels, strict=True)]
     shown = panels[:_MOST_PANELS]
     columns = max(1, min(len(shown), _PANELS_IN_A_ROW))
     rows = max(1, -(-len(shown) // columns))
@@ -65,7 +73,7 @@ def _panels(name: str, space: spaces.Space[Any], value: Any) -> Iterator[_Panel]
         yield _Panel(f"{name} 16 bytes a row", np.reshape(value, (8, 16)), (0, 255))
     else:
         array = np.asarray(value)
-        bounded = isinstance(space, spaces.Box) and space.is_bounded() and np.ptp(space.high) == 0
+        bounded = isinstance(space, spaces.Box) and space.is_bounded() and space.high.min() == space.high.max()
         low, high = (space.low.min(), space.high.max()) if bounded else (array.min(), array.max())  # type: ignore[attr-defined]
         yield from _array_panels(name, array, (float(low), float(high)))
 

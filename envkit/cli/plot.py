@@ -14,7 +14,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("paths", nargs="+", metavar="DIR", help="a folder of logs, a folder of such folders, or one log")
     add("-o", "--output", default="curves.png", metavar="F", help="a .png, .svg or .pdf file (default: %(default)s)")
     add("-x", "--x", choices=X_AXES, default="steps", help="the horizontal axis (default: %(default)s)")
-    add("--window", type=int, metavar="N", help="episodes in the moving average (default: a tenth, at most 100)")
+    add("--window", type=int, metavar="N", help="episodes in the moving average (default: by run length, at most 100)")
     add(
         "--group",
         choices=GROUPINGS,

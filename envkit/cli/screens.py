@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import os
+import warnings
 from typing import Any
 
 import gymnasium
@@ -11,19 +13,31 @@ from envkit.common.layers import layers
 
 _ATARI_FPS = 60  # ALE's metadata says 30, whatever the frame skip.
 _DEFAULT_FPS = 30
+_NO_PICTURE = "The env draws no picture with render_mode='rgb_array'."
 
 
-def screen(env: gymnasium.Env[Any, Any]) -> np.ndarray | None:
-    """Render `env` as uint8 of shape (height, width, 3), or return None if it draws no picture."""
+def screen(env: gymnasium.Env[Any, Any]) -> np.ndarray | str:
+    """Render `env` as uint8 of shape (height, width, 3), or return one line that says why it cannot be."""
+    for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+        os.environ.setdefault(name, "dummy")  # Else pygame looks for a display and speakers, and complains.
     try:
-        frame: Any = env.render() if env.render_mode == "rgb_array" else None
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # They are about the frame's dtype and rate, which are settled here.
+            frame = np.asarray(env.render() if env.render_mode == "rgb_array" else None)
     except NotImplementedError:
-        return None
-    frame = np.asarray(frame)
+        return _NO_PICTURE
+    except Exception as error:  # Renderers have error types of their own.
+        cause = str(error).strip().partition("\n")[0].rstrip(".")
+        hint = (
+            " Without a display, set MUJOCO_GL=egl or MUJOCO_GL=osmesa."
+            if hasattr(env.unwrapped, "mujoco_renderer")
+            else ""
+        )
+        return f"The env cannot draw its screen: {type(error).__name__}: {cause}.{hint}"
     if frame.ndim == 2:
         frame = frame[..., None]
     if frame.ndim != 3 or frame.shape[2] not in (1, 3, 4) or not frame.size:
-        return None
+        return _NO_PICTURE
     if frame.dtype.kind in "fb" and frame.max() <= 1:
         frame = np.round(frame * 255.0)
     return np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)).clip(0, 255).astype(np.uint8)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import sys
 import textwrap
 from contextlib import closing
 from typing import Any
@@ -17,15 +18,17 @@ from envkit.common.checks import whole_number
 from envkit.common.layers import layers
 from envkit.logs.figures import picture_format, save_figure
 from envkit.make import make_env
+from envkit.wrappers.first_seed import FirstSeed
 
 _LABEL_WIDTH = 14
+_TEXT_WIDTH = 86
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_env_arguments(parser)
     add = parser.add_argument
     add("-o", "--output", metavar="F", help="draw the screen beside what the agent sees, as a .png, .svg or .pdf file")
-    add("--steps", type=int, default=15, metavar="N", help="random steps before the picture (default: %(default)s)")
+    add("--steps", type=int, default=12, metavar="N", help="random steps before the picture (default: %(default)s)")
     add("--seed", type=int, default=0, metavar="S", help="seeds the picture (default: %(default)s)")
 
 
@@ -39,10 +42,19 @@ def run(args: argparse.Namespace) -> None:
         for label, lines in _facts(name, env).items():
             print(f"{label:<{_LABEL_WIDTH}}" + f"\n{'':<{_LABEL_WIDTH}}".join(lines))
         if draw:
-            observation = _play(env, steps)
-            title = f"{name}, {env.get_wrapper_attr('atari_config')} protocol" if _is_atari(env) else name
-            save_figure(draw_view(title, screen(env), env.observation_space, observation), args.output)
-            print(f"Wrote {args.output}")
+            _draw(name, env, _play(env, steps), args.output)
+
+
+def _draw(name: str, env: gymnasium.Env[Any, Any], observation: Any, path: str) -> None:
+    picture = screen(env)
+    if isinstance(picture, str):
+        print(f"envkit: Drawing only the observation. {picture}", file=sys.stderr)
+    config = env.get_wrapper_attr("atari_config") if _is_atari(env) else None
+    title = name if config is None else f"{name}, {config} protocol"
+    stacked = config is not None and config.frame_stack is not None
+    shown = None if isinstance(picture, str) else picture
+    save_figure(draw_view(title, shown, env.observation_space, observation, stacked), path)
+    print(f"Wrote {path}")
 
 
 def _play(env: gymnasium.Env[Any, Any], steps: int) -> Any:
@@ -71,8 +83,13 @@ def _facts(name: str, env: gymnasium.Env[Any, Any]) -> dict[str, list[str]]:
         if (frames := base.ale.getInt("max_num_frames_per_episode")) > 0:
             limits.append(f"{frames:,} emulator frames")
     facts["Time limit"] = " or ".join(limits) or "none"
-    lines = {label: textwrap.wrap(" ".join(text.split()), 86) for label, text in facts.items()}
-    lines["Stack"] = [_layer(layer) for layer in layers(env)]
+    lines = {label: textwrap.wrap(" ".join(text.split()), _TEXT_WIDTH) for label, text in facts.items()}
+    lines["Stack"] = [
+        line
+        for layer in layers(env)
+        if not isinstance(layer, FirstSeed)  # It is there only for this command's --seed.
+        for line in textwrap.wrap(_layer(layer), _TEXT_WIDTH, subsequent_indent="    ")
+    ]
     return lines
 
 

@@ -128,6 +128,6 @@ class RecordVideo(VecWrapper):
     def _capture(self, mask: np.ndarray) -> None:
         if mask[self._index]:
             (frame,) = self.apply(screen, [self._index])
-            if frame is None:
-                raise ValueError("This env draws no picture with render_mode='rgb_array', so it cannot be recorded.")
+            if isinstance(frame, str):
+                raise ValueError(f"Cannot record a video. {frame}")
             self._video.add(frame)

@@ -41,7 +41,7 @@ def plot_results(
     Args:
         paths: Log files, folders of logs, or folders with such folders at any depth.
         x: "steps", "episodes" or "time".
-        window: Episodes in the moving average. The default is a tenth of the median run's, from 1 to 100.
+        window: Episodes in the moving average. The default is the square root of the median run's, at most 100.
         group: Which runs make one curve. "seeds": those whose paths differ only by a seed (`ppo/3`, `ppo-seed3`,
             `ppo_s3`, `run3`). "path": those under the same one of `paths`. "all" or "none".
         band: Around a mean: the standard deviation ("std"), the standard error ("sem") or the "range" of the runs.
@@ -54,7 +54,7 @@ def plot_results(
     groups = _load_groups(paths, one_of("group", group, GROUPINGS), labels)
     tables = [table for _, runs in groups for table in runs]
     if window is None:
-        window = int(np.clip(np.median([len(table) for table in tables]) // 10, 1, 100))
+        window = min(int(np.median([len(table) for table in tables]) ** 0.5), 100)
     window = whole_number("window", window)
 
     x_label, unit = x.capitalize(), 1

@@ -1,4 +1,5 @@
 import io
+import os
 import re
 import sys
 
@@ -81,11 +82,23 @@ def test_show_draws_the_screen_in_colour_beside_grey_frames(envkit):
     assert np.ptp(right, axis=2).max() == 0 and (right == 0).mean() > 0.2
 
 
+def test_a_renderer_that_fails_costs_only_the_screen(monkeypatch, capfd):
+    def render(self):
+        raise RuntimeError("no OpenGL\nmore")
+
+    monkeypatch.setattr("gymnasium.envs.classic_control.CartPoleEnv.render", render)
+    for command, status in (("show CartPole-v1 -o a.png", 0), ("run CartPole-v1 -n 1 --video a.mp4", 1)):
+        assert main(command.split()) == status
+        (line,) = capfd.readouterr().err.splitlines()
+        assert line.endswith("RuntimeError: no OpenGL.")
+    assert os.listdir() == ["a.png"]
+
+
 def test_any_observation_can_be_drawn():
     spaces = gymnasium.spaces
     space = spaces.Dict(
         camera=spaces.Box(0, 255, (2, 8, 8, 3), np.uint8),
-        grid=spaces.MultiBinary((5, 5, 2)),
+        grid=spaces.Box(0, 1, (5, 5, 2), bool),
         rest=spaces.Tuple([spaces.Discrete(3), spaces.Box(-np.inf, np.inf, (4,)), spaces.Text(5)]),
         seed=0,
     )

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 
 import av
 import numpy as np
@@ -68,3 +70,16 @@ def test_an_env_without_pictures_leaves_an_older_video_alone(tmp_path):
     with RecordVideo(DummyVecEnv([Count]), tmp_path / "a.mp4") as envs, pytest.raises(ValueError, match="no picture"):
         envs.reset()
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a.mp4", "old")]
+
+
+@pytest.mark.skipif(os.name != "posix", reason="needs a limit on file size")
+def test_running_out_of_room_is_one_line_and_leaves_nothing(tmp_path):
+    code = (
+        "import resource, sys; from envkit.cli import main;"
+        "resource.setrlimit(resource.RLIMIT_FSIZE, (3000, 3000)); sys.exit(main())"
+    )
+    command = [sys.executable, "-B", "-c", code, "run", "Breakout", "-n", "1", "--steps", "40", "--backend", "dummy"]
+    result = subprocess.run([*command, "--video", str(tmp_path / "a.mp4")], capture_output=True, text=True)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and "Cannot write the video" in line and "a.mp4" in line
+    assert os.listdir(tmp_path) == []

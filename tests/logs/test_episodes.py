@@ -4,7 +4,8 @@ import pytest
 from gymnasium.vector import AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers import RecordEpisodeStatistics
 
-from envkit import finished_episodes
+from envkit import finished_episodes, make_pool
+from envkit.testing.envs import Count
 from tests.logs.envs import counts
 
 
@@ -50,3 +51,15 @@ def test_an_envs_own_episode_counter_is_not_a_report():
 def test_a_whole_step_result_is_refused():
     with pytest.raises(TypeError, match="last value of step"):
         finished_episodes((np.zeros(2), np.zeros(2), {}))
+
+
+def test_a_pool_reports_env_ids():
+    found = []
+    with make_pool(Count, 4, 2, workers=2) as pool:
+        pool.async_reset()
+        while {episode.index for episode in found} != {0, 1, 2, 3}:
+            _, _, terminated, _, infos = pool.recv()
+            episodes = finished_episodes(infos)
+            assert episodes == [(index, 3, 3) for index in infos["env_id"][terminated]]
+            found += episodes
+            pool.send(np.zeros(2, int), infos["env_id"])

@@ -12,10 +12,11 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
+from gymnasium.utils.env_checker import check_env
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from envkit import load_results
+from envkit import load_results, make_env
 from envkit.logs.writer import LogWriter
 
 FILES = Path(__file__).parent / "files"
@@ -259,3 +260,19 @@ def test_numbers_read_back_exactly(tmp_path_factory, rows):
     results = load_results(writer.path)[["r", "l", "x", "n", "won"]]
     assert [dtype.kind for dtype in results.dtypes] == list("fifib")
     np.testing.assert_array_equal(results.to_numpy(float), np.array(rows, float))
+
+
+@pytest.mark.filterwarnings("ignore:.*different from the unwrapped", "ignore:.*infinity")
+def test_checked_forgotten_and_new_envs_on_one_folder_lose_nothing(tmp_path):
+    def episode(env):
+        env.reset()
+        while "episode" not in (info := env.step(0)[4]):
+            pass
+        return info["episode"]["r"]
+
+    old = make_env("CartPole-v1", seed=0, log_dir=tmp_path)
+    returns = [episode(old)]
+    check_env(old, skip_render_check=True)
+    returns += map(episode, [make_env("CartPole-v1", seed=1, log_dir=tmp_path), old, old.spec.make()])
+    assert os.listdir(tmp_path) == ["0.monitor.csv"]
+    assert load_results(tmp_path)["r"].tolist() == returns
