@@ -17,7 +17,7 @@ from envkit.common.members import members
 _UPDATING = "update_running_mean"
 _SCALING = "scales_rewards"
 
-# Where a switch is: the env's index (None outside the envs), and the layer's depth (None for the outermost that has it).
+# Where a switch is: the env's index (None outside the envs) and the layer's depth (None for the outermost with one).
 _Place = tuple[int | None, int | None]
 
 

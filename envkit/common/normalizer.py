@@ -40,6 +40,7 @@ class Normalizer:
         if not isinstance(reward, (bool, np.bool_)):
             raise TypeError(f"reward must be True or False, not {reward!r}.")
         self._space, self._names = space, _chosen(space, obs)
+        self._paths = [path for path, _ in leaves(space)]
         self._gamma, self._clip = real_number("gamma", gamma, 0, 1), positive_number("clip", clip)
         self._settings = {
             "obs": bool(obs) if isinstance(obs, (bool, np.bool_)) else sorted(obs),
@@ -84,13 +85,13 @@ class Normalizer:
         if not self._names:
             return observation
         parts = []
-        for path, _ in leaves(self._space):
+        for path in self._paths:
             part = pick(observation, path)
             if path in self._names:
                 moments = self._statistics[self._names[path]]
                 part = moments.scaled(part - moments.mean, self._clip)
             parts.append(part)
-        return assemble(self._space, parts)
+        return parts[0] if () in self._names else assemble(self._space, parts)
 
     def normalize_reward(self, reward: Any) -> Any:
         """Scale one raw reward, or a batch of them. The statistics do not change."""
@@ -160,9 +161,14 @@ class Normalizer:
         raise NotImplementedError
 
     def _check_finite(self, batch: np.ndarray, rows: np.ndarray, name: str) -> None:
+        """Refuse a NaN or an infinity in the rows of `batch` that the mask marks."""
         if batch.dtype.kind == "f" and not np.isfinite(batch).all():
-            first = np.argwhere(~np.isfinite(batch))[0]
-            raise self._refusal(int(rows[first[0]]), f"its {name} holds {batch[tuple(first)]}")
+            for row in np.flatnonzero(rows).tolist():
+                self._check_row(batch[row], row, name)
+
+    def _check_row(self, values: Any, row: int, name: str) -> None:
+        if len(bad := np.extract(~np.isfinite(values), values)):
+            raise self._refusal(row, f"its {name} holds {bad[0]}")
 
     def _learn(self, observations: Any, rows: np.ndarray, counted: np.ndarray, paid: tuple[Any, Any] | None) -> None:
         """Check what the envs in the mask `rows` returned, and add it to the statistics: all of it, or on error none.
@@ -173,31 +179,33 @@ class Normalizer:
             counted: Those whose observation enters the statistics. As in Stable-Baselines3, an episode's last does not.
             paid: A full batch of rewards and the mask of envs that made a real transition, or None for a reset.
         """
-        samples = {}
+        samples = []
         for path, name in self._names.items():
             batch = np.asarray(pick(observations, path))
             if batch.shape[1:] != (shape := self._statistics[name].mean.shape):
                 raise self._refusal(0, f"its {name} has shape {batch.shape[1:]}, but its space says {shape}")
-            self._check_finite(batch[rows], np.flatnonzero(rows), name)
-            samples[name] = batch, counted
+            self._check_finite(batch, rows, name)
+            samples.append((name, batch, counted))
         returns = self._returns
         if paid is not None and _RETURNS in self._statistics:
             rewards, moved = _as_stored(paid[0]), paid[1]
-            self._check_finite(rewards[moved], np.flatnonzero(moved), "reward")
+            self._check_finite(rewards, moved, "reward")
             returns = np.where(moved, returns * self._gamma + rewards, returns)
-            samples[_RETURNS] = returns, moved
+            samples.append((_RETURNS, returns, moved))
         if not self._updating:
             return
-        merged = {name: self._statistics[name].merged(batch[mask]) for name, (batch, mask) in samples.items()}
-        for name, (batch, mask) in samples.items():
-            if not merged[name].finite():
+        learned = {}
+        for name, batch, mask in samples:
+            merged = self._statistics[name].merged(batch if all(mask.tolist()) else batch[mask])
+            if merged is None:
                 sizes = np.where(mask, np.abs(batch).reshape(len(mask), -1).max(axis=1), 0)
                 raise self._refusal(int(sizes.argmax()), f"its {name} reaches {sizes.max():g}, whose square overflows")
-        self._statistics.update(merged)
+            learned[name] = merged
+        self._statistics.update(learned)
         self._returns = returns
 
     def _scaled(self, observations: Any) -> Any:
-        self.raw_observations = deepcopy(observations)
+        self.raw_observations = observations.copy() if type(observations) is np.ndarray else deepcopy(observations)
         return self.normalize_observation(observations)
 
 

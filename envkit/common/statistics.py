@@ -30,29 +30,26 @@ class Moments(NamedTuple):
         """A standard normal, with next to no weight."""
         return cls(np.zeros(shape), np.ones(shape), 1e-4)
 
-    def merged(self, batch: np.ndarray) -> Moments:
-        """These moments with a batch of finite samples added. They are not finite if the samples are too large."""
+    def merged(self, batch: np.ndarray) -> Moments | None:
+        """These moments with a batch added, or None if a sample is not finite or is too large to square."""
         size = len(batch)
         if size == 0:
             return self
+        if batch.dtype != np.float32:
+            batch = batch.astype(np.float64, copy=False)
         with np.errstate(over="ignore", invalid="ignore"):
-            batch = batch.astype(np.float32) if batch.dtype == np.float16 else batch
-            total = self.samples + size
-            shift = batch.mean(axis=0) - self.mean
-            squares = self.var * self.samples + batch.var(axis=0) * size
-            squares += np.square(shift) * self.samples * size / total
-            result = Moments(self.mean + shift * size / total, squares / total, total)
-        if batch.dtype == np.float32 and not result.finite():
-            return self.merged(batch.astype(np.float64))
-        return result
-
-    def finite(self) -> bool:
-        """Whether nothing has overflowed. A mean that has takes the variance with it."""
-        return bool(np.isfinite(self.var).all())
+            # As `mean` and `var` compute them, without their overhead and a second pass for the mean.
+            mean = np.add.reduce(batch) / size
+            var = np.add.reduce(np.square(batch - mean)) / size
+            total, shift = self.samples + size, mean - self.mean
+            squares = self.var * self.samples + var * size + np.square(shift) * self.samples * size / total
+        if np.isfinite(squares).all():
+            return Moments(self.mean + shift * size / total, squares / total, total)
+        return self.merged(batch.astype(np.float64)) if batch.dtype == np.float32 else None
 
     def scaled(self, values: Any, clip: float) -> np.ndarray:
         """`values` in standard deviations, clipped, as float32."""
-        return np.asarray(np.clip(values / np.sqrt(self.var + _EPSILON), -clip, clip), np.float32)
+        return np.asarray(np.minimum(np.maximum(values / np.sqrt(self.var + _EPSILON), -clip), clip), np.float32)
 
 
 def to_arrays(statistics: Mapping[str, Moments]) -> dict[str, np.ndarray]:

@@ -127,7 +127,8 @@ class _Hooked(Saver):
 
     def _attributes(self) -> tuple[dict[str, Any], list[str]]:
         """Only what the hook cannot know of: the state of base classes, and of subclasses that inherit the hook."""
-        names = {*getattr(self.layer, "_envkit_keeps", ()), *inspection.set_above(type(self.layer), "envkit_snapshot")}
+        kind: Any = type(self.layer)
+        names = {*getattr(kind, "_envkit_keeps", ()), *inspection.set_above(kind, "envkit_snapshot")}
         if isinstance(self.layer, gymnasium.Env):
             names |= {"_np_random", "_np_random_seed"}
         attributes, kept = super()._attributes()

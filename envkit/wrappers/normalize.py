@@ -9,7 +9,7 @@ from typing import Any, SupportsFloat
 import gymnasium
 import numpy as np
 
-from envkit.common.nested import assemble, leaves, pick
+from envkit.common.nested import assemble, pick
 from envkit.common.normalizer import Normalizer
 from envkit.wrappers._base import Wrapper
 
@@ -65,7 +65,7 @@ class Normalize(Normalizer, Wrapper):
         return self._scaled(observation), float(self.normalize_reward(reward)), terminated, truncated, info
 
     def _batch(self, observation: Any) -> Any:
-        return assemble(self._space, ([pick(observation, path)] for path, _ in leaves(self._space)))
+        return assemble(self._space, ([pick(observation, path)] for path in self._paths))
 
     def _refusal(self, row: int, problem: str) -> Exception:
         return ValueError(f"Cannot normalise {self.unwrapped}: {problem}. The statistics are unchanged.")

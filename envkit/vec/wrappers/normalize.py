@@ -80,7 +80,7 @@ class VecNormalize(Normalizer, VecWrapper):
         try:
             for index, final in finals.items():
                 for path, name in self._names.items():
-                    self._check_finite(np.asarray([pick(final, path)]), np.array([index]), f"last {name}")
+                    self._check_row(pick(final, path), index, f"last {name}")
             self._learn(observations, mask, mask if finals else mask & ~done, (rewards, paid))
         finally:
             self._returns[done] = 0

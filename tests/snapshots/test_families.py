@@ -1,0 +1,94 @@
+from functools import partial
+
+import ale_py
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import wrappers
+
+import envkit
+from tests.snapshots.replaying import assert_replays, play, started
+
+gymnasium.register_envs(ale_py)
+PLAIN = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
+PLAIN += ["FrozenLake-v1", "Taxi-v4", "Blackjack-v1", "CliffWalkingSlippery-v1"]
+MUJOCO = [id for id, spec in gymnasium.registry.items() if "mujoco" in str(spec.entry_point) and id.endswith("-v5")]
+
+
+@pytest.mark.parametrize("id", PLAIN)
+def test_classic_control_and_toy_text(id):
+    assert_replays(partial(gymnasium.make, id, max_episode_steps=15))
+
+
+@pytest.mark.parametrize("id", PLAIN)
+def test_rendering_makes_no_difference(id):
+    pytest.importorskip("pygame")
+    shown, new = (gymnasium.make(id, render_mode="rgb_array") for _ in range(2))
+    hidden = gymnasium.make(id)
+    frame = started(shown).render()
+    envkit.restore(new, envkit.snapshot(shown))
+    envkit.restore(hidden, envkit.snapshot(shown))
+    np.testing.assert_array_equal(new.render(), frame)
+    state = envkit.snapshot(hidden)
+    expected = play(shown, 10)
+    np.testing.assert_equal(play(hidden, 10), expected)
+    envkit.restore(shown, state)
+    np.testing.assert_array_equal(shown.render(), frame)
+
+
+def test_a_class_default_that_was_overridden_later_comes_back():
+    env = started(gymnasium.make("Acrobot-v1"))
+    state = envkit.snapshot(env)
+    env.unwrapped.dt = 5.0
+    envkit.restore(env, state)
+    assert env.unwrapped.dt == 0.2
+
+
+@pytest.mark.parametrize("id", MUJOCO)
+def test_mujoco(id):
+    pytest.importorskip("mujoco")
+    assert_replays(partial(gymnasium.make, id, max_episode_steps=12), steps=24)
+
+
+def test_a_changed_mujoco_model_and_its_contacts_are_restored_in_place():
+    pytest.importorskip("mujoco")
+    env, new = gymnasium.make("HalfCheetah-v5"), gymnasium.make("HalfCheetah-v5")
+    env.unwrapped.model.body_mass[1] *= 3
+    env.unwrapped.model.opt.gravity[2] = -30
+    env.unwrapped.height_view = env.unwrapped.data.qpos[1:2]
+    while started(env, 9).unwrapped.data.ncon == 0:
+        play(env, 1)
+    data = new.unwrapped.data
+    envkit.restore(new, envkit.snapshot(env))
+    np.testing.assert_array_equal(data.contact.pos, env.unwrapped.data.contact.pos)
+    np.testing.assert_equal(play(new, 10), play(env, 10))
+    assert new.unwrapped.height_view[0] == data.qpos[1]
+
+
+@pytest.mark.parametrize("game", ["asterix", "breakout", "freeway", "seaquest", "space_invaders"])
+def test_minatar(game):
+    minatar = pytest.importorskip("minatar.gym")
+    assert_replays(lambda: wrappers.TimeLimit(minatar.BaseEnv(game), 40), steps=90, before=25)
+
+
+@pytest.mark.parametrize("id", ["ALE/Breakout-v5", "Pong-v4"])  # Sticky actions; a random frame skip.
+def test_atari(id):
+    assert_replays(partial(gymnasium.make, id, obs_type="ram", max_episode_steps=30), steps=60, before=20)
+
+
+@pytest.mark.parametrize("id", ["LunarLander-v3", "BipedalWalker-v3", "CarRacing-v3"])
+def test_box2d_is_refused(id):
+    pytest.importorskip("Box2D")
+    with pytest.raises(envkit.SnapshotError, match="Box2D"):
+        envkit.snapshot(gymnasium.make(id))
+
+
+def test_gymnasiums_wrappers():
+    def make():
+        env = wrappers.RecordEpisodeStatistics(gymnasium.make("Pendulum-v1", max_episode_steps=15))
+        env = wrappers.StickyAction(wrappers.RescaleAction(env, np.float32(0), np.float32(1)), 0.5, 2)
+        env = wrappers.TimeAwareObservation(wrappers.DelayObservation(wrappers.NormalizeObservation(env), 2))
+        env = wrappers.NormalizeReward(wrappers.TransformReward(env, lambda reward: reward + 1))
+        return wrappers.FrameStackObservation(env, 3)
+
+    assert_replays(make)

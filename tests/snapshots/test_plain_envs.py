@@ -1,0 +1,192 @@
+"""Envs and wrappers as users write them."""
+
+import ctypes
+import enum
+import random
+import threading
+
+import gymnasium
+import numpy as np
+import pytest
+from gymnasium import spaces
+from gymnasium.utils import EzPickle
+from gymnasium.wrappers import TransformReward
+
+import envkit
+from envkit.testing.envs import Count, Wander
+from envkit.wrappers import Monitor
+from tests.snapshots.replaying import assert_replays, play, started
+
+SHARED = np.random.default_rng(0)
+
+
+class Holder(Wander):
+    def __init__(self, held):
+        super().__init__()
+        self.held = held
+
+
+class Fresh(EzPickle):
+    pass
+
+
+class Forgetful:
+    def __init__(self):
+        self.position = 0
+
+    def __reduce__(self):
+        return Forgetful, ()
+
+
+class Careful(Forgetful):
+    def __reduce__(self):
+        return Careful, (), {"position": self.position}
+
+
+def moved(thing):
+    thing.position = 5
+    return thing
+
+
+def test_arrays_that_share_memory_go_on_sharing_it():
+    class Body(Wander):
+        def reset(self, **options):
+            self.state = np.zeros((2, 300), order="F")
+            self.speed = self.state[1, ::-2]
+            return super().reset(**options)
+
+        def step(self, action):
+            self.speed += action
+            return self.state.sum(1), *super().step(action)[1:]
+
+    assert_replays(Body, before=2)
+
+
+def test_local_classes_and_functions_are_those_of_the_restored_env():
+    def make():
+        Phase = enum.Enum("Phase", "UP DOWN")
+
+        class Swing(Wander):
+            __slots__ = ("phase",)
+
+            def reset(self, **options):
+                self.phase, gain = Phase.UP, self.t
+                self.pay = lambda: gain + self.t
+                return super().reset(**options)
+
+            def step(self, action):
+                self.phase = Phase.DOWN if self.phase is Phase.UP else Phase.UP
+                observation, _, *rest = super().step(action)
+                return observation, self.pay() * (1 if self.phase is Phase.UP else -1), *rest
+
+        return Swing()
+
+    for before in (8, 9):
+        assert_replays(make, before=before)
+
+
+def test_state_in_a_closure():
+    def make():
+        noise, calls = np.random.default_rng(0), 0
+
+        def disturb(reward):
+            nonlocal calls
+            calls += 1
+            return reward + calls + noise.random()
+
+        return TransformReward(Wander(), disturb)
+
+    assert_replays(make)
+
+
+def test_what_layers_share_stays_shared():
+    class Peek(gymnasium.RewardWrapper):
+        def reset(self, **options):
+            result = self.env.reset(**options)
+            self.base, self.generator = self.unwrapped, self.np_random
+            return result
+
+        def reward(self, reward):
+            return self.base.t + self.generator.random()
+
+    assert_replays(lambda: Peek(Wander()), before=1)
+
+
+def test_an_attribute_set_after_the_snapshot_goes():
+    env = started(Holder(moved(Careful())))
+    state = envkit.snapshot(env)
+    env.bonus, env.held.position = 1, 9
+    envkit.restore(env, state)
+    assert (hasattr(env, "bonus"), env.held.position) == (False, 5)
+
+
+def test_generators_that_were_never_seeded_or_used_replay():
+    def make():
+        return Wander(action_space=spaces.Dict(a=spaces.Tuple([spaces.Box(0, 1)]), b=spaces.Discrete(9)))
+
+    env, new = make(), make()
+    envkit.restore(new, envkit.snapshot(env))
+    np.testing.assert_equal(*((each.reset()[0], play(each, 9)) for each in (env, new)))
+
+
+@pytest.mark.parametrize(
+    ("held", "problem"),
+    [
+        (threading.Lock(), "lock"),
+        (ctypes.pointer(ctypes.c_int()), "pointer"),
+        ((n for n in range(3)), "generator"),
+        ([{"deep": Fresh()}], "come back fresh"),
+        (moved(Forgetful()), "loses its 'position'"),
+        (np.random, "whole process"),
+        (random.choice, "whole process"),
+    ],
+)
+def test_what_cannot_be_saved_is_named(held, problem):
+    with pytest.raises(envkit.SnapshotError, match=rf"Holder\.held.*{problem}.*envkit_snapshot"):
+        envkit.snapshot(Holder(held))
+
+
+@pytest.mark.parametrize(
+    "draw", [lambda self, a: np.random.rand(), lambda self, a: random.random(), lambda self, a: SHARED.random()]
+)
+def test_drawing_from_a_global_generator_is_refused(draw):
+    for env in (type("Dice", (Count,), {"step": draw})(), Holder(draw)):
+        with pytest.raises(envkit.SnapshotError, match="random generator outside the env"):
+            envkit.snapshot(env)
+
+
+def test_an_ezpickle_env_of_plain_python_is_saved_whole():
+    assert_replays(type("Easy", (Wander, EzPickle), {}))
+
+
+def test_ignored_attributes_stay():
+    env, new = Holder(threading.Lock()), Holder("mine")
+    env.envkit_ignores = new.envkit_ignores = ("held",)
+    envkit.restore(new, envkit.snapshot(started(env)))
+    assert (new.held, new.t) == ("mine", env.t)
+
+
+def test_hooks():
+    class Native(Holder):
+        def envkit_snapshot(self):
+            return self.t
+
+        def envkit_restore(self, state):
+            self.t = state
+
+    assert_replays(lambda: Native(threading.Lock()))
+    del Native.envkit_restore
+    with pytest.raises(envkit.SnapshotError, match="both"):
+        envkit.snapshot(Native(None))
+
+
+def test_a_subclass_that_inherits_hooks_keeps_its_own_state_too():
+    class Rising(Monitor):
+        bonus = 0
+
+        def step(self, action):
+            self.bonus += 1
+            observation, reward, *rest = super().step(action)
+            return observation, reward + self.bonus, *rest
+
+    assert_replays(lambda: Rising(Wander()))
