@@ -50,7 +50,7 @@ class TianshouVectorEnv(BaseVectorEnv):
         self._ended: set[int] = set()
         self._kept_back: dict[int, tuple[Any, dict[str, Any]]] = {}
 
-    def reset(
+    def reset(  # type: ignore[override]
         self, env_id: Ids = None, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
         """Reset the given envs and return their observations and infos. Env `i` gets the seed `seed + i`."""

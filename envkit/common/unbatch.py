@@ -56,7 +56,7 @@ def _columns(infos: Mapping[str, Any]) -> Iterator[tuple[str, Any, np.ndarray | 
     """Yield each key that has an entry per env, with its values and mask. ALE and EnvPool give no masks."""
     for key, values in infos.items():
         is_mask = isinstance(key, str) and key[:1] == "_" and key[1:] in infos
-        if not is_mask and (isinstance(values, (Mapping, list, tuple)) or getattr(values, "ndim", 0)):
+        if not is_mask and (isinstance(values, (Mapping, list, tuple)) or getattr(values, "shape", ()) != ()):
             yield key, values, infos.get(f"_{key}")
 
 

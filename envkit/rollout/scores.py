@@ -42,7 +42,15 @@ class Scores:
 
     def final(self, index: int, info: dict[str, Any]) -> float:
         """The score of a game that ended with `info`."""
-        return float(info["episode"]["r"] if reports(info) else self._sums[index])
+        if reports(info):
+            return float(info["episode"]["r"])
+        if self._monitor is not None:
+            warnings.warn(
+                "A wrapper outside the monitor ended an episode, so its score is the sum of the agent's rewards, which "
+                "may be clipped or shaped. For a raw score, limit episodes with max_episode_steps.",
+                stacklevel=2,
+            )
+        return float(self._sums[index])
 
     def game_goes_on(self, info: dict[str, Any], truncated: bool) -> bool:
         """Whether an episode that ended with `info` was only one life of a game."""

@@ -4,6 +4,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import envkit
 from envkit.adapters import to_cleanrl
+from envkit.vec import VecMonitor
 from tests.rollout.envs import MODES, Ladder, check_ladder, constant
 
 
@@ -38,7 +39,7 @@ def test_a_loop_logs_every_episode_and_stores_real_transitions(mode, options):
 
 
 def test_episodes_from_a_vector_monitor_are_logged_too():
-    envs = to_cleanrl(envkit.vec.VecMonitor(SyncVectorEnv([Ladder] * 2), None))
+    envs = to_cleanrl(VecMonitor(SyncVectorEnv([Ladder] * 2), None))
     stored, logged = cleanrl_loop(envs, 7)
     check_ladder(*stored)
     assert logged == [6, 6, 10, 10]

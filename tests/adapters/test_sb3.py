@@ -19,6 +19,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecNormalize
 import envkit
 from envkit.adapters import to_sb3
 from envkit.testing.envs import Count
+from envkit.vec import VecMonitor
 from envkit.wrappers import ClipReward
 from tests.rollout.envs import MODES, Fragile, Ladder, check_ladder
 
@@ -217,7 +218,7 @@ def test_attributes_and_wrappers(make, backend):
 
 def test_only_monitored_envs_claim_a_monitor(make):
     assert make(Ladder, monitor=False).env_is_wrapped(Monitor) == [False, False]
-    env = to_sb3(envkit.vec.VecMonitor(SyncVectorEnv([Ladder] * 2), None))
+    env = to_sb3(VecMonitor(SyncVectorEnv([Ladder] * 2), None))
     assert env.env_is_wrapped(Monitor) == [True, True]
     env.reset()
     assert [env.step(np.zeros(2, int))[3][1].get("episode", {}).get("r") for _ in range(4)] == [None, None, 6, None]

@@ -82,7 +82,8 @@ def test_a_cap_ends_endless_episodes(mode):
 
 
 def test_a_limit_outside_the_monitor_ends_episodes():
-    with counters([50, 2], wrappers=[partial(TimeLimit, max_episode_steps=4)], backend="dummy") as envs:
+    envs = counters([50, 2], wrappers=[partial(TimeLimit, max_episode_steps=4)], backend="dummy")
+    with envs, pytest.warns(UserWarning, match="outside the monitor"):
         assert envkit.evaluate(constant(envs), envs, 4).returns.tolist() == [4, 2, 4, 2]
 
 
@@ -202,6 +203,25 @@ def test_ale_vector_env(monkeypatch):
         results.append(envkit.evaluate(constant(envs, 1), envs, 2, seed=0))
     assert results[0].lengths.tolist() == results[1].lengths.tolist()
     assert results[0].lengths.min() > 100
+
+
+def test_envpool_gives_whole_games_and_raw_scores():
+    envpool = pytest.importorskip("envpool")
+    envs = envpool.make("SpaceInvaders-v5", env_type="gymnasium", num_envs=1, episodic_life=True, reward_clip=True)
+    assert envkit.evaluate(constant(envs, 1), envs, 1).returns.tolist() == [285]  # Firing on the spot always scores it.
+    with pytest.raises(ValueError, match="batch_size"):
+        envkit.evaluate(constant(envs), envpool.make("CartPole-v1", env_type="gymnasium", num_envs=3, batch_size=2))
+
+
+def test_normalisers_in_stable_baselines3_workers_are_frozen():
+    from stable_baselines3.common.vec_env import SubprocVecEnv
+
+    envs = SubprocVecEnv([lambda: gymnasium.wrappers.NormalizeObservation(Count())])
+    envs.reset()
+    before = envs.get_attr("obs_rms")[0].count
+    assert envkit.evaluate(constant(envs), envs, 2).returns.tolist() == [3, 3]
+    assert envs.get_attr("obs_rms")[0].count == before and envs.get_attr("update_running_mean") == [True]
+    envs.close()
 
 
 def test_stable_baselines3_vec_envs():
