@@ -1,32 +1,35 @@
 """Exact, fast and dependable environment wrappers and vector environments for reinforcement learning."""
 
-from importlib import import_module
-from typing import Any
+from envkit import adapters, vec, wrappers
+from envkit.atari import AtariConfig
+from envkit.common.errors import EnvError, EnvTimeout, SnapshotError
+from envkit.common.freezing import frozen, set_training
+from envkit.logs import finished_episodes, load_results
+from envkit.make import make_env, make_pool, make_vec
+from envkit.rollout import Evaluation, Trajectories, collect, evaluate
+from envkit.snapshots import restore, snapshot
 
 __version__ = "0.1.0"
 
-_HOMES = {
-    "AtariConfig": "atari",
-    "EnvError": "common.errors",
-    "EnvTimeout": "common.errors",
-    "SnapshotError": "common.errors",
-    "Evaluation": "rollout",
-    "Trajectories": "rollout",
-    "collect": "rollout",
-    "evaluate": "rollout",
-    "finished_episodes": "logs",
-    "frozen": "common.freezing",
-    "load_results": "logs",
-    "make_env": "make",
-    "make_pool": "make",
-    "make_vec": "make",
-    "restore": "snapshots",
-    "set_training": "common.freezing",
-    "snapshot": "snapshots",
-}
-
-
-def __getattr__(name: str) -> Any:
-    if name not in _HOMES:
-        raise AttributeError(f"module 'envkit' has no attribute {name!r}")
-    return getattr(import_module(f"envkit.{_HOMES[name]}"), name)
+__all__ = [
+    "AtariConfig",
+    "EnvError",
+    "EnvTimeout",
+    "Evaluation",
+    "SnapshotError",
+    "Trajectories",
+    "adapters",
+    "collect",
+    "evaluate",
+    "finished_episodes",
+    "frozen",
+    "load_results",
+    "make_env",
+    "make_pool",
+    "make_vec",
+    "restore",
+    "set_training",
+    "snapshot",
+    "vec",
+    "wrappers",
+]

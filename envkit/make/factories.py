@@ -14,9 +14,8 @@ from envkit.common.checks import one_of, whole_number
 from envkit.common.machine import usable_cpus
 from envkit.make.ids import EnvId
 from envkit.make.recipe import Env, EnvKwargs, Folder, Recipe, WrapperEntry, recipes
-from envkit.vec import Pool, VecEnv
+from envkit.vec import Pool, VecEnv, VecNormalize
 from envkit.vec.backends import BACKENDS, MAX_ENVS
-from envkit.vec.workers.ray_site import RaySite
 from envkit.wrappers.first_seed import FirstSeed
 
 # Envs that step in a few microseconds, and how many of them it takes to repay a process's messages and wake-ups.
@@ -104,7 +103,8 @@ def make_vec(
     envs = VecEnv(
         slots,
         workers,
-        backend=_backend(backend, ray_options),
+        backend=backend,
+        ray_options=ray_options,
         autoreset=autoreset,
         copy=copy,
         timeout=timeout,
@@ -115,8 +115,6 @@ def make_vec(
     if not normalize:
         return envs
     try:
-        from envkit.vec.wrappers import VecNormalize
-
         return VecNormalize(envs)
     except BaseException:
         envs.close()
@@ -137,10 +135,10 @@ def make_pool(
         )
     whole_number("batch_size", batch_size, 1, whole_number("n", n, 1, MAX_ENVS))
     backend, start_rank = options.pop("backend", "auto"), options.pop("start_rank", 0)
-    own = {key: options.pop(key) for key in ("workers", "autoreset", "copy", "timeout", "on_error") if key in options}
-    site = _backend(backend, options.pop("ray_options", None))
+    names = ("workers", "autoreset", "copy", "timeout", "on_error", "ray_options")
+    own = {name: options.pop(name) for name in names if name in options}
     slots = _slots("make_pool", id, n, seed, log_dir, backend, start_rank, options)
-    pool = Pool(slots, batch_size, backend=site, seed=[slot.reset_seed for slot in slots], **own)
+    pool = Pool(slots, batch_size, backend=backend, seed=[slot.reset_seed for slot in slots], **own)
     _seed_actions(pool, slots[0])
     return pool
 
@@ -157,12 +155,6 @@ def _slots(
     one_of("backend", backend, BACKENDS)
     first = whole_number("start_rank", start_rank, 0)
     return recipes(id, seed, range(first, first + whole_number("n", n, 1, MAX_ENVS)), log_dir, **options)
-
-
-def _backend(name: str, ray_options: Mapping[str, Any] | None) -> str | RaySite:
-    if ray_options is not None and name != "ray":
-        raise ValueError(f"ray_options needs backend='ray', but backend={name!r} was given.")
-    return name if ray_options is None else RaySite(ray_options)
 
 
 def _is_light(recipe: Recipe) -> bool:

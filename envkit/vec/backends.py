@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from envkit.common.checks import one_of, whole_number
@@ -24,33 +24,37 @@ def divide(n: int, workers: int) -> list[range]:
 
 
 def choose(
-    backend: str | Site, factories: Sequence[Callable[[], Any]], workers: int | None, isolate: bool
+    backend: str,
+    factories: Sequence[Callable[[], Any]],
+    workers: int | None,
+    isolate: bool,
+    ray_options: Mapping[str, Any] | None = None,
 ) -> tuple[str, Site, list[range], list[Callable[[], Any]]]:
     """Set up a back end.
 
     Args:
-        backend: A name, or a site made by the caller.
+        backend: One of `BACKENDS`.
         factories: The env functions.
         workers: How many shards, or None for one a CPU.
         isolate: Whether "auto" must keep every env out of the caller.
+        ray_options: For `RaySite`.
 
     Returns:
         The name of what was chosen, the site, the shares, and the functions in the form that the site sends.
     """
-    n = len(factories)
+    n, name = len(factories), one_of("backend", backend, BACKENDS)
     if workers is not None:
         workers = whole_number("workers", workers)
-    if backend == "ray":
-        backend = RaySite()
-    if isinstance(backend, Site):
-        name, site, shares = backend.name, backend, divide(n, min(workers or backend.capacity(), n))
+    site: Site
+    if name == "ray":
+        site = RaySite(ray_options)
+        shares = divide(n, min(workers or site.capacity(), n))
+    elif ray_options is not None:
+        raise ValueError(f"ray_options needs backend='ray', but backend={name!r} was given.")
     else:
-        name = one_of("backend", backend, BACKENDS)
         shares = divide(n, 1 if name == "dummy" else min(workers or usable_cpus(), n))
-        if name == "auto" and isolate:
-            name = "subproc"
-        elif name == "auto":
-            name = "dummy" if len(shares) == 1 else "mixed"
+        if name == "auto":
+            name = "subproc" if isolate else "dummy" if len(shares) == 1 else "mixed"
         local = shares[0] if name == "mixed" else range(0)
         site = LocalSite() if name == "dummy" else ProcessSite(len(shares), local)
     packed = []

@@ -102,14 +102,14 @@ class Crew:
 
     def check_alive(self) -> None:
         """Raise if a worker has been lost for good."""
-        if os.getpid() != self._pid:
+        if self._is_forked():
             raise RuntimeError("These envs belong to the process that made them. Make new ones after a fork.")
         if self._fatal is not None:
             raise self._fatal.as_error(" Its envs are gone: close this and make a new one, or use on_error='restart'.")
 
     def close(self, seconds: float = 3.0) -> None:
         """Give the workers `seconds` in all to close their envs, and end those that are left."""
-        if os.getpid() != self._pid:
+        if self._is_forked():
             return
         deadline = time.monotonic() + seconds
         try:
@@ -123,6 +123,9 @@ class Crew:
             if self.buffers is not None and vars(self.buffers):
                 self.buffers.release()
             self.site.close()
+
+    def _is_forked(self) -> bool:
+        return not self.site.survives_fork and os.getpid() != self._pid
 
     def _send(self, worker: Worker, method: str, indices: Sequence[int], each: Any, common: Any) -> None:
         job = Job(next(self._tickets), method, indices, each and {index: each[index] for index in indices}, common)
@@ -192,7 +195,7 @@ class Crew:
 
     def _is_stuck(self, worker: Worker, timeout: float) -> bool:
         """End a worker that has been on one step, reset or call of one env for too long."""
-        job, code, now = worker.jobs[0], self._running(worker), getattr(worker, "clock", time.monotonic)()
+        job, code, now = worker.jobs[0], self._running(worker), worker.clock()
         seen, since = self._watched.get(worker, (None, now))
         if seen != (job.ticket, code):
             self._watched[worker] = (job.ticket, code), now

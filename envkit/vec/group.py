@@ -5,7 +5,7 @@ from __future__ import annotations
 import copy as copying
 import functools
 import weakref
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
 from types import TracebackType
 from typing import Any, TypeVar
@@ -22,7 +22,6 @@ from envkit.vec.parcels import seal
 from envkit.vec.restarts import Restarts
 from envkit.vec.results import open_parcel
 from envkit.vec.shard import Description
-from envkit.vec.workers.base import Site
 
 Indices = int | Iterable[int] | None
 Seeds = int | Sequence[int | None] | None
@@ -36,11 +35,12 @@ class EnvGroup:
     Args:
         env_fns: One function for each env, which builds it.
         workers: How many shards. Default: one for each usable CPU. Never more than there are envs.
-        backend: "auto", "dummy" or "subproc".
+        backend: "auto", "dummy", "subproc" or "ray".
         autoreset: "same_step", "next_step", "disabled", or Gymnasium's enum.
         timeout: Seconds allowed for one step, reset or call of one env.
         on_error: "raise" or "restart".
         seed: Seeds for the first reset, in the forms that `reset` takes.
+        ray_options: With backend="ray", each actor's resources and placement, and `start_timeout`.
 
     Attributes:
         backend: Where the envs run: "dummy", "subproc", "ray", or "mixed" if the caller steps a share.
@@ -55,11 +55,12 @@ class EnvGroup:
         env_fns: Iterable[Callable[[], gymnasium.Env[Any, Any]]],
         workers: int | None = None,
         *,
-        backend: str | Site = "auto",
+        backend: str = "auto",
         autoreset: str | AutoresetMode = "same_step",
         timeout: float | None = None,
         on_error: str = "raise",
         seed: Seeds = None,
+        ray_options: Mapping[str, Any] | None = None,
     ) -> None:
         factories = list(env_fns)
         self.num_envs = whole_number("n, the number of env_fns,", len(factories), 1, backends.MAX_ENVS)
@@ -73,7 +74,7 @@ class EnvGroup:
                 raise ValueError("timeout needs envs that can be ended: use backend='subproc' or 'auto', not 'dummy'.")
         seeds = self._seeds(seed)
         isolate = self._always_isolate or restart or timeout is not None
-        self.backend, site, shares, factories = backends.choose(backend, factories, workers, isolate)
+        self.backend, site, shares, factories = backends.choose(backend, factories, workers, isolate, ray_options)
         self.workers = len(shares)
         self._crew = crew = Crew(site, self.autoreset_mode, timeout)
         self._finalizer = weakref.finalize(self, crew.close)

@@ -48,6 +48,7 @@ class Shard:
         self._seeds: dict[int, int] = {}  # For an env's next reset, unless that brings its own.
         self._recipes: Each = {}  # For envs that are to be rebuilt when they are next needed.
         self._owed: Each = {}  # The last step of an episode whose env was lost, until it is delivered.
+        self._endings: Each = {}  # The last step of an episode whose autoreset raised. A restart will owe it.
         self._activity: Any = [0]
         self._layout: Layout | None = None
         self.buffers: Buffers
@@ -114,7 +115,7 @@ class Shard:
                 try:
                     entry = self._start_episode(index, None, None)
                 except Exception:  # The episode did end. If the env is restarted, that is still what to report.
-                    owed[index] = unseal(final[0]), *result[1:4], unseal(final[1])
+                    self._endings[index] = unseal(final[0]), *result[1:4], unseal(final[1])
                     raise
                 finals.append((index, final))
                 if entry:
@@ -158,7 +159,7 @@ class Shard:
             self._activity[0] = activity(index, BUILD)
             self._discard(index)
             self._recipes[index], seed, row = orders[index]
-            owed = self._owed.get(index)
+            owed = self._endings.pop(index, None) or self._owed.get(index)
             row = unseal(row)
             self._load_row(index, row, seed)
             self._owed[index] = owed or (row and row[0], 0.0, False, True, {})

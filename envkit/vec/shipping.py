@@ -98,8 +98,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if isinstance(obj, gymnasium.Env):
             self.envs.append(obj)
-        elif isinstance(obj, type | types.FunctionType):
-            name = obj.__module__
+        elif isinstance(obj, type | types.FunctionType | types.ModuleType):
+            name = obj.__name__ if isinstance(obj, types.ModuleType) else obj.__module__
             if name in sys.modules and name != "__main__" and not _importable(name):
                 module = sys.modules[name]
                 if module.__name__ == name and name not in cloudpickle.list_registry_pickle_by_value():

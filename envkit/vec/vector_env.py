@@ -142,7 +142,8 @@ class VecEnv(TrainingSwitch, EnvGroup, VectorEnv[Any, Any, np.ndarray]):
 
     def _start(self, actions: Any, indices: Sequence[int] | None) -> None:
         crew = self._crew
-        if self._state or self.closed or crew.unsettled:
+        self._check_open()
+        if self._state or crew.unsettled:
             self._before_call()
             if self._state:
                 raise OrderError(self._state)

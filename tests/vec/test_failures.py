@@ -56,6 +56,14 @@ def test_a_worker_dies(vec, isolated, how, where, message):
     assert caught.value.index == 1
 
 
+def test_nothing_counts_as_restarted_without_restarts(vec, tmp_path):
+    envs = vec([partial(Faulty, "raise", "autoreset", tmp_path / "once", length=1)], "dummy")
+    envs.reset()
+    with pytest.raises(EnvError):
+        envs.step([0])
+    assert "restarted" not in envs.reset()[1]
+
+
 def test_a_dead_worker_whose_child_holds_its_socket(vec):
     with pytest.raises(EnvError, match=r"Env 1 .*code 4"):
         run(vec, second_of_four("orphan"), "subproc", workers=1)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections import deque
 from collections.abc import Callable, Sequence
@@ -10,7 +11,6 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from envkit.common.machine import usable_cpus
 from envkit.vec.buffers import Buffers
 from envkit.vec.reports import Job, Report
 
@@ -43,6 +43,10 @@ class Worker(ABC):
         """The shard's activity code, or the last one that it posted before it was lost."""
         return int(buffers.activity[self.slots[0], 0])
 
+    def clock(self) -> float:
+        """The time, in seconds, at which `running` was last known to be true."""
+        return time.monotonic()
+
     @abstractmethod
     def ask_to_stop(self) -> None:
         """Have the shard close its envs. This does not wait."""
@@ -55,11 +59,7 @@ class Worker(ABC):
 class Site(ABC):
     """A back end: it starts workers, gives them memory and waits for them."""
 
-    name = ""
-
-    def capacity(self) -> int:
-        """How many workers to start when the user does not say."""
-        return usable_cpus()
+    survives_fork = False
 
     def pack(self, index: int, factory: Callable[[], Any]) -> Callable[[], Any]:
         """Env `index`'s function, in the form in which it is sent to its worker."""

@@ -40,6 +40,8 @@ class LocalWorker(Worker):
 class LocalSite(Site):
     """Every env in the caller."""
 
+    survives_fork = True
+
     def __init__(self) -> None:
         self._memory: Any = None
 

@@ -1,0 +1,266 @@
+"""The speed tables of docs/performance.md. Run it with nothing else running.
+
+    python benchmarks/speed.py atari deepmind other ...
+
+It needs the test extra and envpool. `ray` starts a local cluster, so run that table alone, as docs/ray.md describes.
+"""
+
+import argparse
+import time
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+
+import envkit
+from envkit.bench.contenders import (
+    ale_envs,
+    emulator_limit,
+    envpool_envs,
+    first_ready,
+    gymnasium_envs,
+    lock_step,
+    sb3_envs,
+)
+from envkit.bench.race import Contender, Result, race
+from envkit.testing.envs import Count
+
+GAMES = ["MsPacman", "SpaceInvaders", "Seaquest", "BeamRider", "Qbert", "Enduro", "Asterix", "Boxing", "Freeway", "MontezumaRevenge"]
+ROUNDS = 20
+
+
+def run(id: Any, n: int, builders: dict[str, Callable[[], Contender]], turn_seconds: float = 0.4) -> Result:
+    with envkit.make_env(id) as env:
+        space = gymnasium.vector.utils.batch_space(env.action_space, n)
+    space.seed(0)
+    with ExitStack() as stack:
+        field = {}
+        for name, build in builders.items():
+            field[name] = build()
+            stack.callback(field[name].close)
+        return race(field, space.sample, n, ROUNDS, turn_seconds)
+
+
+def stepping(build: Callable[..., Any], *args: Any, think: Any = None, **options: Any) -> Callable[[], Contender]:
+    return lambda: lock_step(build(*args, **options), think)
+
+
+def ours(id: Any, n: int, **options: Any) -> Callable[[], Contender]:
+    return stepping(envkit.make_vec, id, n, seed=0, **{"atari": "gymnasium"} | options)
+
+
+def cpp(game: str, n: int, think: Any = None) -> dict[str, Callable[[], Contender]]:
+    return {"ALE": stepping(ale_envs, game, n, think=think), "EnvPool": stepping(envpool_envs, game, n, think=think)}
+
+
+@contextmanager
+def table(*columns: str) -> Iterator[Callable[..., None]]:
+    def row(*cells: Any) -> None:
+        print(
+            "| " + " | ".join(f"{cell:,.0f}" if isinstance(cell, float) else str(cell) for cell in cells),
+            "|",
+            flush=True,
+        )
+
+    row(*columns)
+    print("|---" * len(columns) + "|")
+    yield row
+    print()
+
+
+def against(result: Result, peers: Sequence[str], name: str = "envkit") -> tuple[Any, ...]:
+    peer = result.hardest(name, peers)
+    return result.speed(name), peer, result.speed(peer), result.describe(name, peer)
+
+
+AGAINST = ("Steps/s", "Faster peer", "Its steps/s", "Ratio")
+
+
+def share(result: Result) -> str:
+    return f"{result.ratio('envkit', 'limit')[1]:.0%}"
+
+
+def atari(cases: Sequence[tuple[str, int]] = (("Breakout", 8), ("Pong", 8), ("Breakout", 32))) -> None:
+    with table("Game", "n", *AGAINST, "Of the limit") as row:
+        for game, n in cases:
+            result = run(game, n, {"envkit": ours(game, n), **cpp(game, n), "limit": partial(emulator_limit, game, n)})
+            row(game, n, *against(result, ["ALE", "EnvPool"]), share(result))
+
+
+def games() -> None:
+    atari([(game, 8) for game in GAMES])
+
+
+def deepmind() -> None:
+    from envkit.adapters import to_sb3
+
+    field = {
+        "envkit": ours("Breakout", 8, atari="deepmind"),
+        "to_sb3": stepping(lambda: to_sb3(envkit.make_vec("Breakout", 8, seed=0))),
+        "SB3": stepping(sb3_envs, "Breakout", 8),
+        "limit": partial(emulator_limit, "Breakout", 8),
+    }
+    result = run("Breakout", 8, field)
+    with table("Through", *AGAINST, "Of the limit") as row:
+        for name in ("envkit", "to_sb3"):
+            row(name, *against(result, ["SB3"], name), f"{result.ratio(name, 'limit')[1]:.0%}")
+
+
+def other() -> None:
+    with table("Env", "n", *AGAINST, "Against EnvPool", "Against NumPy") as row:
+        for id, n in (("CartPole-v1", 8), ("CartPole-v1", 64), ("HalfCheetah-v5", 8)):
+            field = {
+                "envkit": ours(id, n),
+                "Async": stepping(gymnasium_envs, id, n, asynchronous=True),
+                "Sync": stepping(gymnasium_envs, id, n, asynchronous=False),
+                "EnvPool": stepping(envpool_envs, id, n),
+            }
+            if gymnasium.spec(id).vector_entry_point:
+                field["NumPy"] = stepping(gymnasium.make_vec, id, n, vectorization_mode="vector_entry_point")
+            result = run(id, n, field, turn_seconds=0.1)
+            rewritten = [result.describe("envkit", name) if name in field else "" for name in ("EnvPool", "NumPy")]
+            row(id, n, *against(result, ["Sync", "Async"]), *rewritten)
+
+
+def scaling() -> None:
+    """Every size plays the same number of env steps in a turn, so a ratio of 1 means that cost grows as n does."""
+
+    def sized(id: str, n: int) -> Contender:
+        inner = ours(id, n)()
+        return Contender(lambda actions: inner.play(np.reshape(actions, (-1, n))), inner.close)
+
+    sizes = (8, 32, 128, 512)
+    with table("Env", *(f"n={n}" for n in sizes)) as row:
+        for id in ("Breakout", "CartPole-v1"):
+            result = run(id, 512, {str(n): partial(sized, id, n) for n in sizes}, turn_seconds=0.5)
+            row(id, *(f"{result.speed(str(n)):,.0f} ({result.ratio(str(n), '8')[1]:.2f}x)" for n in sizes))
+
+
+def policy() -> None:
+    """A Nature CNN runs on the observations between steps, on all of torch's threads."""
+    import torch
+    from torch import nn
+
+    convolutions = [nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU(), nn.Conv2d(64, 64, 3)]
+    network = nn.Sequential(*convolutions, nn.ReLU(), nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 4))
+    spent = []
+
+    def think(observations: np.ndarray) -> None:
+        with torch.no_grad():
+            network(torch.as_tensor(observations) / 255)
+
+    def timed(observations: np.ndarray, into: list[float] = spent) -> None:
+        start = time.perf_counter()
+        think(observations)
+        into.append(time.perf_counter() - start)
+
+    alone: list[float] = []
+    field = {
+        "envkit": ours("Breakout", 8, think=timed),
+        "dummy": ours("Breakout", 8, backend="dummy", think=partial(timed, into=alone)),
+        **cpp("Breakout", 8, think),
+    }
+    result = run("Breakout", 8, field)
+    with table(*AGAINST, "Policy's time, against no workers") as row:
+        row(*against(result, ["ALE", "EnvPool"]), f"{np.median(spent) / np.median(alone):.2f}x")
+
+
+def checks() -> None:
+    """The price of everything that a vector env adds to its envs, and of `timeout` with `on_error="restart"`."""
+
+    def bare_loop() -> Contender:
+        envs = [envkit.make_env("Breakout", 0, rank, atari="gymnasium").env for rank in range(8)]
+        for rank, env in enumerate(envs):
+            env.reset(seed=envkit.make.recipe.seeds_for(0, rank)[0])
+
+        def play(actions: Sequence[Any]) -> None:
+            for batch in actions:
+                results = [env.step(action) for env, action in zip(envs, batch, strict=True)]
+                np.stack([env.reset()[0] if any(one[2:4]) else one[0] for env, one in zip(envs, results, strict=True)])
+
+        return Contender(play, lambda: None)
+
+    field = {
+        "dummy": ours("Breakout", 8, backend="dummy"),
+        "a bare loop": bare_loop,
+        "subproc with timeout and restart": ours("Breakout", 8, backend="subproc", timeout=10, on_error="restart"),
+        "subproc": ours("Breakout", 8, backend="subproc"),
+    }
+    result, names = run("Breakout", 8, field), list(field)
+    with table("Checked", "Against", "Ratio") as row:
+        for name, plain in (names[:2], names[2:]):
+            low, middle, high = result.ratio(name, plain)
+            row(name, plain, f"{middle:.3f}x ({low:.3f}-{high:.3f})")
+
+
+class Uneven(Count):
+    """One step in twenty takes 50 times longer. It either computes or, like a remote simulator, waits."""
+
+    def __init__(self, waits: bool = False) -> None:
+        super().__init__(1000)
+        self.waits = waits
+
+    def step(self, action: int) -> Any:
+        seconds = 0.0004 * (50 if self.np_random.random() < 1 / 20 else 1)
+        if self.waits:
+            time.sleep(seconds)
+        else:
+            until = time.process_time() + seconds
+            while time.process_time() < until:
+                pass
+        return super().step(action)
+
+
+class AlePool:
+    """ale-py's asynchronous mode in the pool's terms. It takes actions only for the batch that it last returned."""
+
+    def __init__(self, game: str, n: int, batch_size: int) -> None:
+        self.envs, self.batch_size = ale_envs(game, n, batch_size=batch_size), batch_size
+        self.envs.reset()
+
+    def play(self, actions: Sequence[Any]) -> None:
+        for batch in np.reshape(actions, (-1, self.batch_size)):
+            self.envs.send(batch)
+            self.envs.recv()
+
+
+def pool() -> None:
+    def ours_pooled(id: Any, **options: Any) -> Callable[[], Contender]:
+        return lambda: first_ready(envkit.make_pool(id, 16, 8, seed=0, atari="gymnasium", **options), 16, 8)
+
+    def ale() -> Contender:
+        envs = AlePool("Breakout", 16, 8)
+        return Contender(envs.play, envs.envs.close)
+
+    with table("Pool of 16, batch 8", *AGAINST) as row:
+        field = {
+            "envkit": ours_pooled("Breakout"),
+            "ALE": ale,
+            "EnvPool": lambda: first_ready(envpool_envs("Breakout", 16, batch_size=8), 16, 8),
+        }
+        row("Breakout", *against(run("Breakout", 16, field), ["ALE", "EnvPool"]))
+        for waits, workers in ((False, 2), (True, 2), (True, 4), (True, 8)):
+            options = {"workers": workers, "backend": "subproc", "env_kwargs": {"waits": waits}}
+            field = {"envkit": ours_pooled(Uneven, **options), "lock-step": ours(Uneven, 16, **options)}
+            name = f"Uneven steps that {'wait' if waits else 'compute'}, {workers} workers"
+            row(name, *against(run(Uneven, 16, field, turn_seconds=0.8), ["lock-step"]))
+
+
+def ray() -> None:
+    field = {"envkit": ours("Breakout", 32, backend="ray"), "subproc": ours("Breakout", 32, backend="subproc")}
+    with table("Ray", *AGAINST) as row:
+        row("Breakout, n=32", *against(run("Breakout", 32, field), ["subproc"]))
+
+
+if __name__ == "__main__":
+    tables = {make.__name__: make for make in (atari, games, deepmind, other, scaling, policy, checks, pool, ray)}
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("tables", nargs="+", choices=tables)
+    parser.add_argument("--rounds", type=int, default=ROUNDS)
+    arguments = parser.parse_args()
+    ROUNDS = arguments.rounds
+    for chosen in arguments.tables:
+        tables[chosen]()

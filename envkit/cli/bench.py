@@ -1,0 +1,63 @@
+"""`envkit bench`: the back ends and the installed peers, side by side."""
+
+from __future__ import annotations
+
+import argparse
+from collections.abc import Callable
+from contextlib import ExitStack
+from functools import partial
+from typing import Any
+
+from envkit import atari
+from envkit.bench import contenders as peers
+from envkit.bench.race import race
+from envkit.common.checks import positive_number, whole_number
+from envkit.make import make_vec
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("id", metavar="ID", help="a Gymnasium id, module:Id-v0, or an Atari game")
+    add("-n", type=int, default=8, help="envs (default: 8)")
+    add("--atari", choices=("gymnasium", "deepmind"), default="gymnasium", help="the protocol, which decides the peers")
+    add("--rounds", type=int, default=10, help="turns for each contender (default: 10)")
+    add("--turn-seconds", type=float, default=0.3, metavar="S", help="the length of envkit's turn (default: 0.3)")
+
+
+def run(args: argparse.Namespace) -> None:
+    rounds, seconds = whole_number("--rounds", args.rounds), positive_number("--turn-seconds", args.turn_seconds)
+    ours = partial(make_vec, args.id, whole_number("-n", args.n), seed=0, atari=args.atari)
+    with ExitStack() as stack:
+        field, space = {}, None
+        for backend in ("auto", "subproc", "dummy"):
+            envs = stack.enter_context(ours(backend=backend))
+            field[f"envkit {backend}"], space = peers.lock_step(envs), envs.action_space
+        for name, build in _peers(args.id, args.n, args.atari).items():
+            try:
+                field[name] = peers.lock_step(build())
+            except (ImportError, LookupError) as error:
+                print(f"Left out: {name} ({error})")
+            else:
+                stack.callback(field[name].close)
+        assert space is not None
+        result = race(field, space.sample, args.n, rounds, seconds)
+    print(f"{args.id}, n={args.n}: medians of {rounds} rounds, with quartiles")
+    print(f"{'':26}{'steps/s':>10}   envkit auto is")
+    for name in field:
+        ratio = "" if name == "envkit auto" else result.describe("envkit auto", name)
+        print(f"{name:26}{result.speed(name):>10,.0f}   {ratio}".rstrip())
+
+
+def _peers(id: str, n: int, protocol: str) -> dict[str, Callable[[], Any]]:
+    is_game = atari.find_game(id) is not None
+    if is_game and protocol == "deepmind":
+        return {"SB3 SubprocVecEnv": partial(peers.sb3_envs, id, n)}
+    # Gymnasium's forks, so it comes before the peers that start threads.
+    found: dict[str, Callable[[], Any]] = {
+        "Gymnasium AsyncVectorEnv": partial(peers.gymnasium_envs, id, n, asynchronous=True),
+        "Gymnasium SyncVectorEnv": partial(peers.gymnasium_envs, id, n, asynchronous=False),
+        "EnvPool": partial(peers.envpool_envs, id, n),
+    }
+    if is_game:
+        found["ALE AtariVectorEnv"] = partial(peers.ale_envs, id, n)
+    return found
