@@ -46,6 +46,14 @@ def test_gymnasiums_normalisers_are_frozen_too():
     assert env.return_rms.count < 1 and env.env.obs_rms.count < 1
 
 
+def test_what_cannot_be_reached_is_warned_of():
+    def make():
+        return gymnasium.wrappers.NormalizeReward(gymnasium.wrappers.NormalizeObservation(Noise()))
+
+    with VecFrameStack(INSIDES["async"]([make]), 2) as envs, pytest.warns(UserWarning, match="only the outermost"):
+        envs.training = False
+
+
 def test_with_nothing_to_freeze_the_attribute_is_not_silently_set():
     envs = VecFrameStack(noise(), 2)
     assert not hasattr(envs, "training")

@@ -56,8 +56,7 @@ def test_a_changed_mujoco_model_and_its_contacts_are_restored_in_place():
     env.unwrapped.model.body_mass[1] *= 3
     env.unwrapped.model.opt.gravity[2] = -30
     env.unwrapped.height_view = env.unwrapped.data.qpos[1:2]
-    while started(env, 9).unwrapped.data.ncon == 0:
-        play(env, 1)
+    assert started(env, 9).unwrapped.data.ncon > 0
     data = new.unwrapped.data
     envkit.restore(new, envkit.snapshot(env))
     np.testing.assert_array_equal(data.contact.pos, env.unwrapped.data.contact.pos)

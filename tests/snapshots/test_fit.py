@@ -108,7 +108,7 @@ def test_the_stored_sample_opens():
 
 
 @pytest.mark.parametrize(
-    "make", [sample_envs, partial(make_env, "Breakout"), partial(make_env, "Breakout", atari="ram"), cartpole]
+    "make", [sample_envs, partial(make_env, "Breakout"), partial(cartpole, wrappers=[wrappers.FrameStack])]
 )
 def test_the_format_names_no_code_of_envkit(make):
     def texts(data):

@@ -9,7 +9,7 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from envkit.common.nested import assemble, leaves, pick
+from envkit.common.nested import leaves, pick
 from envkit.common.stacking import FrameStacker
 from envkit.common.unbatch import row
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
@@ -54,11 +54,10 @@ class VecFrameStack(VecWrapper, RecordConstructorArgs):
         if "restarted" in infos:
             # An env that failed in a step repeats its last good frame. One that failed in the reset after it does not.
             space, stacks, mask = self._stacker.space, self._stacker.stacked(), mask.copy()
-            newest = self._frames(stacks)[-1]
             for index in np.flatnonzero(infos["restarted"] & truncations).tolist():
-                frame = frames[index] if index in frames else row(space, observations, index)
-                if all(np.array_equal(pick(frame, path), pick(newest, path)[index]) for path, _ in leaves(space)):
-                    mask[index], finals[index] = False, row(space, stacks, index)
+                stack = row(space, stacks, index)
+                if self._ends_with(stack, frames[index] if index in frames else row(space, observations, index)):
+                    mask[index], finals[index] = False, stack
         self._stacker.push(observations, None if mask.all() else mask)
         if started.any():
             self._stacker.reset(observations, started)
@@ -70,17 +69,14 @@ class VecFrameStack(VecWrapper, RecordConstructorArgs):
         return self._stacker.stacked()
 
     def envkit_restore(self, state: Any) -> None:
-        """Take the stacks in again, frame by frame."""
-        for frames in self._frames(state):
-            self._stacker.push(frames)
+        """Take over the saved stacks."""
+        self._stacker.load(state)
 
-    def _frames(self, stacks: Any) -> list[Any]:
-        """The `k` batches of frames in a batch of stacks, oldest first."""
-        space = self._stacker.space
-        parts = [self._split(pick(stacks, path)) for path, _ in leaves(space)]
-        return [assemble(space, frames) for frames in zip(*parts, strict=True)]
-
-    def _split(self, stacks: np.ndarray) -> list[np.ndarray]:
-        if self._axis is None:
-            return list(stacks.swapaxes(0, 1))
-        return np.split(stacks, self._k, self._axis % (stacks.ndim - 1) + 1)
+    def _ends_with(self, stack: Any, frame: Any) -> bool:
+        """Whether `frame` is the newest in one env's `stack`."""
+        for path, _ in leaves(self._stacker.space):
+            part = pick(stack, path)
+            newest = part[-1] if self._axis is None else np.split(part, self._k, self._axis)[-1]
+            if not np.array_equal(newest, pick(frame, path)):
+                return False
+        return True
