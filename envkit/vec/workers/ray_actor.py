@@ -1,7 +1,7 @@
 """Shards in Ray actors: the actor's side.
 
 The shard runs in a child process of the actor, over buffers that the two share. Ray cannot say what a dead process
-was doing or how it ended, and an actor cannot answer while an env holds the GIL. A parent can do both, so crashes
+was doing or how it ended, and an actor cannot speak while an env holds the GIL. A parent can do both, so crashes
 and hangs are reported exactly as on the subprocess back end.
 """
 
@@ -9,65 +9,29 @@ from __future__ import annotations
 
 import math
 import os
-import pickle
 import sys
 import time
 from collections import deque
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
-import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from envkit.common.extras import require
 from envkit.common.machine import usable_cpus
 from envkit.logs.relay import Spool
 from envkit.vec.buffers import Buffers
 from envkit.vec.parcels import unseal
-from envkit.vec.reports import Job, Report
+from envkit.vec.reports import Job
 from envkit.vec.workers.base import WorkerLost
+from envkit.vec.workers.channel import Channel, wait
 from envkit.vec.workers.memory import open_block
 from envkit.vec.workers.process import ProcessSite
-
-
-class Reply(NamedTuple):
-    """The answer to one call. With neither `report` nor `lost`, it says only that the shard is still at work.
-
-    Attributes:
-        waited: The seconds for which this call watched the shard.
-        running: The shard's activity code at the end of them.
-        episodes: Lines for the caller's logs.
-        rows: The result rows of `report.done`, after a step or a reset.
-        lost: How the shard's process ended, if it did.
-    """
-
-    waited: float
-    running: int
-    episodes: bytes
-    ticket: int = -1
-    report: Report | None = None
-    rows: Sequence[bytes] = ()
-    lost: str = ""
-
-
-def take_rows(arrays: Sequence[np.ndarray], indices: Sequence[int]) -> list[bytes]:
-    """These envs' rows of each array."""
-    rows = _rows(indices)
-    return [array[rows].tobytes() for array in arrays]
-
-
-def put_rows(arrays: Sequence[np.ndarray], indices: Sequence[int], parts: Sequence[bytes]) -> None:
-    """The inverse of `take_rows`."""
-    rows = _rows(indices)
-    for array, part in zip(arrays, parts, strict=True):
-        array[rows] = np.frombuffer(part, array.dtype).reshape(len(indices), *array.shape[1:])
-
-
-def _rows(indices: Sequence[int]) -> Any:
-    return slice(indices.start, indices.stop) if type(indices) is range else list(indices)
+from envkit.vec.workers.ray_link import Door, Invitation, Update, put_rows, take_rows
 
 
 class EnvShard:
-    """The actor. Messages are pickled by hand, because Ray passes bytes through without its own serialiser.
+    """The actor.
 
     Args:
         slots: The indices of its envs.
@@ -79,64 +43,73 @@ class EnvShard:
 
     def __init__(self, slots: range, mode: AutoresetMode, registry: bytes, path: list[str], logs: bool) -> None:
         sys.path += [entry for entry in path if entry not in sys.path]
+        self._door = Door(require("ray.util", "ray").get_node_ip_address())
         self._spool = Spool() if logs else None
         self._site = _NodeSite(registry)
-        self._worker = self._site.start(slots, mode)
+        self._worker: Any = self._site.start(slots, mode)
         self._methods: deque[str] = deque()  # Of the jobs that the shard has not reported yet.
         self._buffers: Any = None
+        self._busy = self._told = 0.0
+        self._interval = 1.0
+        self._home: Channel
 
-    def exchange(self, message: bytes) -> bytes:
-        """Pass on the job in `message`, if there is one, and wait as long as it says for the oldest report."""
-        job, actions, patience = pickle.loads(message)
-        if job is not None:
-            self._start(job, actions)
-        return pickle.dumps(self._reply(patience), pickle.HIGHEST_PROTOCOL)
+    def invite(self) -> Invitation:
+        return self._door.invitation
 
-    def close(self) -> bytes:
-        """Close the envs, and reply with their last episodes. If that takes too long, the caller ends the actor."""
-        self._worker.ask_to_stop()
-        self._worker.stop(math.inf)
-        reply = Reply(0.0, 0, self._episodes())
-        self._close_spool()
-        return pickle.dumps(reply)
+    def serve(self) -> None:
+        """Pass jobs and reports on until the caller says to stop, with an empty message, or goes away."""
+        self._home = home = self._door.admit()
+        try:
+            self._relay()
+            self._worker.ask_to_stop()
+            self._worker.stop(0.0 if home.ended else math.inf)  # If this takes too long, the caller ends the actor.
+            ended = "was closed"
+        except WorkerLost as lost:
+            ended = str(lost)
+        self._tell(ended=ended)
+        if self._spool is not None:
+            self._spool.close()
+        while not home.ended:  # Hanging up first could lose the last message.
+            if home.receive() is None and not home.ended:
+                wait([home], None)
 
-    def _start(self, job: Job, actions: Sequence[bytes]) -> None:
+    def _relay(self) -> None:
+        home, worker, methods = self._home, self._worker, self._methods
+        while True:
+            while (message := home.receive()) is not None:
+                if not message:
+                    return
+                self._start(*message)
+            if home.ended:
+                return
+            while methods and (answer := worker.poll()) is not None:
+                ticket, report = answer
+                moved = methods.popleft() in ("step", "reset") and report.done
+                self._tell(ticket, report, take_rows(self._buffers.results(), report.done) if moved else ())
+            if methods:
+                if self._busy >= self._told + self._interval:
+                    self._tell()
+                start = time.monotonic()
+                wait([home, worker.channel], self._told + self._interval - self._busy)
+                self._busy += time.monotonic() - start
+            else:
+                wait([home], None)
+
+    def _start(self, job: Job, actions: Sequence[bytes], interval: float) -> None:
         if job.method == "step":
             put_rows(self._buffers.actions.arrays, job.indices, actions)
         elif job.method == "attach":
             layout = unseal(job.common)
             self._buffers = Buffers(layout, self._site.allocate(layout.size()))
+        self._interval = interval
         self._methods.append(job.method)
         self._worker.send(job)
 
-    def _reply(self, patience: float) -> Reply:
-        start, answer, lost = time.monotonic(), None, ""
-        try:
-            while self._methods and (answer := self._worker.poll()) is None:
-                if (left := start + patience - time.monotonic()) <= 0:
-                    break
-                self._site.wait([self._worker], left)
-        except WorkerLost as error:
-            lost = str(error)
-        waited = time.monotonic() - start
+    def _tell(self, *report: Any, ended: str = "") -> None:
         running = 0 if self._buffers is None else self._worker.running(self._buffers)
-        if answer is None:
-            reply = Reply(waited, running, self._episodes(), lost=lost)
-            if lost:
-                self._close_spool()
-            return reply
-        ticket, report = answer
-        moved = self._methods.popleft() in ("step", "reset")
-        rows = take_rows(self._buffers.results(), report.done) if moved and report.done else ()
-        return Reply(waited, running, self._episodes(), ticket, report, rows)
-
-    def _episodes(self) -> bytes:
-        return b"" if self._spool is None else self._spool.take(idle=not self._methods)
-
-    def _close_spool(self) -> None:
-        if self._spool is not None:
-            self._spool.close()
-            self._spool = None
+        episodes = b"" if self._spool is None else self._spool.take(idle=not self._methods)
+        self._told = self._busy
+        self._home.send(Update(self._busy, running, episodes, *report)._replace(ended=ended))
 
 
 class _NodeSite(ProcessSite):

@@ -1,20 +1,18 @@
 """Shards in Ray actors: the caller's side.
 
-A job is one call, which carries its action rows, and whose reply carries the report and the result rows. A call that
-has waited too long comes back with only what the shard is doing, and the caller asks again. That is how a timeout
-follows each env, at no cost to a step that is quick.
+A job goes out with its action rows, and its report comes back with the result rows. While a job lasts, the actor
+also says now and then what the shard is doing, which is how a timeout follows each env.
 """
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import math
 import os
-import pickle
 import sys
 import time
 import warnings
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -26,101 +24,135 @@ from envkit.vec.buffers import Buffers
 from envkit.vec.reports import Job, Report
 from envkit.vec.shipping import ShippedFactory, export_registry
 from envkit.vec.workers.base import Site, Worker, WorkerLost
-from envkit.vec.workers.ray_actor import EnvShard, Reply, put_rows, take_rows
+from envkit.vec.workers.channel import Channel, wait
+from envkit.vec.workers.ray_actor import EnvShard
 from envkit.vec.workers.ray_cluster import Cluster
+from envkit.vec.workers.ray_link import Update, put_rows, take_rows
 
-_QUIET_SECONDS = 3.0  # How long an actor may be silent before the silence counts towards the timeout.
+_QUIET_SECONDS = 2.0  # How long a busy actor may be silent before that counts as a hang, and Ray is asked about it.
+_VERDICT_SECONDS = 1.0  # After a connection breaks, the wait for Ray to say why.
+_STARTING_SECONDS = 0.02  # How often to look for an actor that has not started.
+_GRACE_SHARE = 2 / 3  # Of the time allowed for closing, if a local cluster must be stopped as well.
 
 
 class RayWorker(Worker):
     """One actor.
 
     Attributes:
-        calls: The calls whose replies have not been read, oldest first.
-        arrived: The calls that are known to have a reply.
-        silence: How long the caller has waited for this actor since it last replied.
+        channel: The connection, once the actor has started.
+        silence: How long the caller has waited for this actor since it last spoke.
     """
 
     def __init__(self, slots: range, actor: Any, site: RaySite) -> None:
         super().__init__(slots)
-        self._actor, self._site = actor, site
-        self.calls: deque[Any] = deque()
-        self.arrived: set[Any] = set()
+        self._actor, self._site, self._cluster = actor, site, site.cluster
+        self._invitation, self._serving = actor.invite.remote(), actor.serve.remote()
+        self._deadline = time.monotonic() + site.cluster.start_timeout
+        self._unsent: list[Any] = []
+        self._last = Update(0.0, 0, b"")
+        self._next_check = 0.0
+        self.channel: Channel | None = None
         self.silence = 0.0
-        self._started = False
-        self._watched = 0.0
-        self._running = 0
 
     def send(self, job: Job) -> None:
         actions = take_rows(self._site.buffers.actions.arrays, job.indices) if job.method == "step" else ()
-        self._call(job, actions)
+        (self._unsent.append if self.channel is None else self.channel.send)((job, actions, self._site.interval))
 
     def poll(self) -> tuple[int, Report] | None:
-        while self.calls and self.calls[0] in self.arrived:
-            reply = self._next_reply()
-            self._started, self.silence, self._running = True, 0.0, reply.running
-            self._watched += reply.waited
-            for index, error in self._site.logs.write(reply.episodes).items():
-                raise EnvError(f"Env {index}'s log failed with {type(error).__name__}: {error}", index) from error
-            if reply.lost:
-                raise WorkerLost(reply.lost)
-            if reply.report is not None:
-                if reply.rows and self.jobs and reply.ticket == self.jobs[0].ticket:
-                    put_rows(self._site.buffers.results(), reply.report.done, reply.rows)
-                return reply.ticket, reply.report
-        if not self.calls:
-            self._call(None, ())
-        elif not self._started and self.silence > self._site.cluster.start_timeout:
-            self.silence = 0.0  # The actor stays in Ray's queue, so a later reset can still succeed.
-            raise self._no_room()
+        channel = self.channel or self._connect()
+        if channel is None:
+            return None
+        while not self._last.ended and (update := channel.receive()) is not None:
+            self._last, self.silence = update, 0.0
+            if update.episodes:
+                for index, error in self._site.logs.write(update.episodes).items():
+                    raise EnvError(f"Env {index}'s log failed with {type(error).__name__}: {error}", index) from error
+            if update.report is not None:
+                if update.rows and self.jobs and update.ticket == self.jobs[0].ticket:  # Else it is stale.
+                    put_rows(self._site.buffers.results(), update.report.done, update.rows)
+                return update.ticket, update.report
+        if self._last.ended:
+            raise WorkerLost(self._last.ended)
+        if channel.ended:
+            self._result(self._serving, _VERDICT_SECONDS)
+            raise self._lost("its connection broke")
+        if self.silence > _QUIET_SECONDS and time.monotonic() > self._next_check:  # A dead machine closes no socket.
+            self._next_check = time.monotonic() + _VERDICT_SECONDS
+            self._result(self._serving, 0)
         return None
 
     def running(self, buffers: Buffers) -> int:
-        return self._running
+        return self._last.running
 
     def clock(self) -> float:
-        """The time for which the actor has watched the shard, so that no env is blamed for the network's delays."""
-        return self._watched + (max(self.silence - _QUIET_SECONDS, 0.0) if self._started else 0.0)
+        """The shard's working time as its actor measures it, so that no env is blamed for the network's delays."""
+        return self._last.busy + max(self.silence - _QUIET_SECONDS, 0.0)
 
     def ask_to_stop(self) -> None:
-        if self._actor is not None and self._started and self._site.cluster.connected():
-            self.calls.append(self._actor.close.remote())
+        if self.channel is not None and not self.channel.ended:
+            self.channel.send(())
 
     def stop(self, seconds: float) -> None:
-        actor, self._actor = self._actor, None
-        if actor is None or not self._site.cluster.connected():
-            return
-        ray = self._site.cluster.ray
         try:
-            with contextlib.suppress(WorkerLost):
-                calls = list(self.calls) if self._started else []
-                arrived = set(ray.wait(calls, num_returns=len(calls), timeout=seconds)[0]) if calls else ()
-                while self.calls and self.calls[0] in arrived:
-                    for error in self._site.logs.write(self._next_reply().episodes).values():
-                        warnings.warn(f"The last episodes were not logged: {error}", RuntimeWarning, stacklevel=1)
+            if self.channel is not None:
+                self._drain(self.channel, self._site.grace_ends(seconds))
         finally:
-            self.calls.clear()
-            with contextlib.suppress(Exception):  # A cluster that is gone has no actor to end.
-                ray.kill(actor)
+            if self.channel is not None:
+                self.channel.ended = True
+                self.channel.socket.close()
+            actor, self._actor = self._actor, None
+            if actor is not None and self._cluster.connected():
+                with contextlib.suppress(Exception):  # A cluster that is gone has no actor to end.
+                    self._cluster.ray.kill(actor)
 
-    def _call(self, job: Job | None, actions: Sequence[bytes]) -> None:
-        self._site.check_connected(quick=True)
-        if self._actor is not None:
-            message = pickle.dumps((job, actions, self._site.patience), pickle.HIGHEST_PROTOCOL)
-            self.calls.append(self._actor.exchange.remote(message))
+    def _drain(self, channel: Channel, deadline: float) -> None:
+        """Log the episodes of steps whose results nobody will read."""
+        while not (self._last.ended or channel.ended):
+            if (update := channel.receive()) is not None:
+                self._last = update
+                for error in self._site.logs.write(update.episodes).values():
+                    warnings.warn(f"The last episodes were not logged: {error}", RuntimeWarning, stacklevel=1)
+            elif (left := deadline - time.monotonic()) <= 0:
+                return
+            else:
+                wait([channel], min(left, 1.0))
 
-    def _next_reply(self) -> Reply:
-        ray, call = self._site.cluster.ray, self.calls.popleft()
-        self.arrived.discard(call)
+    def _connect(self) -> Channel | None:
+        invitation = self._result(self._invitation, 0)
+        if invitation is None:
+            if time.monotonic() > self._deadline:
+                # Not a lost worker, which would be restarted in vain. It stays queued, so a later reset can succeed.
+                self._deadline = time.monotonic() + self._cluster.start_timeout
+                raise self._no_room()
+            return None
         try:
-            return pickle.loads(ray.get(call))
+            self.channel = channel = invitation.dial()
+        except OSError as error:
+            self._result(self._serving, _VERDICT_SECONDS)
+            raise WorkerLost(
+                f"cannot be reached at {invitation.host} port {invitation.port} ({error}). The caller must be able to "
+                "open TCP connections to the nodes: run it on one of them, and let them reach each other's ports"
+            ) from None
+        while self._unsent:
+            channel.send(self._unsent.pop(0))
+        return channel
+
+    def _result(self, call: Any, seconds: float) -> Any:
+        """What a call returned, or None if it has not yet. Raises `WorkerLost` if Ray knows that it never will."""
+        if not self._cluster.connected():
+            raise self._lost("ray.shutdown() was called")
+        ray = self._cluster.ray
+        try:
+            return ray.get(call) if ray.wait([call], timeout=seconds)[0] else None
         except ray.exceptions.RayError as error:
-            self._running = 0  # Whatever it last told us is out of date.
-            cause = " ".join(str(error).split())
-            raise WorkerLost(f"was lost with its Ray actor or node ({type(error).__name__}: {cause})") from None
+            raise self._lost(f"{type(error).__name__}: {' '.join(str(error).split())}") from None
+
+    def _lost(self, cause: str) -> WorkerLost:
+        self._last = self._last._replace(running=0)  # Whichever env ran last is not known to be the cause.
+        return WorkerLost(f"was lost with its Ray actor or node ({cause})")
 
     def _no_room(self) -> EnvError:
-        cluster, first = self._site.cluster, self.slots[0]
+        cluster, first = self._cluster, self.slots[0]
         return EnvError(
             f"Ray did not start the actor for envs {first} to {self.slots[-1]} within {cluster.start_timeout:g} s. "
             f"{cluster.describe_room()} Use fewer workers, ask for less in ray_options (such as 'num_cpus': 0.5), or "
@@ -136,24 +168,25 @@ class RaySite(Site):
         ray_options: The resources and placement of each actor, and `start_timeout`.
 
     Attributes:
-        patience: How long a call waits for its report: as long as the crew last wanted to sleep.
+        interval: How often a busy actor speaks: as often as the crew last wanted to wake.
     """
 
     name = "ray"
 
     def __init__(self, ray_options: Mapping[str, Any] | None = None) -> None:
         self.cluster = Cluster(ray_options)
-        self._registry = export_registry()
-        self.patience = 0.0
         self.logs = HomeLogs()
+        self.interval = 1.0
         self.buffers: Buffers
+        self._registry = export_registry()
+        self._grace_ends = math.inf
 
     def capacity(self) -> int:
         self.cluster.connect()
         return self.cluster.capacity()
 
     def pack(self, index: int, factory: Any) -> Callable[[], Any]:
-        """A function that has `log_path` and `relayed`, as the factories' do, is made to send its episodes home."""
+        """A function that has `relayed` and a `log_path`, as the factories' do, is made to send its episodes home."""
         if hasattr(factory, "relayed") and factory.log_path is not None:
             self.logs.paths[index] = factory.log_path
             factory = factory.relayed(index)
@@ -161,7 +194,8 @@ class RaySite(Site):
 
     def start(self, slots: range, mode: AutoresetMode) -> Worker:
         self.cluster.connect()
-        self.check_connected()
+        if not self.cluster.connected():
+            raise EnvError("ray.shutdown() ended these envs' actors. Close these envs, and make new ones.", slots[0])
         kind = _actor_class(self.cluster.ray).options(**self.cluster.options)
         path = [os.path.abspath(entry) for entry in sys.path]
         return RayWorker(slots, kind.remote(slots, mode, self._registry, path, bool(self.logs.paths)), self)
@@ -170,27 +204,23 @@ class RaySite(Site):
         self.buffers = buffers
 
     def wait(self, workers: Sequence[Any], seconds: float) -> None:
-        self.patience = seconds
-        # Every call, not each actor's oldest: a pool then takes all that an actor has finished, in one go.
-        calls = [call for worker in workers for call in worker.calls if call not in worker.arrived]
-        if not all(worker.calls and worker.calls[0] not in worker.arrived for worker in workers):
-            return
-        self.check_connected(quick=True)
-        ray, start = self.cluster.ray, time.monotonic()
-        ready, rest = ray.wait(calls, timeout=seconds)
-        if not ready:
-            self.check_connected()
-        elif rest:
-            ready += ray.wait(rest, num_returns=len(rest), timeout=0)[0]
-        arrived, waited = set(ready), time.monotonic() - start
-        for worker in workers:
-            worker.arrived.update(arrived.intersection(worker.calls))
+        self.interval = seconds
+        started = [worker for worker in workers if worker.channel is not None]
+        start = time.monotonic()
+        if started:
+            wait([worker.channel for worker in started], seconds if len(started) == len(workers) else _STARTING_SECONDS)
+        else:
+            time.sleep(_STARTING_SECONDS)
+        waited = time.monotonic() - start
+        for worker in started:
             worker.silence += waited
 
-    def check_connected(self, quick: bool = False) -> None:
-        """Raise if Ray has been shut down. A `quick` check misses a shutdown that a new `ray.init` followed."""
-        if not (self.cluster.ray.is_initialized() if quick else self.cluster.connected()):
-            raise RuntimeError("ray.shutdown() ended these envs' actors. Close these envs, and make new ones.")
+    def grace_ends(self, seconds: float) -> float:
+        """When to stop waiting for envs that have `seconds` to close."""
+        now = time.monotonic()
+        if seconds and self._grace_ends == math.inf and self.cluster.stops_on_release():
+            self._grace_ends = now + seconds * _GRACE_SHARE
+        return min(now + seconds, self._grace_ends)
 
     def close(self) -> None:
         self.cluster.release()
@@ -198,5 +228,4 @@ class RaySite(Site):
 
 @functools.cache
 def _actor_class(ray: Any) -> Any:
-    # Ray would report every step to its dashboard's store, which costs more than many a step does.
-    return ray.remote(enable_task_events=False)(EnvShard)
+    return ray.remote(EnvShard)
