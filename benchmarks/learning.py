@@ -4,7 +4,7 @@
 
 Each finished (agent, task, seed) leaves a result file and is not run again, so the script can be stopped and
 restarted. Row names (`--only ppo/CartPole-v1`) choose a part, and `--report` prints what is there without training.
-CPU time is that of the whole training process, start-up and periodic evaluation included.
+CPU time is for one torch thread. It leaves out imports, and includes envkit's evaluations, logs and checkpoints.
 """
 
 import argparse
@@ -14,12 +14,14 @@ import json
 import os
 import shutil
 import statistics
-import subprocess
 import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
+import torch
+from stable_baselines3 import PPO
+from stable_baselines3.common.env_util import make_vec_env
 
 import envkit
 from envkit import cli
@@ -54,37 +56,33 @@ TABLE = [
     Row("dqn", "Acrobot-v1", 50_000, -100, seeds=1),
 ]
 
-# RL Zoo's settings for PPO on CartPole-v1.
-SB3_PPO = """
-import sys
-from stable_baselines3 import PPO
-from stable_baselines3.common.env_util import make_vec_env
 
-task, steps, seed, path = sys.argv[1], int(sys.argv[2]), int(sys.argv[3]), sys.argv[4]
-PPO("MlpPolicy", make_vec_env(task, 8, seed), n_steps=32, batch_size=256, gae_lambda=0.8, gamma=0.98, n_epochs=20,
-    ent_coef=0.0, learning_rate=lambda left: 1e-3 * left, clip_range=lambda left: 0.2 * left, seed=seed, device="cpu",
-).learn(steps).save(path)
-"""
+def train_peer(task, steps, seed):
+    """Stable-Baselines3's PPO, with RL Zoo's settings for CartPole-v1."""
+    settings = {"n_steps": 32, "batch_size": 256, "gae_lambda": 0.8, "gamma": 0.98, "n_epochs": 20, "ent_coef": 0.0}
+    schedules = {"learning_rate": lambda left: 1e-3 * left, "clip_range": lambda left: 0.2 * left}
+    return PPO("MlpPolicy", make_vec_env(task, 8, seed), **settings, **schedules, seed=seed, device="cpu").learn(steps)
 
 
 def folder(out, row, seed):
     return out / f"{row.agent}-{row.task.replace('/', '-')}" / f"seed{seed}"
 
 
-def cpu_seconds(*words):
-    """Run Python on one thread, and return the CPU time of that process and its children (0 on Windows)."""
-    before = os.times()
-    environment = {**os.environ, "OMP_NUM_THREADS": "1"}
-    subprocess.run([sys.executable, *map(str, words)], check=True, env=environment, stdout=subprocess.DEVNULL)
-    after = os.times()
-    return after.children_user + after.children_system - before.children_user - before.children_system
+def cpu_seconds():
+    """The CPU time so far of this process and its ended children."""
+    return sum(os.times()[:4])
+
+
+def command(*words):
+    """Run `envkit WORDS` in this process, and return what it printed."""
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        if cli.main([str(word) for word in words]):
+            raise SystemExit(f"Failed: envkit {words}")
+    return printed.getvalue()
 
 
 def score(run_dir, *flags):
-    with contextlib.redirect_stdout(io.StringIO()) as printed:
-        if cli.main(["eval", str(run_dir), "--json", *map(str, flags)]):
-            raise SystemExit(f"envkit eval failed on {run_dir}")
-    return json.loads(printed.getvalue())["mean"]
+    return json.loads(command("eval", run_dir, "--json", *flags))["mean"]
 
 
 def play(policy, task, episodes):
@@ -105,15 +103,14 @@ def measure(out, row, seed):
         target = 0.9 * score(folder(out, EXPERT, seed), "--episodes", 10, "--seed", 100, "--save-episodes", flags[1])
     elif target is None:
         target = 5 * play(None, row.task, 1000)
+    started = cpu_seconds()
     if row is PEER:
-        from stable_baselines3 import PPO
-
-        seconds = cpu_seconds("-c", SB3_PPO, row.task, row.steps, seed, run_dir / "model.zip")
-        model = PPO.load(run_dir / "model.zip")
+        model = train_peer(row.task, row.steps, seed)
+        seconds = cpu_seconds() - started
         result = {"mean": play(lambda observations: model.predict(observations, deterministic=True)[0], row.task, 10)}
     else:
-        words = ["train", row.agent, row.task, "--steps", row.steps, "--seed", seed, "--run-dir", run_dir, *flags]
-        seconds = cpu_seconds("-m", "envkit", *words)
+        command("train", row.agent, row.task, "--steps", row.steps, "--seed", seed, "--run-dir", run_dir, *flags)
+        seconds = cpu_seconds() - started
         result = {"mean": score(run_dir), "latest": score(run_dir, "--checkpoint", "latest")}
     result.update(target=target, cpu_seconds=seconds)
     (run_dir / "result.json").write_text(json.dumps(result))
@@ -175,6 +172,8 @@ def main():
     parser.add_argument("--report", action="store_true", help="train nothing")
     args = parser.parse_args()
     rows = [names[name] for name in args.only]
+    torch.set_num_threads(1)
+    torch.optim.Adam([torch.zeros(1)])  # The first optimiser imports much of torch. No row should pay for that.
     for seed in range(0 if args.report else 5):  # Seed by seed, so that rows compared in time run side by side.
         for row in rows:
             if seed < row.seeds:

@@ -15,7 +15,7 @@ from envkit.agents.settings import OnPolicySettings, Settings
 
 @dataclass(frozen=True)
 class A2CSettings(OnPolicySettings):
-    DEFAULTS: ClassVar[dict[str, Any]] = {"rollout_steps": 10}
+    DEFAULTS: ClassVar[dict[str, Any]] = {"rollout_steps": 10, "eval_every": 20_000}
     IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {
         "n_envs": 16,
         "rollout_steps": 5,

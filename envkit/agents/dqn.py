@@ -20,18 +20,20 @@ from envkit.agents.settings import Settings, setting
 @dataclass(frozen=True)
 class DQNSettings(Settings):
     DEFAULTS: ClassVar[dict[str, Any]] = {
-        "n_envs": 4,
+        "n_envs": 8,
         "normalize": False,
         "hidden": 128,
+        "learning_rate": 2e-3,
         "max_grad_norm": 10.0,
-        "hold_noise": 0.95,
+        "hold_noise": 0.9,
         "hold_steps": 10_000,
-        "eval_every": 2500,
+        "eval_every": 2000,
     }
     IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {
         "n_envs": 4,
         "learning_rate": 1e-4,
         "batch_size": 32,
+        "train_every": 4,
         "n_step": 3,
         "huber": 1.0,
         "target_every": 2000,
@@ -41,10 +43,10 @@ class DQNSettings(Settings):
 
     replay_size: int = setting(100_000, "steps that the replay memory holds", 1)
     warmup_steps: int = setting(1000, "steps of random play before learning starts")
-    batch_size: int = setting(64, "steps in a minibatch", 1)
-    train_every: int = setting(4, "steps for each gradient step", 1)
+    batch_size: int = setting(128, "steps in a minibatch", 1)
+    train_every: int = setting(8, "steps for each gradient step", 1)
     target_every: int = setting(250, "steps between copies to the target network", 1)
-    n_step: int = setting(5, "rewards summed before bootstrapping", 1)
+    n_step: int = setting(8, "rewards summed before bootstrapping", 1)
     explore_steps: int = setting(6000, "steps over which epsilon falls from 1", 1)
     final_epsilon: float = setting(0.05, "share of random actions after that", 0, 1)
     huber: float = setting(100.0, "errors above this count linearly, not squared", 1e-12)
@@ -80,8 +82,9 @@ class DQN(Agent):
 
     def advance(self) -> dict[str, float]:
         settings, before, losses = self.settings, self.steps, {}
-        self.replay.add(self.collector.step(self.explore))
-        self.steps += settings.n_envs
+        while self.steps // settings.train_every == before // settings.train_every:
+            self.replay.add(self.collector.step(self.explore))
+            self.steps += settings.n_envs
         if before <= settings.warmup_steps < self.steps and not self.network.inputs.image:
             # Running statistics would make old steps in the memory mean something else. These are fitted once.
             self.network.inputs.fit(self.replay.sample(self.rng, 1000, 1, 1.0, False).observations)

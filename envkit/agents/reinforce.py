@@ -16,7 +16,12 @@ from envkit.agents.settings import OnPolicySettings
 
 @dataclass(frozen=True)
 class ReinforceSettings(OnPolicySettings):
-    DEFAULTS: ClassVar[dict[str, Any]] = {"n_envs": 4, "rollout_steps": 1000, "learning_rate": 3e-3}
+    DEFAULTS: ClassVar[dict[str, Any]] = {
+        "n_envs": 10,
+        "rollout_steps": 1000,
+        "learning_rate": 5e-3,
+        "eval_every": 20_000,
+    }
     IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {"n_envs": 4, "learning_rate": 2.5e-4, "entropy_weight": 0.01}
 
 

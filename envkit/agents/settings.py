@@ -10,7 +10,7 @@ from typing import Any, ClassVar
 
 from envkit.common.checks import one_of, real_number, whole_number
 
-_IMAGE_DEFAULTS = {"n_envs": 8, "normalize": False, "hold_noise": 0.0, "eval_every": 100_000}
+_IMAGE_DEFAULTS = {"n_envs": 8, "backend": "auto", "normalize": False, "hold_noise": 0.0, "eval_every": 100_000}
 
 
 def setting(default: Any, help: str, low: float = 0, high: float = math.inf, **rules: Any) -> Any:
@@ -30,18 +30,18 @@ class Settings:
 
     seed: int = setting(0, "seeds the envs, the weights and all sampling")
     n_envs: int = setting(20, "envs stepped together", 1)
-    backend: str = setting("auto", "where the envs run", choices=("auto", "dummy", "subproc", "ray"))
+    backend: str = setting("dummy", "where the envs run", choices=("auto", "dummy", "subproc", "ray"))
     atari: str = setting("deepmind", "Atari protocol")
     max_episode_steps: int | None = setting(None, "replaces the env's step limit; -1 removes it", -1, kind=int)
-    env_kwargs: dict[str, Any] | None = setting(None, "arguments of the env, as a JSON object", kind=dict)  # noqa: RUF009
+    env_kwargs: dict[str, Any] | None = setting(None, "the env's arguments, as JSON", kind=dict)  # noqa: RUF009
     normalize: bool = setting(True, "scale observations and rewards by running statistics")
     gamma: float = setting(0.99, "discount", 0, 1)
     hidden: int = setting(64, "units in each of an MLP's two hidden layers", 1)
     learning_rate: float = setting(1e-3, "the optimiser's step size")
     decay_steps: int = setting(0, "steps over which the learning rate falls linearly to zero; 0 keeps it constant")
     max_grad_norm: float = setting(0.5, "gradients are clipped to this norm; 0 turns that off")
-    hold_noise: float = setting(0.8, "chance that an env keeps its exploration noise for another step, at first", 0, 1)
-    hold_steps: int = setting(40_000, "steps over which that chance falls to zero", 1)
+    hold_noise: float = setting(0.75, "chance that an env keeps its exploration noise for another step, at first", 0, 1)
+    hold_steps: int = setting(20_000, "steps over which that chance falls to zero", 1)
     device: str = setting("cpu", "torch device, such as cpu or cuda")
     threads: int = setting(1, "torch threads", 1)
     log_every: int = setting(1000, "steps between rows of metrics", 1)

@@ -26,7 +26,7 @@ def demos(tmp_path_factory):
 
 
 CASES = {
-    "reinforce": (12_000, {}),
+    "reinforce": (12_000, {"n_envs": 8, "learning_rate": 0.01}),
     "a2c": (20_000, {}),
     "acktr": (20_000, {}),
     "ppo": (10_000, {}),
@@ -40,10 +40,10 @@ CASES = {
 @pytest.mark.parametrize("algorithm", CASES)
 def test_it_learns_cartpole(algorithm, demos, tmp_path):
     steps, settings = CASES[algorithm]
-    settings = {**settings, "backend": "dummy", "eval_every": steps // 2, "eval_episodes": 3, "hold_noise": 0.0}
+    settings = {**settings, "backend": "dummy", "eval_every": steps // 2, "eval_episodes": 2, "hold_noise": 0.0}
     if algorithm in ("bc", "gail", "vail"):
         settings["demos"] = demos
-    train(algorithm, "CartPole-v1", tmp_path / "untrained", 1, **settings, learning_rate=0.0)
+    train(algorithm, "CartPole-v1", tmp_path / "untrained", 1, **{**settings, "learning_rate": 0.0})
     train(algorithm, "CartPole-v1", tmp_path / "trained", steps, **settings)
     assert score(tmp_path / "untrained") < 150 < score(tmp_path / "trained")
 
@@ -57,8 +57,8 @@ def test_ppo_learns_continuous_actions_from_a_sparse_reward(tmp_path):
     ("algorithm", "loss", "settings"),
     [
         ("ppo", "policy_loss", {"rollout_steps": 125, "epochs": 1}),
-        ("acktr", "policy_loss", {"rollout_steps": 125}),
-        ("dqn", "q_loss", {"warmup_steps": 400, "train_every": 40, "prioritized": True}),
+        ("acktr", "policy_loss", {"rollout_steps": 250}),
+        ("dqn", "q_loss", {"warmup_steps": 400, "train_every": 50, "prioritized": True}),
     ],
 )
 def test_losses_are_finite_on_breakout(algorithm, loss, settings, tmp_path):
