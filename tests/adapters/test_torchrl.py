@@ -1,5 +1,7 @@
 import pytest
 import torch
+from gymnasium.spaces import Dict
+from gymnasium.wrappers import TransformObservation
 from torchrl.collectors import Collector
 from torchrl.envs import GymWrapper
 
@@ -35,6 +37,23 @@ def test_atari():
     data = collect(envkit.make_vec("Breakout", 2, seed=0, backend="dummy"), 160)
     assert data["next", "done"].any()
     assert torch.equal(data["next", "observation"][:, :, :3], data["observation"][:, :, 1:])
+
+
+def test_a_lone_atari_game_goes_on_in_disabled_mode():
+    envs = envkit.make_vec("Breakout", seed=0, autoreset="disabled", backend="dummy")
+    env = GymWrapper(envs, categorical_action_encoding=True)
+    data = env.rollout(80, lambda step: step.set("action", torch.zeros(1, dtype=int)), break_when_any_done=False)
+    assert envs.apply(lambda env: env.unwrapped.ale.lives())[0] == 5 - data["next", "done"].sum() <= 3
+    env.close()
+
+
+def test_dict_observations_in_disabled_mode():
+    def in_a_dict(env):
+        return TransformObservation(env, lambda obs: {"count": obs}, Dict(count=env.observation_space))
+
+    data = collect(envkit.make_vec(Ladder, 2, wrappers=[in_a_dict], autoreset="disabled", backend="dummy"), 20)
+    after = (data["next", key].numpy() for key in ("reward", "count", "terminated", "truncated"))
+    check_ladder(data["count"].numpy(), *after)
 
 
 def test_it_refuses_next_step_mode():
