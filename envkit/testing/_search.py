@@ -113,7 +113,9 @@ def search(run: Callable[[Plan], None], action_space: Space[Any], examples: int)
         if not failures:
             raise
     if failures:
-        plan, error = failures[-1]
+        # A run that is not reproducible can fail any comparison by chance, so that cause comes first.
+        unseeded = [pair for pair in failures if isinstance(pair[1], ContractError) and pair[1].check == "seed"]
+        plan, error = (unseeded or failures)[-1]
         if not isinstance(error, ContractError):
             raise error
         actions = ", ".join(map(brief, plan.actions))

@@ -10,6 +10,8 @@ from typing import Any
 
 import numpy as np
 
+_MOST_SHOWN = 12
+
 
 def difference(first: Any, second: Any, ignore: Collection[str] = (), where: str = "") -> str | None:
     """Say where two values first differ, or return None if they are the same bit for bit. NaN equals NaN.
@@ -28,8 +30,13 @@ def difference(first: Any, second: Any, ignore: Collection[str] = (), where: str
         if len(first) != len(second):
             return f"{where} has {len(first)} items in one and {len(second)} in the other"
         pairs = [(index, *both) for index, both in enumerate(zip(first, second, strict=True))]
+    elif _same(first, second):
+        return None
     else:
-        return None if _same(first, second) else f"{where} is {brief(first)} in one and {brief(second)} in the other"
+        if _are_alike(first, second) and first.size > _MOST_SHOWN:
+            place = np.argwhere((first != second) & ((first == first) | (second == second)))[0].tolist()
+            where, first, second = f"{where}{place}", first[tuple(place)], second[tuple(place)]
+        return f"{where} is {brief(first)} in one and {brief(second)} in the other"
     found = (difference(one, other, ignore, f"{where}[{key!r}]") for key, one, other in pairs)
     return next((text for text in found if text is not None), None)
 
@@ -37,7 +44,7 @@ def difference(first: Any, second: Any, ignore: Collection[str] = (), where: str
 def brief(value: Any) -> str:
     """Spell a value in about a line."""
     if isinstance(value, np.ndarray):
-        text = np.array2string(value, threshold=12, edgeitems=2, floatmode="unique")
+        text = np.array2string(value, threshold=_MOST_SHOWN, edgeitems=2, floatmode="unique")
         return f"{' '.join(text.split())} ({value.dtype}, shape {value.shape})"
     if isinstance(value, dict):
         return "{" + ", ".join(f"{key!r}: {brief(item)}" for key, item in value.items()) + "}"
@@ -58,7 +65,7 @@ def scribble(value: Any) -> None:
 
 def overwrite(old: Any, new: Any) -> Any:
     """Return `new`'s values in `old`'s arrays and dicts wherever they fit, as an env that reuses them does."""
-    if isinstance(old, np.ndarray) and isinstance(new, np.ndarray) and (old.shape, old.dtype) == (new.shape, new.dtype):
+    if _are_alike(old, new):
         old[...] = new
         return old
     if isinstance(old, dict) and isinstance(new, dict):
@@ -69,6 +76,11 @@ def overwrite(old: Any, new: Any) -> Any:
     if type(old) is tuple and type(new) is tuple and len(old) == len(new):
         return tuple(map(overwrite, old, new))
     return new
+
+
+def _are_alike(first: Any, second: Any) -> bool:
+    arrays = isinstance(first, np.ndarray) and isinstance(second, np.ndarray)
+    return arrays and (first.shape, first.dtype) == (second.shape, second.dtype)
 
 
 def _is_sequence(value: Any) -> bool:

@@ -202,7 +202,7 @@ class _Checker:
                 message = f"{at}, the mask of {key} is {found_for}, but in {mode.name} mode it must be {expected}."
                 self.checks.fail("autoreset", message)
         if mode is AutoresetMode.NEXT_STEP and "rewards" in before:
-            for index in np.flatnonzero(_ended(before) & (_ended(now) | (now["rewards"] != 0))):
+            for index in np.flatnonzero(_ended(before) & (_ended(now) | (now["rewards"] != 0))).tolist():
                 message = f"{at}, env {index} is being reset, so its reward must be 0 and its flags False."
                 self.checks.fail("autoreset", message)
 

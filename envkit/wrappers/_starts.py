@@ -8,7 +8,9 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from envkit.common.layers import layers
 from envkit.wrappers._base import Wrapper
+from envkit.wrappers.first_seed import FirstSeed
 
 
 class Starter(Wrapper):
@@ -24,14 +26,14 @@ class Starter(Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         between_lives = seed is None and self._find("between_lives")
+        random = self._generator(seed) if seed is not None or self._random is None else self._random
         observation, info = self.env.reset(seed=seed, options=options)
-        if seed is not None or self._random is None:
-            self._random = self._generator(seed)
+        self._random = random
         if between_lives and self._find("finished_game") is None:
             return observation, info
         # A Monitor's report of a game that this reset ended must outlive the rest of the info.
         report = {"episode": info["episode"]} if "episode" in info else {}
-        observation, info = self._start(observation, info, options, self._random)
+        observation, info = self._start(observation, info, options, random)
         return observation, {**info, **report}
 
     def _start(
@@ -41,10 +43,8 @@ class Starter(Wrapper):
         raise NotImplementedError
 
     def _generator(self, seed: int | None) -> np.random.Generator:
-        if seed is None:
-            # A wrapper further in may have supplied a seed that this one never saw. -1 stands for an unknown one.
-            inner = self.unwrapped._np_random_seed
-            seed = inner if isinstance(inner, int) and inner >= 0 else None
+        if seed is None:  # `make_env` may hold a seed further in, which this wrapper would never see.
+            seed = next((layer._pending for layer in layers(self) if isinstance(layer, FirstSeed)), None)
         return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[zlib.crc32(type(self).__name__.encode())]))
 
     def _find(self, name: str) -> Any:

@@ -18,6 +18,7 @@ from envkit.common.monitors import MONITORS
 from envkit.snapshots import check_fit, restore
 from envkit.wrappers._starts import Starter
 from envkit.wrappers.delayed_reward import DelayedReward
+from envkit.wrappers.first_seed import FirstSeed
 from envkit.wrappers.record_trajectory import RecordTrajectory
 from envkit.wrappers.time_observation import TimeObservation
 
@@ -81,7 +82,7 @@ def _checked_starts(env: gymnasium.Env, starts: Any) -> list[tuple[dict[str, Any
     if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise ValueError("starts must be a list of one or more pairs (envkit.snapshot(env), observation).")
     for index, (state, observation) in enumerate(pairs):
-        check_fit(env, state)
+        check_fit(_as_saved(env, state), state)
         # The right shape is enough for an array, because many envs stray outside their declared bounds.
         right_shape = isinstance(observation, np.ndarray) and observation.shape == env.observation_space.shape
         if not right_shape and observation not in env.observation_space:
@@ -89,12 +90,22 @@ def _checked_starts(env: gymnasium.Env, starts: Any) -> list[tuple[dict[str, Any
     return [(state, deepcopy(observation)) for state, observation in pairs]
 
 
+def _as_saved(env: gymnasium.Env, state: Any) -> gymnasium.Env:
+    """Return `env` with the outermost layer of `make_env` if the snapshot has it, and without it if not.
+
+    That layer only holds a seed. The factories' `wrappers` lie inside it, and a vector env's slots have none.
+    """
+    bare = env.env if isinstance(env, FirstSeed) else env
+    saved = state.get("layers") if isinstance(state, dict) else None
+    return FirstSeed(bare) if saved and saved[0]["name"] == FirstSeed.__name__ else bare
+
+
 def _restore_as_new_episode(env: gymnasium.Env, state: dict[str, Any]) -> None:
     """Restore `state` into an env that has just been reset, but keep its counters and its generators."""
     stack = layers(env)
     counters = [(layer, dict(vars(layer))) for layer in stack[:-1] if _counts_the_episode(layer)]
     before = {place: vars(holder)[place[-1]] for place, holder in _attributes(stack)}
-    restore(env, state)
+    restore(_as_saved(env, state), state)
     for layer, attributes in counters:
         vars(layer).update(attributes)
     for layer in stack[:-1]:

@@ -196,6 +196,16 @@ def test_the_report_names_the_place_and_the_simplest_run():
     assert "seed=0 and cut=1, and repeated the actions [0]" in str(caught.value)
 
 
+def test_the_report_names_one_entry_of_a_large_array():
+    class OnePixel(Sound):
+        def change(self, action, observation, *rest):
+            observation[3, 4] = np.random.random()
+            return observation, *rest
+
+    with pytest.raises(ContractError, match=r"At call 1, observation\[3, 4\] is 0\.\d+ in one"):
+        check_wrapper(OnePixel, partial(Wander, gymnasium.spaces.Box(0, 1, (9, 9))))
+
+
 def test_a_wrappers_own_error_comes_through_and_every_env_is_closed():
     built = []
 

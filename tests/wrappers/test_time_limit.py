@@ -108,6 +108,16 @@ def test_removal_keeps_a_limit_in_seconds(clock):
         assert one.step(STILL)[3]
 
 
+def test_an_atari_protocols_step_limit_is_found_and_removed():
+    env = envkit.make_env("Pong", max_episode_steps=5)
+    assert episode(env).truncated
+    with pytest.warns(UserWarning, match="after 5 steps"):
+        TimeLimit(env, 6)
+    env = RemoveTimeLimit(env)
+    for one in (env, gymnasium.make(env.spec)):
+        assert not episode(one, steps=8).truncated
+
+
 def test_removal_leaves_a_registered_spec_alone():
     env = Count()
     env.spec = gymnasium.spec("Pendulum-v1")
