@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.distributions import Distribution
 
 from envkit.agents.agent import OnPolicyAgent, flat
-from envkit.agents.settings import OnPolicySettings, Settings
+from envkit.agents.settings import GAESettings, Settings
 
 
 @dataclass(frozen=True)
-class A2CSettings(OnPolicySettings):
+class A2CSettings(GAESettings):
     DEFAULTS: ClassVar[dict[str, Any]] = {"rollout_steps": 10, "eval_every": 20_000}
     IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {
         "n_envs": 16,

@@ -11,11 +11,11 @@ from torch.distributions import Distribution
 
 from envkit.agents.a2c import A2C
 from envkit.agents.kfac import KFAC
-from envkit.agents.settings import OnPolicySettings, setting
+from envkit.agents.settings import GAESettings, setting
 
 
 @dataclass(frozen=True)
-class ACKTRSettings(OnPolicySettings):
+class ACKTRSettings(GAESettings):
     DEFAULTS: ClassVar[dict[str, Any]] = {
         "rollout_steps": 10,
         "gamma": 0.98,

@@ -44,6 +44,7 @@ class Discriminator(nn.Module):
     def __init__(self, shape: tuple[int, ...], codec: ActionCodec, hidden: int) -> None:
         super().__init__()
         self.inputs, self.codec = Inputs(shape), codec
+        self.cnn: nn.Module | None
         self.cnn, features = torso(self.inputs.shape, hidden) if self.inputs.image else (None, self.inputs.shape[0])
         self.encoder = nn.Sequential(torso((features + codec.size,), hidden)[0], nn.Linear(hidden, 2 * hidden))
         self.judge = nn.Linear(hidden, 1)

@@ -47,7 +47,7 @@ class KFAC(torch.optim.Optimizer):
         slopes = torch.autograd.grad(log_likelihoods.sum(), [output for _, output in seen.values()], retain_graph=True)
         weight = max(1 - _MEMORY, 1 / (self.param_groups[0]["updates"] + 1))  # A plain mean, to begin with.
         for (layer, (inputs, _)), slope in zip(seen.items(), slopes, strict=True):
-            if isinstance(layer, nn.Conv2d):  # A convolution is a linear layer over patches.
+            if slope.ndim == 4:  # A convolution is a linear layer over patches.
                 patches = nn.functional.unfold(inputs, layer.kernel_size, layer.dilation, layer.padding, layer.stride)
                 inputs, slope = patches.transpose(1, 2).flatten(0, 1), slope.permute(0, 2, 3, 1).flatten(0, 2)
             inputs = nn.functional.pad(inputs, (0, 1), value=1.0)  # The bias is a weight on a constant input.

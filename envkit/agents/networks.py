@@ -20,7 +20,7 @@ def is_image(shape: Shape) -> bool:
     return len(shape) == 3 and min(shape[1], max(shape[0], shape[2])) >= 5
 
 
-def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> nn.Module:
+def orthogonal(layer: Any, gain: float = math.sqrt(2)) -> Any:
     nn.init.orthogonal_(layer.weight, gain)
     nn.init.zeros_(layer.bias)
     return layer

@@ -10,11 +10,11 @@ import torch
 
 from envkit.agents.agent import OnPolicyAgent, flat, standardized
 from envkit.agents.collector import Transitions
-from envkit.agents.settings import OnPolicySettings, Settings, setting
+from envkit.agents.settings import GAESettings, Settings, setting
 
 
 @dataclass(frozen=True)
-class PPOSettings(OnPolicySettings):
+class PPOSettings(GAESettings):
     IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {
         "rollout_steps": 125,
         "epochs": 4,

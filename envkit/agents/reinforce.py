@@ -33,7 +33,8 @@ class Reinforce(OnPolicyAgent):
     def advance(self) -> dict[str, float]:
         # Each env plays one episode and then waits, so that one policy plays the whole batch. An episode that
         # outlasts `rollout_steps` is treated like a truncated one, and goes on after the update.
-        steps, masks, playing = [], [], np.ones(self.settings.n_envs, bool)
+        steps: list[Transitions] = []
+        masks, playing = [], np.ones(self.settings.n_envs, bool)
         while playing.any() and len(steps) < self.settings.rollout_steps:
             steps.append(self.collector.step(self.explore, playing))
             masks.append(playing)

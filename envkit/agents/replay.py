@@ -36,7 +36,8 @@ class Replay:
         self.n, self.shape = len(first), first.shape[1:]
         self.depth = self.shape[0] if stacked else 1
         self.rows = -(-capacity // self.n)
-        room = (self.rows + 4 * self.depth) * self.n  # The margin always holds the newest step.
+        # The newest step must always fit. Its frames span `depth + 1` steps, each of which adds two stacks at worst.
+        room = (self.rows + 2 * self.depth * (self.depth + 1)) * self.n
         self.frames = np.zeros((room, first[0].size // self.depth), first.dtype)
         layout = [("before", "i8", (self.depth,)), ("after", "i8", (self.depth,)), ("action", "i8"), ("reward", "f4")]
         self.steps = np.zeros(self.rows * self.n, [*layout, ("terminated", "?"), ("ended", "?")])

@@ -14,8 +14,8 @@ from typing import Any
 
 import filelock
 
-import envkit
 from envkit.common.files import atomic_write
+from envkit.common.version import VERSION as ENVKIT_VERSION
 
 VERSION = 1  # Of the folder and of its checkpoints.
 
@@ -83,9 +83,9 @@ def check_version(header: Any, path: Path) -> dict[str, Any]:
 def provenance() -> dict[str, Any]:
     """What is needed, beside the settings, to repeat a run."""
     libraries = {name: version(name) for name in ("torch", "numpy", "gymnasium", "ale-py")}
-    checkout = Path(envkit.__file__).parents[1]
+    checkout = Path(__file__).parents[2]
     return {
-        "versions": {"python": platform.python_version(), "envkit": envkit.__version__, **libraries},
+        "versions": {"python": platform.python_version(), "envkit": ENVKIT_VERSION, **libraries},
         "git_commit": {"envkit": _commit(checkout) if (checkout / ".git").exists() else None, "cwd": _commit(".")},
     }
 

@@ -72,9 +72,13 @@ class Settings:
 @dataclass(frozen=True)
 class OnPolicySettings(Settings):
     rollout_steps: int = setting(50, "steps of each env between updates", 1)
-    gae_lambda: float = setting(0.95, "0 trusts the critic after one step, 1 uses whole returns", 0, 1)
     value_weight: float = setting(0.5, "weight of the critic's loss")
     entropy_weight: float = setting(0.0, "weight of the entropy bonus")
+
+
+@dataclass(frozen=True)
+class GAESettings(OnPolicySettings):
+    gae_lambda: float = setting(0.95, "0 trusts the critic after one step, 1 uses whole returns", 0, 1)
 
 
 def _checked(declared: Field[Any], value: Any) -> Any:

@@ -13,7 +13,6 @@ from envkit.agents import checkpoints
 from envkit.agents.algorithms import ALGORITHMS
 from envkit.agents.collector import ActionCodec
 from envkit.agents.run_folder import RunFolder
-from envkit.agents.settings import Settings
 from envkit.common.checks import one_of
 from envkit.make import make_vec
 
@@ -58,13 +57,11 @@ def greedy(network: Any, codec: ActionCodec, normalizer: Any) -> Policy:
 
 
 def build_envs(env_id: str, settings: dict[str, Any], n: int, **options: Any) -> Any:
-    chosen = {
-        name: settings.get(name, getattr(Settings, name)) for name in ("atari", "max_episode_steps", "env_kwargs")
-    }
-    return make_vec(env_id, n, **{"backend": "dummy", "wrappers": [_as_array], **chosen, **options})
+    # A local function is sent to workers by value, so they need not import this package, and torch with it.
+    def as_array(env: Any) -> Any:
+        """Networks take one array: Discrete observations become one-hot, and a Dict's or Tuple's parts are joined."""
+        is_array = isinstance(env.observation_space, gymnasium.spaces.Box)
+        return env if is_array else gymnasium.wrappers.FlattenObservation(env)
 
-
-def _as_array(env: gymnasium.Env[Any, Any]) -> gymnasium.Env[Any, Any]:
-    """Networks take one array, so Discrete observations become one-hot, and the parts of a Dict or Tuple are joined."""
-    is_array = isinstance(env.observation_space, gymnasium.spaces.Box)
-    return env if is_array else gymnasium.wrappers.FlattenObservation(env)
+    chosen = {name: settings[name] for name in ("atari", "max_episode_steps", "env_kwargs")}
+    return make_vec(env_id, n, **{"backend": "dummy", "wrappers": [as_array], **chosen, **options})

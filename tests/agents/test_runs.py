@@ -211,3 +211,16 @@ def test_newer_and_damaged_checkpoints_are_refused(whole, tmp_path):
             load_policy(tmp_path, envs)
         with pytest.raises(ValueError, match=r"latest\.ckpt is damaged"):
             load_policy(tmp_path, envs, "latest")
+
+
+def test_a_stored_version_1_run_still_plays():
+    with make_envs(SAMPLE) as envs:
+        for checkpoint in ("best", "latest"):
+            actions = load_policy(SAMPLE, envs, checkpoint)(np.float32([[1, 0, 0], [0, -1, 2]]))
+            np.testing.assert_allclose(actions, [[0.23278688], [-0.5146911]], atol=1e-5)
+    assert checkpoints.read_header(SAMPLE / "latest.ckpt")["steps"] == 200
+
+
+def test_a_policy_refuses_other_envs():
+    with envkit.make_vec("CartPole-v1", backend="dummy") as envs, pytest.raises(ValueError, match=r"shape \(3,\)"):
+        load_policy(SAMPLE, envs)
