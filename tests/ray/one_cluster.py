@@ -1,0 +1,16 @@
+"""A pytest plugin that keeps one local cluster up for the whole run."""
+
+import pytest
+
+from envkit.vec.workers.ray_cluster import Cluster
+from tests.ray.namespace import refuse_to_run_outside
+
+refuse_to_run_outside()
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_cluster():
+    cluster = Cluster(None)
+    cluster.connect()
+    yield
+    cluster.release()
