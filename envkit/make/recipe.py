@@ -122,7 +122,12 @@ def recipes(
         reset_seed, action_seed = seeds_for(seed, rank)
         found.append(replace(base, kwargs=kwargs, log_path=path, reset_seed=reset_seed, action_seed=action_seed))
     if log_dir is not None:
-        os.makedirs(log_dir, exist_ok=True)
+        try:
+            os.makedirs(log_dir, exist_ok=True)
+        except OSError as error:
+            raise OSError(
+                error.errno, f"log_dir must be a folder that can be written ({error.strerror})", os.fspath(log_dir)
+            ) from None
     return found
 
 

@@ -100,7 +100,9 @@ class _ArrayLeaf:
             self._bounds = 0, 1
 
     def write(self, actions: Any, size: int, pick: Sequence[int] | None, indices: Sequence[int] | None) -> str:
-        batch = numbers(actions, (size, *self._shape), self._name)
+        batch, shape = actions, (size, *self._shape)
+        if not (type(batch) is np.ndarray and batch.shape == shape and batch.dtype == self._dtype):
+            batch = numbers(batch, shape, self._name)
         if pick is not None:
             batch = batch.take(pick, axis=0)
         if self._continuous:

@@ -42,10 +42,10 @@ def batch_records(records: Sequence[tuple[int, Record]], n: int) -> dict[str, An
     signature = records[0][1][0]
     if signature is not None and len(records) == n and all([entry[0] == signature for _, entry in records]):  # noqa: C419
         table = np.frombuffer(b"".join([entry[1] for _, entry in records]), _table_dtype(signature[1]))
-        everyone = np.ones(n, np.bool_)
+        everyone = _all_true(n)
         infos: dict[str, Any] = {}
-        for key, field in zip(signature[0], table.dtype.names or (), strict=True):
-            infos[key], infos[f"_{key}"] = table[field].copy(), everyone.copy()
+        for key, field in zip(signature[0], table.dtype.names or (), strict=False):
+            infos[key], infos["_" + key] = table[field].copy(), everyone.copy()
         return infos
     return batch_infos([(row, _unpack(entry)) for row, entry in records], n)
 
@@ -126,6 +126,11 @@ def _unpack(entry: Record) -> dict[str, Any]:
     keys, codes = signature
     values = struct.unpack(codes.translate(_STORED), payload)
     return {key: _TYPES[code](value) for key, code, value in zip(keys, codes, values, strict=True)}
+
+
+@functools.lru_cache(maxsize=16)
+def _all_true(n: int) -> np.ndarray:
+    return np.ones(n, np.bool_)
 
 
 @functools.lru_cache(maxsize=256)

@@ -23,7 +23,7 @@ from gymnasium.vector import AutoresetMode
 from envkit.common.machine import usable_cpus
 from envkit.vec.reports import Job, Report
 from envkit.vec.shipping import ShippedFactory, export_registry
-from envkit.vec.workers import channel
+from envkit.vec.workers import channel, express
 from envkit.vec.workers.base import Site, Worker, WorkerLost
 from envkit.vec.workers.local import LocalWorker
 from envkit.vec.workers.memory import SharedBlock
@@ -31,8 +31,8 @@ from envkit.vec.workers.memory import SharedBlock
 # The script's folder must not shadow the standard library before the caller's own `sys.path` is in place.
 _BOOT = (
     "import sys; sys.path[:] = [p for p in sys.path if p]; import pickle; "
-    "sys.path[:], sys.argv[:], link, block = pickle.load(sys.stdin.buffer); "
-    "from envkit.vec.workers.serve import serve; serve(link, block)"
+    "sys.path[:], sys.argv[:], link, *blocks = pickle.load(sys.stdin.buffer); "
+    "from envkit.vec.workers.serve import serve; serve(link, *blocks)"
 )
 _SPIN_SECONDS = 0.002  # The longest that anyone polls before sleeping.
 _BRISK_SECONDS = 0.0002  # Workers spin only while the caller comes back this soon: otherwise a policy needs the CPU.
@@ -48,10 +48,10 @@ class ProcessWorker(Worker):
         self._stopped = False
         self._next_check = 0.0
         ours, theirs = socket.socketpair()
-        self.channel = channel.Channel(ours)
         try:
-            with theirs:
-                self._process = _launch(theirs, site.block.handle)
+            with theirs, contextlib.closing(SharedBlock()) as mailbox:
+                self.channel = express.connect(ours, mailbox.allocate(express.BLOCK_SIZE), 0)
+                self._process = _launch(theirs, site.block.handle, mailbox.handle)
         except BaseException:
             ours.close()
             raise
@@ -59,14 +59,16 @@ class ProcessWorker(Worker):
         self.channel.send((slots, mode, site.registry))
 
     def send(self, job: Job) -> None:
-        self.channel.send((*job, self._site.worker_spin()))
+        ticket, method, indices, each, common = job
+        share = None if indices is self.slots else indices  # A range is slow to pickle.
+        self.channel.send((ticket, method, share, each, common, self._site.worker_spin()))
 
     def poll(self) -> tuple[int, Report] | None:
         message = self.channel.receive()
         now = time.perf_counter()
         if message is not None:
             self._site.last_report = now
-            return message[0], Report(*message[1:])
+            return message[0], Report(self.slots if message[1] is None else message[1], *message[2:])
         if self.channel.ended or (now > self._next_check and self._has_exited(now)):
             self.stop(1.0)
             raise WorkerLost(_describe_exit(self._process.returncode))
@@ -95,8 +97,8 @@ class ProcessWorker(Worker):
 
     def disown(self) -> None:
         """Close this process's ends of the links to the worker."""
-        self._stopped = self.channel.ended = True
-        self.channel.socket.close()
+        self._stopped = True
+        self.channel.close()
         with contextlib.suppress(OSError):
             self._process.stdin.close()  # type: ignore[union-attr]
 
@@ -151,7 +153,7 @@ class ProcessSite(Site):
         self.block.close()
 
 
-def _launch(connection: socket.socket, block: int | str) -> subprocess.Popen[bytes]:
+def _launch(connection: socket.socket, *blocks: Any) -> subprocess.Popen[bytes]:
     """Start a worker outside the terminal's process group, so that Ctrl-C reaches the caller alone.
 
     Its standard input stays open as a lifeline: the worker ends when that closes, however the caller went.
@@ -167,10 +169,10 @@ def _launch(connection: socket.socket, block: int | str) -> subprocess.Popen[byt
         link = connection.share(process.pid)
     else:
         link = connection.fileno()
-        process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=(link, int(block)), start_new_session=True)
+        process = subprocess.Popen(command, stdin=subprocess.PIPE, pass_fds=(link, *blocks), start_new_session=True)
     assert process.stdin is not None
     with contextlib.suppress(OSError):  # If it is dead already, `poll` will say how.
-        process.stdin.write(pickle.dumps(([str(entry) for entry in sys.path], sys.argv, link, block)))
+        process.stdin.write(pickle.dumps(([str(entry) for entry in sys.path], sys.argv, link, *blocks)))
         process.stdin.flush()
     return process
 

@@ -14,11 +14,12 @@ from typing import Any
 from envkit.vec.reports import Job
 from envkit.vec.shard import Shard
 from envkit.vec.shipping import import_registry
+from envkit.vec.workers import express
 from envkit.vec.workers.channel import Channel, wait
 from envkit.vec.workers.memory import open_block
 
 
-def serve(link: Any, block: int | str) -> None:
+def serve(link: Any, block: int | str, mailbox: int | str) -> None:
     """Do jobs until the caller says to stop, with an empty message, or goes away."""
     signal.signal(signal.SIGINT, lambda *_: None)
     if sys.stderr is not None:
@@ -28,9 +29,10 @@ def serve(link: Any, block: int | str) -> None:
         connection = socket.fromshare(link)
     else:
         connection = socket.socket(fileno=link)
-        os.set_inheritable(int(block), False)
+        for handle in (block, mailbox):
+            os.set_inheritable(int(handle), False)
     connection.set_inheritable(False)
-    channel = Channel(connection)
+    channel = express.connect(connection, open_block(mailbox, express.BLOCK_SIZE), 1)
     greeting = _next_message(channel, 0.0)
     if not greeting:
         return
@@ -39,11 +41,11 @@ def serve(link: Any, block: int | str) -> None:
     shard = Shard(slots, mode, functools.partial(open_block, block))
     spin = 0.0
     while message := _next_message(channel, spin):
-        spin = message[-1]
-        report = shard.run(Job(*message[:-1]))
+        ticket, method, indices, each, common, spin = message
+        report = shard.run(Job(ticket, method, slots if indices is None else indices, each, common))
         if report.failure is not None:
             report = report._replace(failure=report.failure.portable())
-        channel.send((message[0], *report))
+        channel.send((ticket, None if report.done is slots else report.done, *report[1:]))
     shard.close()
     connection.close()
 
