@@ -58,6 +58,8 @@ def build(
         monitor: Wraps the finished env in a Monitor.
         fused: False builds the chain of readable wrappers, which gives the same results more slowly.
     """
+    if not isinstance(game, Game):
+        raise TypeError(f"game must be a Game from find_game(), which gives None for other envs, not {game!r}.")
     kwargs = dict(env_kwargs or {})
     in_kwargs = kwargs.pop("render_mode", None)
     render_mode = render_mode or in_kwargs or game.spec.kwargs.get("render_mode")

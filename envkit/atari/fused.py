@@ -45,7 +45,8 @@ class FusedFrames(Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         ale, first_load, self._first_load = self._ale, self._first_load, None
-        seeds = {} if seed is None else self._seed(seed, first_load)
+        if seed is not None:
+            self._seed(seed, first_load)
         noops = int(self.np_random.integers(1, self.noop_max + 1)) if self.noop_max else 0
         starts, done, self.game_score = self._starts, 0, 0.0
         if starts is None or not noops:
@@ -64,7 +65,7 @@ class FusedFrames(Wrapper):
                 starts.record(ale, count, self.game_score)
         for screen in self._shrinker.scratch.screens:
             ale.getScreen(screen)
-        return self._shrinker.shrink(), {**self._console._get_info(), **seeds}
+        return self._shrinker.shrink(), self._console._get_info()
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         ale, button, reward = self._ale, self._actions[action], 0.0
@@ -94,15 +95,14 @@ class FusedFrames(Wrapper):
         self.game_score, self.final_scores = state["game_score"], state["final_scores"]
         self._first_load = None
 
-    def _seed(self, seed: int, first_load: FirstLoad | None) -> dict[str, Any]:
+    def _seed(self, seed: int, first_load: FirstLoad | None) -> None:
         """Do what `AtariEnv.reset` does with a seed before it resets the game."""
         console = self._console
         gymnasium.Env.reset(console, seed=seed)
-        seeds = console.seed_game(seed)
+        console.seed_game(seed)
         if first_load is None or not first_load.reseed():
             console.load_game()
             self._starts = starts_for(console)  # A load is when changed settings take effect.
-        return {"seeds": seeds}
 
 
 class FusedStack(Wrapper):

@@ -82,6 +82,8 @@ class WholeGames(Wrapper):
         if final_scores or not goes_on:
             self._steps = 0
         final_scores.clear()
+        if self._saved_kwargs["config"].get("observation") != "raw":
+            result[1].pop("seeds", None)  # ALE adds it to seeded resets only, and trainers need the same keys always.
         return result
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:

@@ -28,6 +28,7 @@ class NoopReset(Wrapper):
         self._noop = button(env, "NOOP", 0)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        gymnasium.Env.reset(self.unwrapped, seed=seed)  # Some envs, such as MinAtar's, never seed `np_random`.
         observation, info = self.env.reset(seed=seed, options=options)
         for _ in range(self.np_random.integers(1, self.noop_max + 1) if self.noop_max else 0):
             observation, _, terminated, truncated, step_info = self.env.step(self._noop)

@@ -29,6 +29,7 @@ class StickyActions(Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self._held = None
+        gymnasium.Env.reset(self.unwrapped, seed=seed)  # Some envs, such as MinAtar's, never seed `np_random`.
         return self.env.reset(seed=seed, options=options)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:

@@ -22,6 +22,7 @@ ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
 
 
 def make(game, atari="deepmind", **options):
+    game = "blackjack" if game == "Blackjack" else game  # With a capital, that is Gymnasium's card game.
     return build(find_game(game), atari, **{"monitor": Monitor, **options})
 
 
@@ -116,7 +117,9 @@ def play_against_gymnasium(game, atari, steps, seed=0, detour_at=None, **env_kwa
     theirs = FrameStackObservation(theirs, 4)
     ours, seen = Twins(game, atari, env_kwargs=env_kwargs), Counter(steps=steps)
     assert (ours.fused.observation_space, ours.action_space) == (theirs.observation_space, theirs.action_space)
-    assert_same(ours.reset(seed=seed), theirs.reset(seed=seed))
+    first = theirs.reset(seed=seed)
+    del first[1]["seeds"]
+    assert_same(ours.reset(seed=seed), first)
     lives = theirs.unwrapped.ale.lives()
     for step, action in enumerate(random_actions(ours, steps, seed)):
         if step == detour_at:

@@ -177,6 +177,20 @@ def test_sticky_actions_repeat_the_executed_action_as_often_as_asked(probability
     assert np.mean([executed[t] != t for t in range(1, 1000)]) == pytest.approx(probability, abs=0.07)
 
 
+@pytest.mark.parametrize("wrapper", [w.StickyActions, w.NoopReset])
+def test_a_seed_fixes_the_draws_even_if_the_env_ignores_it(wrapper):
+    class Unseeded(Arcade):
+        def reset(self, *, seed=None, options=None):
+            return super().reset()
+
+    env = wrapper(game := Unseeded(LONG))
+    for seed in (0, 1, 2) * 2:
+        env.reset(seed=seed)
+        for action in range(40):
+            env.step(action)
+    assert game.games[:3] == game.games[3:]
+
+
 def test_sticky_actions_hold_a_copy():
     env, action = w.StickyActions(game := Arcade(LONG), 1), np.array([1.0])
     env.reset()
