@@ -10,7 +10,6 @@ import hashlib
 import inspect
 import os
 from collections.abc import Mapping
-from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
 from numbers import Integral, Real
@@ -69,6 +68,8 @@ def compare(saved: list[dict[str, Any]], found: list[dict[str, Any]]) -> None:
         for key in old["facts"] | new["facts"]:
             before, now = (layer["facts"].get(key, "the default") for layer in (old, new))
             if before != now:
+                if key.startswith("argument") and now.startswith(("[", "{", "array")):
+                    advice += " If the env changes that argument in place as it runs, make it keep a copy instead."
                 raise SnapshotError(
                     f"The snapshot does not fit: {old['name']}'s {key} is {before} in the snapshot, "
                     f"but {now} in this env. {advice}"
@@ -84,8 +85,9 @@ def _arguments(saver: Saver) -> dict[str, Any]:
     layer = saver.layer
     defaults = _defaults(type(layer))  # type: ignore[arg-type]
     if saver.is_wrapper or layer.spec is None:
-        given = dict(zip(defaults, getattr(layer, "_ezpickle_args", ()), strict=False))
-        given |= getattr(layer, "_ezpickle_kwargs", {}) | getattr(layer, "_saved_kwargs", {})
+        own = partial(inspection.own_attribute, layer)
+        given = dict(zip(defaults, own("_ezpickle_args", ()), strict=False))
+        given |= own("_ezpickle_kwargs", {}) | own("_saved_kwargs", {})
     else:
         given = layer.spec.kwargs
     return {
@@ -155,13 +157,8 @@ def _spell_object(value: Any, spell: Any) -> str:
     if isinstance(value, MethodType):
         return spell(value.__func__)
     if isinstance(value, FunctionType) and "<" in value.__qualname__:
-        constants = {}
-        for name, cell in inspection.fixed_cells(value).items():
-            with suppress(ValueError):  # The cell is empty.
-                if isinstance(cell.cell_contents, (Real, str)):
-                    constants[name] = cell.cell_contents
         code = inspection.fingerprint(value.__code__)
-        return f"{value.__name__} #{code} {spell(value.__defaults__ or ())} {spell(constants)}"
+        return f"{value.__name__} #{code} {spell(value.__defaults__ or ())} {spell(inspection.constants(value))}"
     if callable(value) and hasattr(value, "__name__"):
         return str(value.__name__)
     if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]

@@ -5,20 +5,17 @@ from __future__ import annotations
 import dis
 import gc
 import hashlib
-import random
 import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import lru_cache
-from types import CellType, CodeType, FunctionType, ModuleType
+from itertools import takewhile
+from numbers import Real
+from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
-import numpy as np
-
-from envkit.common.errors import SnapshotError
-
 _SCRIPTS = ("__main__", "__mp_main__")
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 
 
 def module_of(thing: Any) -> str:
@@ -63,66 +60,44 @@ def fingerprint(code: CodeType) -> str:
             return fingerprint(value)
         return repr(sorted(map(repr, value)) if isinstance(value, frozenset) else value)
 
-    constants = [constant(value) for value in code.co_consts if not (isinstance(value, str) and "<locals>" in value)]
-    parts = (code.co_name, code.co_code, code.co_names, code.co_freevars, code.co_argcount, constants)
+    values = [constant(value) for value in code.co_consts if not (isinstance(value, str) and "<locals>" in value)]
+    parts = (code.co_name, code.co_code, code.co_names, code.co_freevars, code.co_argcount, values)
     return hashlib.sha256(repr(parts).encode()).hexdigest()[:12]
 
 
-def fixed_cells(function: FunctionType) -> dict[str, CellType]:
-    """The variables that a function closes over and never assigns."""
-    assigned = {step.argval for step in _instructions(function.__code__) if step.opname == "STORE_DEREF"}
-    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
-    return {name: cell for name, cell in cells if name not in assigned}
+def closed_over(function: FunctionType) -> dict[str, Any]:
+    """The variables that a function closes over, such as the method inside a decorator."""
+    found = {}
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        with suppress(ValueError):  # The cell is empty.
+            found[name] = cell.cell_contents
+    return found
+
+
+def constants(function: FunctionType) -> dict[str, Any]:
+    """The numbers and texts that a function closes over and never assigns."""
+    changed = {step.argval for step in instructions(function.__code__) if step.opname == "STORE_DEREF"}
+    return {name: v for name, v in closed_over(function).items() if name not in changed and isinstance(v, (Real, str))}
+
+
+def bases_above(kind: type, method: str) -> tuple[type, ...]:
+    """A user's classes, `kind` among them, that derive from the one which defines `method`."""
+    return tuple(takewhile(lambda base: method not in vars(base) and not from_library(base), kind.__mro__))
 
 
 @lru_cache(maxsize=256)
-def set_above(kind: type, method: str) -> frozenset[str]:
-    """The attributes assigned by a user's classes that derive from the one which defines `method`."""
-    names: set[str] = set()
-    for base in kind.__mro__:
-        if method in vars(base) or from_library(base):
-            break
-        for function in _methods(base):
-            names |= {step.argval for step in _instructions(function.__code__) if step.opname == "STORE_ATTR"}
-    return frozenset(names)
+def assigned(kinds: tuple[type, ...]) -> frozenset[str]:
+    """The attributes that the methods of these classes assign."""
+    steps = (step for kind in kinds for method in methods(kind) for step in instructions(method.__code__))
+    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
 
 
-def refuse_global_generator(thing: type | FunctionType) -> None:
-    """Raise if a function, or a method of a class, draws from a generator that belongs to no env."""
-    if isinstance(thing, type):
-        _refuse_in_class(thing)
-    elif not from_library(thing) and (name := _global_draw(thing, set())):
-        raise SnapshotError(
-            f"{thing.__qualname__} draws from {name}, a random generator outside the env, so it would not "
-            "replay exactly. Draw from the env's np_random, or define envkit_snapshot and envkit_restore."
-        )
-
-
-@lru_cache(maxsize=256)
-def _refuse_in_class(kind: type) -> None:
-    for method in (method for base in kind.__mro__ for method in _methods(base)):
-        if method.__name__ != "__init__" and "render" not in method.__name__:
-            refuse_global_generator(method)
-
-
-def _global_draw(function: FunctionType, seen: set[FunctionType]) -> str | None:
-    seen.add(function)
-    value, name = None, ""
-    for step in _instructions(function.__code__):
-        if step.opname == "LOAD_GLOBAL":
-            value, name = function.__globals__.get(step.argval), step.argval
-        elif step.opname in ("LOAD_ATTR", "LOAD_METHOD") and isinstance(value, ModuleType):
-            value, name = getattr(value, step.argval, None), f"{name}.{step.argval}"
-        else:
-            value = None
-            continue
-        method = type(value).__name__ in ("method", "builtin_function_or_method")
-        if isinstance(value.__self__ if method else value, _GENERATORS) and not name.endswith("seed"):  # type: ignore[union-attr]
-            return name
-        helper = isinstance(value, FunctionType) and value.__module__ == function.__module__ and value not in seen
-        if helper and (found := _global_draw(value, seen)):  # type: ignore[arg-type]
-            return found
-    return None
+def own_attribute(layer: Any, name: str, default: Any) -> Any:
+    """`getattr`, less what a wrapper's `__getattr__` would fetch from the layers inside it."""
+    try:
+        return object.__getattribute__(layer, name)
+    except AttributeError:
+        return default
 
 
 def reachable(roots: Iterable[Any], module: str) -> Iterator[Any]:
@@ -158,11 +133,13 @@ def _leads_on(thing: Any) -> bool:
     return not isinstance(thing, (int, float, str, bytes))
 
 
-def _instructions(code: CodeType) -> Iterator[dis.Instruction]:
+def instructions(code: CodeType) -> Iterator[dis.Instruction]:
+    """The bytecode of `code` and of the functions defined inside it."""
     return (step for part in codes(code) for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG")
 
 
-def _methods(kind: type) -> list[FunctionType]:
+def methods(kind: type) -> list[FunctionType]:
+    """The functions that a class defines itself, those behind properties included."""
     found = [m.fget if isinstance(m, property) else m for m in vars(kind).values()]
     found = [m.__func__ if isinstance(m, (staticmethod, classmethod)) else m for m in found]
     return [method for method in found if isinstance(method, FunctionType)]

@@ -22,7 +22,7 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from envkit.common.errors import SnapshotError
-from envkit.snapshots import inspection
+from envkit.snapshots import inspection, randomness
 from envkit.snapshots.savers import Saver
 
 _PROTOCOL = 4
@@ -146,7 +146,7 @@ def _address(array: np.ndarray) -> int:
 
 def _reduce_function(function: FunctionType) -> Any:
     if inspection.package(function) not in _TRUSTED:
-        inspection.refuse_global_generator(function)
+        randomness.refuse_in_function(function)
     if not inspection.is_local(function):
         return NotImplemented
     name = (inspection.module_of(function), function.__qualname__, inspection.fingerprint(function.__code__))
@@ -161,7 +161,7 @@ def _refuse_lossy(obj: Any) -> None:
         raise TypeError("Box2D does not expose its contact and solver state, so a copy of its world would drift")
     if isinstance(obj, EzPickle):
         raise TypeError(f"{kind.__name__} pickles only its constructor's arguments, and would come back fresh")
-    inspection.refuse_global_generator(kind)
+    randomness.refuse_in_class(kind)
     methods = [getattr(kind, name, None) for name in ("__getstate__", "__reduce__", "__reduce_ex__")]
     custom = any(isinstance(m, FunctionType) and inspection.package(m) not in _TRUSTED for m in methods)
     if custom and hasattr(obj, "__dict__"):

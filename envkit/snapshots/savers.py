@@ -14,14 +14,14 @@ from gymnasium import Space
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
 from envkit.common.errors import SnapshotError
-from envkit.snapshots import ale, inspection
+from envkit.snapshots import ale, inspection, randomness
 
 SPACES = ("observation_space", "action_space", "single_observation_space", "single_action_space")
 
 # How a layer was built and how it is shown. These stay as they are in the env that is restored.
 _SETUP = frozenset(
     {*SPACES, *(f"_{name}" for name in SPACES), "spec", "_cached_spec", "metadata", "_metadata", "render_mode"}
-    | {"_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs", "envkit_ignores", "closed"}
+    | {"_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs", "envkit_ignores"}
 )
 _PYGAME_DISPLAY = ("Surface", "Clock", "Font", "Window")
 
@@ -40,7 +40,10 @@ class Saver:
         self.layer = layer
         self.name = type(layer).__name__
         self.is_wrapper = isinstance(layer, (gymnasium.Wrapper, VectorWrapper))
-        self.ignored = set(getattr(layer, "envkit_ignores", ()))
+        ignored = inspection.own_attribute(layer, "envkit_ignores", ())
+        if isinstance(ignored, str):
+            raise SnapshotError(f"{self.name}.envkit_ignores must be a tuple of names: write ({ignored!r},).")
+        self.ignored = {*ignored, *(["closed"] if isinstance(layer, VectorEnv) else [])}
 
     def save(self) -> dict[str, Any]:
         """The layer's state. It shares memory with the layer, and is pickled at once."""
@@ -102,7 +105,7 @@ class Saver:
         return {name: value for name, value in found.items() if name not in kept}, kept
 
     def _save_own(self) -> Any:
-        inspection.refuse_global_generator(type(self.layer))
+        randomness.refuse_in_class(type(self.layer))
 
     def _restore_own(self, own: Any) -> None:
         pass
@@ -118,23 +121,25 @@ class _Hooked(Saver):
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer)
-        if not (hasattr(layer, "envkit_snapshot") and hasattr(layer, "envkit_restore")):
+        if not (hasattr(type(layer), "envkit_snapshot") and hasattr(type(layer), "envkit_restore")):
             raise SnapshotError(f"{self.name} must define both envkit_snapshot and envkit_restore, or neither.")
+        self._heirs = inspection.bases_above(type(layer), "envkit_snapshot")
 
     def check(self, saved: dict[str, Any]) -> None:
-        if hasattr(self.layer, "envkit_check"):
+        if hasattr(type(self.layer), "envkit_check"):
             self.layer.envkit_check(saved["own"])
 
     def _attributes(self) -> tuple[dict[str, Any], list[str]]:
         """Only what the hook cannot know of: the state of base classes, and of subclasses that inherit the hook."""
-        kind: Any = type(self.layer)
-        names = {*getattr(kind, "_envkit_keeps", ()), *inspection.set_above(kind, "envkit_snapshot")}
+        names = {*getattr(type(self.layer), "_envkit_keeps", ()), *inspection.assigned(self._heirs)}
         if isinstance(self.layer, gymnasium.Env):
             names |= {"_np_random", "_np_random_seed"}
         attributes, kept = super()._attributes()
         return {name: value for name, value in attributes.items() if name in names}, kept
 
     def _save_own(self) -> Any:
+        if self._heirs:
+            randomness.refuse_in_class(type(self.layer), self._heirs)  # type: ignore[arg-type]
         return self.layer.envkit_snapshot()
 
     def _restore_own(self, own: Any) -> None:

@@ -190,3 +190,45 @@ def test_a_subclass_that_inherits_hooks_keeps_its_own_state_too():
             return observation, reward + self.bonus, *rest
 
     assert_replays(lambda: Rising(Wander()))
+
+
+def test_an_attribute_named_closed_is_state():
+    class Door(Wander):
+        closed = 0
+
+        def step(self, action):
+            self.closed += 1
+            observation, _, *rest = super().step(action)
+            return observation, self.closed, *rest
+
+    assert_replays(Door)
+
+
+def test_a_wrapper_that_forwards_attributes_takes_no_settings_from_inside(tmp_path):
+    class Trail(gymnasium.RewardWrapper):
+        def __init__(self, env):
+            super().__init__(env)
+            self.path = []  # Monitor's attribute of this name is ignored.
+
+        def __getattr__(self, name):
+            return getattr(self.env, name)
+
+        def reward(self, reward):
+            self.path.append(reward)
+            return len(self.path)
+
+    names = iter("abc")
+    assert_replays(lambda: Trail(Monitor(Wander(), tmp_path / next(names))))
+
+
+def test_ignores_without_its_comma_is_refused():
+    with pytest.raises(envkit.SnapshotError, match=r"write \('lock',\)"):
+        envkit.snapshot(type("Slip", (Wander,), {"envkit_ignores": "lock"})())
+
+
+def test_an_argument_changed_in_place_is_explained():
+    gymnasium_env = gymnasium.make(gymnasium.envs.registration.EnvSpec("Holder-v0", Holder), held=[0])
+    state = envkit.snapshot(gymnasium_env)
+    gymnasium_env.unwrapped.held[0] = 1
+    with pytest.raises(envkit.SnapshotError, match=r"argument held.*keep a copy"):
+        envkit.restore(gymnasium_env, state)
