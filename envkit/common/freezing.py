@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any
 
+from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from envkit.common.layers import layers
-from envkit.common.members import members
+from envkit.common.members import is_group, members
 
 # A normaliser is a layer with either of these switches. Gymnasium's have the first, and envkit's have both.
 _UPDATING = "update_running_mean"
@@ -24,7 +25,7 @@ _Place = tuple[int | None, int | None]
 def set_training(env: Any, training: bool) -> int:
     """Let every normaliser in `env` update its statistics, or stop it, and return how many there are.
 
-    `env` is a single or vector env. This covers envkit's normalisers and Gymnasium's, in workers too.
+    `env` is a single env, a vector env or a pool. This covers envkit's normalisers and Gymnasium's, in workers too.
     """
     if training not in (True, False):
         raise TypeError(f"training must be True or False, not {training!r}.")
@@ -72,13 +73,18 @@ class TrainingSwitch:
 
 
 def _read(env: Any, name: str) -> dict[_Place, bool]:
+    if not (isinstance(env, (Env, VectorEnv)) or is_group(env)):
+        raise TypeError(
+            f"env must be a Gymnasium env, a vector env or a pool, not {type(env).__name__}. "
+            "If it is an adapter, give the envs inside it."
+        )
     found: dict[_Place, bool] = {(None, depth): value for depth, value in _read_layers(name, env).items()}
     base = layers(env)[-1]
-    if not isinstance(base, VectorEnv) or base.closed:
+    if isinstance(base, Env) or base.closed:
         return found
     if isinstance(base, AsyncVectorEnv):
         return found | _read_async(members(base), name)
-    if isinstance(base, SyncVectorEnv) or hasattr(base, "apply"):
+    if isinstance(base, SyncVectorEnv) or is_group(base):
         for index, inside in enumerate(members(base).apply(partial(_read_layers, name))):
             found.update({(index, depth): value for depth, value in inside.items()})
     return found
@@ -104,9 +110,9 @@ def _write(env: Any, name: str, values: dict[_Place, bool]) -> None:
     if not by_env or env.closed:
         return
     for index, inside in by_env.items():
-        if None in inside:
-            members(env).set_attr(name, inside[None], [index])
-        else:
+        # This reaches only the outermost normaliser, but an env that is rebuilt after a failure is given it again.
+        members(env).set_attr(name, next(iter(inside.values())), [index])
+        if None not in inside:
             members(env).apply(partial(_write_layers, name, inside), [index])
 
 

@@ -7,7 +7,7 @@ from functools import partial
 from numbers import Integral
 from typing import Any
 
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.vector.async_vector_env import AsyncState
 
 from envkit.common.checks import whole_number
@@ -15,14 +15,19 @@ from envkit.common.checks import whole_number
 Indices = int | Iterable[int] | None
 
 
-def members(envs: VectorEnv) -> Any:
+def is_group(envs: Any) -> bool:
+    """Whether `envs` has envkit's ways of reaching the envs inside, as its vector envs and its pool do."""
+    return hasattr(envs, "apply") and hasattr(envs, "num_envs")
+
+
+def members(envs: Any) -> Any:
     """An object with envkit's `apply`, `call`, `get_attr` and `set_attr` for the envs inside `envs`."""
-    base = envs.unwrapped
+    base = getattr(envs, "unwrapped", envs)
     if isinstance(base, SyncVectorEnv):
         return _Local(base)
     if isinstance(base, AsyncVectorEnv):
         return _Piped(base)
-    if hasattr(base, "apply"):
+    if is_group(base):
         return base
     raise NotImplementedError(
         f"{type(base).__name__} holds no separate Gymnasium envs, so call, get_attr, set_attr and apply cannot reach "

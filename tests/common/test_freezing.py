@@ -60,3 +60,42 @@ def test_with_nothing_to_freeze_the_attribute_is_not_silently_set():
     assert envkit.set_training(envs, False) == 0
     with pytest.raises(AttributeError, match="no normaliser"):
         envs.training = False
+
+
+def test_the_envs_of_a_pool_are_frozen():
+    with envkit.make_pool(Noise, 2, 1, backend="dummy", wrappers=[Normalize]) as pool:
+        assert envkit.set_training(pool, False) == 2
+        pool.async_reset()
+        pool.recv()
+        assert [found["observation.count"] < 1 for found in pool.get_attr("statistics")] == [True, True]
+
+
+def test_what_is_no_env_is_not_taken_for_one_without_normalisers():
+    with pytest.raises(TypeError, match="not list"):
+        envkit.set_training([Normalize(Noise())], False)
+
+
+def test_a_restarted_env_stays_frozen_until_the_block_ends():
+    class Failing(gymnasium.Wrapper):
+        def step(self, action):
+            raise KeyError
+
+    with envkit.make_vec(Noise, 1, backend="dummy", wrappers=[Normalize, Failing], on_error="restart") as envs:
+        envs.reset()
+        with envkit.frozen(envs, raw_rewards=True):
+            with pytest.warns(RuntimeWarning, match="Restarting"):
+                envs.step(envs.action_space.sample())
+            assert (envs.training, envs.get_attr("scales_rewards")) == (False, (False,))
+            assert envs.get_attr("statistics")[0]["observation.count"] < 1
+        assert (envs.training, envs.get_attr("scales_rewards")) == (True, (True,))
+
+
+def test_a_wrapper_that_forwards_attributes_hides_no_normaliser():
+    class Forwarding(gymnasium.Wrapper):
+        def __getattr__(self, name):
+            return getattr(self.env, name)
+
+    with envkit.make_vec(Noise, 1, backend="dummy", wrappers=[Normalize, Forwarding]) as envs:
+        envs.training = False
+        envs.reset()
+        assert envs.get_attr("statistics")[0]["observation.count"] < 1

@@ -72,9 +72,14 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
     def reset(self, *, seed: Any = None, options: dict[str, Any] | None = None) -> tuple[Any, Infos]:
         """Reset every env, or those marked by `options["reset_mask"]`."""
         self._check_idle()
+        mask = self._mask((options or {}).get("reset_mask"))
+        if not mask.all() and type(self.unwrapped).__module__.startswith("gymnasium.envs."):
+            raise NotImplementedError(
+                f"{type(self.unwrapped).__name__} ignores reset_mask and would reset every env. "
+                "Build the envs with envkit.make_vec, or with vectorization_mode='sync'."
+            )
         # Gymnasium's vector envs take the mask out of the dict that they are given.
         observations, infos = self.env.reset(seed=seed, options=None if options is None else dict(options))
-        mask = self._mask((options or {}).get("reset_mask"))
         self.ended = self.ended & ~mask
         return self.after_reset(observations, infos, mask)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import warnings
 from collections.abc import Iterable
 from typing import Any
 
@@ -12,6 +13,7 @@ from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from envkit.common.layers import layers
 from envkit.common.members import members
+from envkit.common.monitors import MONITORS
 from envkit.common.unbatch import info_row
 from envkit.logs.episodes import reported_rows
 from envkit.logs.writer import LogWriter
@@ -124,13 +126,23 @@ def _monitored(envs: VectorEnv) -> np.ndarray:
         inside = members(envs)
     except NotImplementedError:
         return np.zeros(envs.num_envs, bool)
-    ours, sb3s, gymnasiums = (
-        np.array(inside.call("has_wrapper_attr", marker), bool)
-        for marker in ("reports_episodes", "get_episode_rewards", "_stats_key")
-    )
-    for index in np.flatnonzero(gymnasiums).tolist():
-        gymnasiums[index] = inside.get_attr("_stats_key", indices=[index]) == ("episode",)
-    return ours | sb3s | gymnasiums
+    monitored = np.zeros(envs.num_envs, bool)
+    for kind in MONITORS:
+        for index in _having(inside, kind.mark):
+            # Gymnasium's can be told to report under another key.
+            monitored[index] |= kind.mark != "return_queue" or inside.get_attr("_stats_key", [index]) == ("episode",)
+    bare = [index for index in _having(inside, "atari_config") if not monitored[index]]
+    if any(config.episodic_life or config.clip_reward for config in bare and inside.get_attr("atari_config", bare)):
+        warnings.warn(
+            "These envs clip rewards or end an episode at each lost life, and have no Monitor inside, so VecMonitor "
+            "will not log the games' scores. Build them with monitor=True.",
+            stacklevel=3,
+        )
+    return monitored
+
+
+def _having(inside: Any, name: str) -> list[int]:
+    return np.flatnonzero(inside.call("has_wrapper_attr", name)).tolist()
 
 
 def _env_id(envs: VectorEnv) -> str | None:

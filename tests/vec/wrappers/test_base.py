@@ -118,3 +118,11 @@ def test_ale_final_observations_come_out_in_gymnasiums_layout():
 def test_a_single_env_is_refused():
     with pytest.raises(TypeError, match="make_vec"):
         VecNormalize(Count())
+
+
+def test_a_partial_reset_that_would_reset_every_env_is_refused():
+    with VecFrameStack(gymnasium.make_vec("CartPole-v1", 2), 2) as envs:
+        first, _ = envs.reset(seed=0)
+        with pytest.raises(NotImplementedError, match="ignores reset_mask"):
+            envs.reset(options={"reset_mask": np.array([True, False])})
+        np.testing.assert_allclose(envs.unwrapped.state.T, first[:, -1], rtol=1e-6)

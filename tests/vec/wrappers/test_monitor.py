@@ -149,3 +149,10 @@ def test_a_snapshot_carries_the_totals_but_not_the_file(tmp_path):
     envkit.restore(new, envkit.snapshot(old))
     assert play(new, 2) == [(0, 5, 5)]
     assert (logged(old.path), logged(new.path)) == ([], [(5, 5)])
+
+
+def test_clipped_sums_of_lives_do_not_pass_for_scores_unremarked(recwarn):
+    VecMonitor(envkit.make_vec("Breakout", backend="dummy", monitor=False, atari="gymnasium")).close()
+    assert not recwarn
+    with pytest.warns(UserWarning, match="monitor=True"):
+        VecMonitor(envkit.make_vec("Breakout", backend="dummy", monitor=False)).close()
