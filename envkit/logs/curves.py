@@ -67,7 +67,7 @@ def learning_curve(results: pandas.DataFrame, x: str, window: int) -> Curve:
     """Smooth over the last `window` episodes, or as many as there are. Returns that are not finite are left out."""
     positions = np.arange(1, len(results) + 1) if x == "episodes" else results["t" if x == "time" else x].to_numpy()
     finite = np.isfinite(results["r"].to_numpy())
-    returns = results["r"][finite]
+    returns, window = results["r"][finite], min(window, len(results))
     return Curve(positions[finite], returns.to_numpy(), returns.rolling(window, min_periods=1).mean().to_numpy())
 
 

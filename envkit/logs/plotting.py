@@ -87,7 +87,7 @@ def plot_results(
 
 
 def _load_groups(paths: Any, group: str, labels: Sequence[str] | None) -> list[tuple[str, list[pandas.DataFrame]]]:
-    listed = [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    listed = [Path(os.path.expanduser(p)) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
     if not listed:
         raise ValueError("paths is empty. Give at least one log or folder.")
     found = group_runs(listed, group)

@@ -31,7 +31,7 @@ def load_results(path: str | os.PathLike[str]) -> pandas.DataFrame:
         ValueError: A file cannot be read beyond doubt. The message names the file, the line and the cause.
     """
     pd = require("pandas", "logs")
-    files = _files_at(Path(path).expanduser())
+    files = _files_at(Path(os.path.expanduser(path)))
     logs = [read_log(file) for file in files]
     counts = [len(log.columns["r"]) for log in logs]
     t_start = min((log.header["t_start"] for log in logs if log.header), default=None)

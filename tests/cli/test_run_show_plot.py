@@ -133,6 +133,8 @@ def test_plot(envkit):
         ("run CartPole-v1 -n 1 --video file/a.mp4", "a.mp4"),
         ("show Breakout --atari deep", "deepmind"),
         ("show CartPole-v1 -o view.txt", ".png"),
+        ('show FrozenLake-v1 --env-kwargs {"map_name":"9x9"}', "FrozenLake-v1 failed with KeyError: '9x9'"),
+        ("plot ~nobody-of-that-name/logs", "nobody-of-that-name"),
         ("plot nowhere", "nowhere"),
         ("plot .", "no Monitor logs"),
         ("plot file", "file, line 1"),
@@ -144,3 +146,17 @@ def test_a_mistake_is_one_line(tmp_path, capfd, command, cause):
     (line,) = capfd.readouterr().err.splitlines()
     assert cause in line
     assert [path.name for path in tmp_path.iterdir()] == ["file"]
+
+
+@pytest.mark.parametrize("command", ["run", "show"])
+def test_a_module_that_fails_to_load_is_one_line(tmp_path, monkeypatch, capfd, command):
+    (tmp_path / "faulty_envs.py").write_text("1 / 0\n")
+    monkeypatch.syspath_prepend(tmp_path)
+    assert main([command, "faulty_envs:Maze-v0"]) == 1
+    (line,) = capfd.readouterr().err.splitlines()
+    assert "faulty_envs:Maze-v0" in line and "division by zero" in line
+
+
+def test_a_window_longer_than_any_run(envkit, tmp_path):
+    (tmp_path / "0.monitor.csv").write_text("r,l,t\n1,2,3\n")
+    assert envkit(f"plot . --window {10**30}") == "Wrote curves.png\n"
