@@ -156,7 +156,7 @@ def _reduce_function(function: FunctionType) -> Any:
 
 def _refuse_lossy(obj: Any) -> None:
     """Raise if `obj` would pickle without complaint and come back as something else."""
-    kind = type(obj)
+    kind: Any = type(obj)
     if any(inspection.package(base) == "Box2D" for base in kind.__mro__):
         raise TypeError("Box2D does not expose its contact and solver state, so a copy of its world would drift")
     if isinstance(obj, EzPickle):

@@ -105,7 +105,7 @@ class Saver:
         return {name: value for name, value in found.items() if name not in kept}, kept
 
     def _save_own(self) -> Any:
-        randomness.refuse_in_class(type(self.layer))
+        randomness.refuse_in_class(type(self.layer))  # type: ignore[arg-type]
 
     def _restore_own(self, own: Any) -> None:
         pass

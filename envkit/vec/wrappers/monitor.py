@@ -132,7 +132,8 @@ def _monitored(envs: VectorEnv) -> np.ndarray:
             # Gymnasium's can be told to report under another key.
             monitored[index] |= kind.mark != "return_queue" or inside.get_attr("_stats_key", [index]) == ("episode",)
     bare = [index for index in _having(inside, "atari_config") if not monitored[index]]
-    if any(config.episodic_life or config.clip_reward for config in bare and inside.get_attr("atari_config", bare)):
+    configs = inside.get_attr("atari_config", bare) if bare else ()
+    if any(config.episodic_life or config.clip_reward for config in configs):
         warnings.warn(
             "These envs clip rewards or end an episode at each lost life, and have no Monitor inside, so VecMonitor "
             "will not log the games' scores. Build them with monitor=True.",
