@@ -154,7 +154,8 @@ def _slots(
             )
     one_of("backend", backend, BACKENDS)
     first = whole_number("start_rank", start_rank, 0)
-    return recipes(id, seed, range(first, first + whole_number("n", n, 1, MAX_ENVS)), log_dir, **options)
+    ranks = range(first, first + whole_number("n", n, 1, MAX_ENVS))
+    return [recipe.slot() for recipe in recipes(id, seed, ranks, log_dir, **options)]
 
 
 def _is_light(recipe: Recipe) -> bool:

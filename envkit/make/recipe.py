@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
@@ -42,8 +43,17 @@ class Recipe:
     reset_seed: int | None = None
     action_seed: int | None = None
     relay_index: int | None = None
+    copies: bool = False
+
+    def slot(self) -> Recipe:
+        """This recipe for an env in a group. It builds from copies of its arguments, as it would in a worker."""
+        return replace(self, copies=True)
 
     def __call__(self) -> Env:
+        if self.copies:
+            source = _copied(self.source) if callable(self.source) else self.source
+            kwargs = {key: _copied(value) for key, value in (self.kwargs or {}).items()}
+            return replace(self, source=source, kwargs=kwargs, wrappers=_copied(self.wrappers), copies=False)()
         monitor = self._monitor if self.monitor else None
         if isinstance(self.source, games.Game):
             env = games.build(
@@ -165,6 +175,13 @@ def _named_wrapper(name: str) -> Any:
         advice = f"Did you mean {near}?" if near else "Name one of envkit's or Gymnasium's, or 'module:Class'."
         raise ValueError(f"There is no wrapper {name!r}. {advice}")
     return getattr(known[attribute], attribute)
+
+
+def _copied(value: Any) -> Any:
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # It cannot go to a worker either, so it is only ever used in the caller.
+        return value
 
 
 def _an_env(value: Any, maker: Any) -> Env:

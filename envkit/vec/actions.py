@@ -66,7 +66,7 @@ class Actions:
                 raise ValueError(f"{name} must be a tuple of {size} actions, one for each env.")
             for position, index in enumerate(parcels):
                 action = part[index if full else position]
-                if isinstance(space, spaces.Text) and action not in space:
+                if not _fits(space, action):
                     raise ValueError(f"{name} holds {action!r} for env {index}, which is not in {space}.")
                 parcels[index].append(seal(action, name))
         return codes, parcels
@@ -82,6 +82,18 @@ class Actions:
             parts = (next(arrays)[position] if array else unseal(next(others)) for array in self._is_array)
             actions.append(assemble(self._space, parts))
         return actions
+
+
+def _fits(space: Any, action: Any) -> bool:
+    """As `contains`, but as lenient as arrays are about a Box's bounds and dtype. Other spaces are not checked."""
+    if isinstance(space, spaces.OneOf):
+        is_pair = isinstance(action, tuple) and len(action) == 2 and action[0] in range(len(space.spaces))
+        return is_pair and _fits(space.spaces[int(action[0])], action[1])
+    if isinstance(space, spaces.Sequence) and not space.stack:
+        return isinstance(action, tuple | list) and all(_fits(space.feature_space, item) for item in action)
+    if isinstance(space, spaces.Box):
+        return np.shape(action) == space.shape
+    return not isinstance(space, spaces.Text | spaces.Discrete) or action in space
 
 
 class _ArrayLeaf:

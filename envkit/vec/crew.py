@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 import os
 import time
+from collections import deque
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -13,13 +14,15 @@ from gymnasium.vector import AutoresetMode
 from envkit.common.machine import usable_memory
 from envkit.vec.buffers import Buffers, Layout
 from envkit.vec.parcels import seal
-from envkit.vec.reports import BUILD, CALL, PHASES, Failure, Job, Report, read_activity
+from envkit.vec.reports import BUILD, CALL, PHASES, RESET, Failure, Job, Report, read_activity
 from envkit.vec.restarts import MAX_FAILURES, Restarts
 from envkit.vec.workers.base import Site, Worker, WorkerLost
 
 START_SECONDS = 60.0  # Added to `timeout` for work that may import libraries: building, snapshots and rendering.
 _GRACE_SECONDS = 0.5  # After a failure, the wait for others, so that the lowest index is raised on every back end.
+_CLOSE_SECONDS = 3.0
 _MOVES = ("step", "reset")
+_RECOVERY = ("attach", "rebuild")
 
 
 class Crew:
@@ -46,6 +49,7 @@ class Crew:
         self._layout: Any = None
         self._tickets = itertools.count()
         self._watched: dict[Worker, tuple[tuple[int, int], float]] = {}
+        self._last_look = 0.0
         self._nap = 1.0 if timeout is None else min(timeout / 10, 0.1)
         self._pid = os.getpid()
 
@@ -53,8 +57,8 @@ class Crew:
         for slots in shares:
             self.workers.append(self.site.start(slots, self._mode))
 
-    def attach(self, layout: Layout) -> None:
-        """Allocate the buffers, and have every shard open them."""
+    def allocate(self, layout: Layout) -> None:
+        """Allocate the buffers. Shards open them when they are told to `attach`."""
         size, room = layout.size(), usable_memory()
         if size > room:
             raise MemoryError(
@@ -64,6 +68,8 @@ class Crew:
         self.buffers = Buffers(layout, self.site.allocate(size))
         self.site.attach(self.buffers)
         self._layout = seal(layout, "The spaces")
+
+    def attach(self) -> None:
         self.submit("attach", None, None, self._layout)
         self.gather()
 
@@ -78,14 +84,17 @@ class Crew:
     def gather(self, enough: Callable[[], bool] | None = None) -> None:
         """Take reports until there are `enough`, or no job is left. Raises the failure of the lowest index."""
         give_up = None
+        if self._watched:
+            self._discount_absence()
         while True:
             for worker in self.workers:
                 if worker.jobs:
                     self._poll(worker)
             busy = [worker for worker in self.workers if worker.jobs]
             if self._failures:
-                give_up = give_up or time.monotonic() + _GRACE_SECONDS
-                if not busy or enough is not None or time.monotonic() > give_up:
+                if give_up is None and (self._fatal or any(failure.phase != CALL for failure in self._failures)):
+                    give_up = time.monotonic() + _GRACE_SECONDS  # After a mere failed call, everyone finishes.
+                if not busy or enough is not None or (give_up and time.monotonic() > give_up):
                     raise self._error()
             elif not busy or (enough is not None and enough()):
                 self.unsettled = bool(busy)
@@ -94,11 +103,11 @@ class Crew:
                 continue
             self.site.wait(busy, 0.05 if give_up else self._nap)
 
-    def forget(self) -> None:
+    def forget(self, keep_moves: bool = False) -> None:
         """Stop waiting for the jobs that an error or Ctrl-C left behind. Their reports will be dropped."""
         for worker in self.workers:
-            worker.jobs.clear()
-        self.moves, self.values, self._failures = [], [], []
+            worker.jobs = deque(job for job in worker.jobs if job.method in _RECOVERY)
+        self.moves, self.values, self._failures = self.moves if keep_moves else [], [], []
 
     def check_alive(self) -> None:
         """Raise if a worker has been lost for good."""
@@ -107,11 +116,11 @@ class Crew:
         if self._fatal is not None:
             raise self._fatal.as_error(" Its envs are gone: close this and make a new one, or use on_error='restart'.")
 
-    def close(self, seconds: float = 3.0) -> None:
+    def close(self, seconds: float | None = None) -> None:
         """Give the workers `seconds` in all to close their envs, and end those that are left."""
         if self._is_forked():
             return
-        deadline = time.monotonic() + seconds
+        deadline = time.monotonic() + (_CLOSE_SECONDS if seconds is None else seconds)
         try:
             for worker in self.workers:
                 worker.ask_to_stop()
@@ -171,7 +180,7 @@ class Crew:
         """A worker died or hung, and all of its envs are lost."""
         worker.stop(0.0)
         self._watched.pop(worker, None)
-        jobs = [job for job in worker.jobs if job.method not in ("attach", "rebuild")]
+        jobs = [job for job in worker.jobs if job.method not in _RECOVERY]
         worker.jobs.clear()
         if not self._may_restart(failure, worker.slots):
             self._failures.append(failure)
@@ -190,17 +199,27 @@ class Crew:
         self._send(worker, "rebuild", lost, {index: self.restarts.order(index) for index in lost}, None)
         for job in jobs:
             # The seed that was asked for may be what makes this env fail, so it gets its restart seed.
-            each = {**job.each, failure.index_: None} if job.method == "reset" and job.each else job.each
+            suspect = job.method == "reset" and failure.phase == RESET
+            each = {**(job.each or {}), failure.index_: None} if suspect else job.each
             self._send(worker, job.method, job.indices, each, job.common)
+
+    def _discount_absence(self) -> None:
+        """A worker in no env may be waiting to send a long report. Time in which nobody listened is not its fault."""
+        away = time.monotonic() - self._last_look
+        for worker, (seen, since) in self._watched.items():
+            if not seen[1]:
+                self._watched[worker] = seen, since + away
+        self._last_look += away
 
     def _is_stuck(self, worker: Worker, timeout: float) -> bool:
         """End a worker that has been on one step, reset or call of one env for too long."""
         job, code, now = worker.jobs[0], self._running(worker), worker.clock()
+        self._last_look = time.monotonic()
         seen, since = self._watched.get(worker, (None, now))
         if seen != (job.ticket, code):
             self._watched[worker] = (job.ticket, code), now
             return False
-        if self.patient or job.method in ("build", "attach", "rebuild") or (code and read_activity(code)[1] == BUILD):
+        if self.patient or job.method in ("build", "attach") or (code and read_activity(code)[1] == BUILD):
             timeout += START_SECONDS
         if now - since <= timeout:
             return False

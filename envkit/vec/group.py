@@ -63,7 +63,7 @@ class EnvGroup:
         ray_options: Mapping[str, Any] | None = None,
     ) -> None:
         factories = list(env_fns)
-        self.num_envs = whole_number("n, the number of env_fns,", len(factories), 1, backends.MAX_ENVS)
+        self.num_envs = whole_number("len(env_fns)", len(factories), 1, backends.MAX_ENVS)
         if not all(map(callable, factories)):
             raise TypeError("env_fns must be functions that each build an env, such as `lambda: MyEnv()`, not envs.")
         self.autoreset_mode = parse_autoreset(autoreset)
@@ -80,11 +80,15 @@ class EnvGroup:
         self._finalizer = weakref.finalize(self, crew.close)
         try:
             crew.hire(shares)
-            for index, recipe in enumerate(zip(factories, seeds, strict=True)):
-                crew.submit("build", (index,), {index: recipe}, None)  # One job each, so a crash names its env.
-            first = _agree([Description(*found) for found in self._results(range(self.num_envs))])
+            recipes = dict(enumerate(zip(factories, seeds, strict=True)))
+            # One env a worker comes first, so that buffers which cannot fit are refused before the rest are built.
+            found = self._build([share[0] for share in shares], recipes)
+            first = found[0]
             layout = Layout(first.observation_space, first.action_space, self.num_envs)
-            crew.attach(layout)
+            crew.allocate(layout)
+            found |= self._build([index for index in recipes if index not in found], recipes)
+            _check_agreement([found[index] for index in recipes])
+            crew.attach()
         except BaseException:
             self.close()
             raise
@@ -126,8 +130,8 @@ class EnvGroup:
         """Each env's frame."""
         return self._ask("apply", range(self.num_envs), None, seal(_render, "The function"), patient=True)
 
-    def close(self, timeout: float = 3.0, **kwargs: Any) -> None:
-        """Close the envs. Workers that need more than `timeout` seconds are killed. Closing twice does nothing."""
+    def close(self, timeout: float | None = None, **kwargs: Any) -> None:
+        """Close the envs. Workers are killed after `timeout` seconds, 3 by default. Closing twice does nothing."""
         self.closed = True
         if self._finalizer.detach():
             self._crew.close(timeout)
@@ -140,6 +144,11 @@ class EnvGroup:
 
     def __reduce__(self) -> Any:
         raise TypeError(f"A {type(self).__name__} cannot be pickled or copied. To save its state, use envkit.snapshot.")
+
+    def _build(self, indices: Sequence[int], recipes: dict[int, Any]) -> dict[int, Description]:
+        for index in indices:
+            self._crew.submit("build", (index,), recipes, None)  # One job each, so that a crash names its env.
+        return {index: Description(*found) for index, found in zip(indices, self._results(indices), strict=True)}
 
     def _check_open(self) -> None:
         if self.closed:
@@ -157,6 +166,9 @@ class EnvGroup:
         try:
             crew.submit(method, sorted(set(indices)), each, common)
             return self._results(indices)
+        except BaseException:
+            crew.forget(keep_moves=True)
+            raise
         finally:
             crew.patient = False
 
@@ -229,8 +241,8 @@ def parse_autoreset(mode: str | AutoresetMode) -> AutoresetMode:
     return _MODES[one_of("autoreset", mode, _MODES)]
 
 
-def _agree(found: Sequence[Description]) -> Description:
-    """The first env's description, if all the envs are separate objects with the same spaces."""
+def _check_agreement(found: Sequence[Description]) -> None:
+    """Raise unless the envs are separate objects with the same spaces."""
     owners: dict[Any, int] = {}
     for index, env in enumerate(found):
         owner = owners.setdefault(env.identity, index)
@@ -242,7 +254,6 @@ def _agree(found: Sequence[Description]) -> Description:
                     f"All envs need the same {name}, but env {index} has {getattr(env, name)} "
                     f"and env 0 has {getattr(found[0], name)}."
                 )
-    return found[0]
 
 
 def _get(name: str, env: Any) -> Any:

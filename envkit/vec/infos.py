@@ -20,14 +20,18 @@ _CODES = {kind: code for code, kind in _TYPES.items()}
 _STORED = str.maketrans({"N": np.dtype(int).char, "F": "d"})
 
 
+def checked(info: Any) -> dict[str, Any]:
+    if not isinstance(info, dict):
+        raise TypeError(f"The info must be a dict, but it is {info!r:.80}.")
+    return info
+
+
 def record(info: dict[str, Any]) -> Record:
     """A private copy of an info, in a form that is quick to send and to batch.
 
     Pickling NumPy scalars one by one would cost a fifth of a MuJoCo step, so numbers are packed as a C struct.
     """
-    if not isinstance(info, dict):
-        raise TypeError(f"The info must be a dict, but it is {info!r:.80}.")
-    values = info.values()
+    values = checked(info).values()
     packer = _packer(*info, *map(type, values))
     if packer is not None:
         try:

@@ -5,11 +5,11 @@ Every back end uses the same copies, so a value that cannot cross to another pro
 
 from __future__ import annotations
 
-import pickle
 from typing import Any
 
-import cloudpickle
 import numpy as np
+
+from envkit.vec import pickling
 
 _NUMPY_SCALARS = {np.dtype(code).type for code in "?bBhHiIlLqQefd"}
 _IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), *_NUMPY_SCALARS})
@@ -30,14 +30,14 @@ def seal(value: Any, name: str) -> Any:
     except (_NotPlain, RecursionError):
         pass
     try:
-        return Pickled(cloudpickle.dumps(value))
+        return Pickled(pickling.dumps(value))
     except Exception as error:
         raise TypeError(f"{name} cannot be pickled ({error}). Put only data in it.") from error
 
 
 def unseal(parcel: Any) -> Any:
     """The value that `seal` was given."""
-    return pickle.loads(parcel) if type(parcel) is Pickled else parcel
+    return pickling.loads(parcel) if type(parcel) is Pickled else parcel
 
 
 def is_plain(value: Any) -> bool:

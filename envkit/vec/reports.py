@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import pickle
 import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import cloudpickle
-
 from envkit.common.errors import EnvError, EnvTimeout
+from envkit.vec import pickling
 
 # What a shard can be doing with an env. It posts `activity(index, phase)` where the caller can read it, so
 # that a crash or a hang is laid at the right env's door. Zero means that no env is running.
@@ -70,7 +68,7 @@ class Failure(NamedTuple):
     def portable(self) -> Failure:
         """This failure with its exception pickled, or dropped if that is impossible."""
         try:
-            return self._replace(error=cloudpickle.dumps(self.error))
+            return self._replace(error=pickling.dumps(self.error))
         except Exception:
             return self._replace(error=None)
 
@@ -78,7 +76,7 @@ class Failure(NamedTuple):
         """The env's own exception, if it survived the trip."""
         if isinstance(self.error, bytes):
             with contextlib.suppress(Exception):
-                return pickle.loads(self.error)
+                return pickling.loads(self.error)
             return None
         return self.error
 

@@ -31,6 +31,7 @@ class Restarts:
         self.seeds = list(seeds)
         self.counts = [0] * layout.n
         self.attributes: list[dict[str, Any]] = [{} for _ in factories]
+        self._total = 0
         self._in_a_row: dict[int, int] = {}
         # The last good rows. A worker that dies leaves the shared ones half written.
         self._good = Buffers(layout, np.zeros(layout.size(), np.uint8))
@@ -61,8 +62,9 @@ class Restarts:
         if count >= MAX_FAILURES:
             del self._in_a_row[failure.index_]
             return False
+        self._total += 1  # In the text, so that Python does not hide a warning as a repeat.
         which = f"env {lost[0]}" if len(lost) == 1 else f"envs {lost[0]} to {lost[-1]}, which share a worker"
-        warnings.warn(f"Restarting {which}. {failure.as_error()}", RuntimeWarning, stacklevel=1)
+        warnings.warn(f"Restarting {which} (restart {self._total}). {failure.as_error()}", RuntimeWarning, stacklevel=1)
         return True
 
     def order(self, index: int) -> tuple[Any, int | None, Any]:

@@ -12,7 +12,7 @@ from gymnasium.vector import AutoresetMode
 
 from envkit import snapshots
 from envkit.vec.buffers import Buffers, Layout
-from envkit.vec.infos import record
+from envkit.vec.infos import checked, record
 from envkit.vec.parcels import seal, unseal
 from envkit.vec.reports import BUILD, CALL, RESET, STEP, Failure, Job, Report, activity, read_activity
 from envkit.vec.shipping import identity
@@ -111,7 +111,7 @@ class Shard:
                 ) from None
             write(index, observation)
             if same_step and (terminated[index] or truncated[index]):
-                final = seal(observation, "The observation"), seal(info or {}, "The info")
+                final = seal(observation, "The observation"), seal(checked(info or {}), "The info")
                 try:
                     entry = self._start_episode(index, None, None)
                 except Exception:  # The episode did end. If the env is restarted, that is still what to report.
@@ -126,6 +126,7 @@ class Shard:
     def reset(self, indices: Sequence[int], seeds: Each | None, options: Any, infos: Any, finals: Any) -> None:
         for index in indices:
             self._activity[0] = activity(index, RESET)
+            self._endings.pop(index, None)
             own_options = None if options is None else unseal(seal(unseal(options), "options"))
             entry = self._start_episode(index, seeds[index] if seeds else None, own_options)
             self._rewards[index], self._terminated[index], self._truncated[index] = 0.0, False, False
@@ -156,19 +157,26 @@ class Shard:
     def rebuild(self, indices: Sequence[int], orders: Each, _: None, values: Any, finals: Any) -> None:
         """Give up these envs. Their episodes end as truncated, and new envs are built when they are needed."""
         for index in indices:
-            self._activity[0] = activity(index, BUILD)
+            self._activity[0] = activity(index, CALL)
             self._discard(index)
             self._recipes[index], seed, row = orders[index]
-            owed = self._endings.pop(index, None) or self._owed.get(index)
+            owed = self._endings.get(index) or self._owed.get(index)
             row = unseal(row)
             self._load_row(index, row, seed)
             self._owed[index] = owed or (row and row[0], 0.0, False, True, {})
 
     def apply(self, indices: Sequence[int], arguments: Each | None, function: Any, values: Any, finals: Any) -> None:
-        for index in indices:
+        first_failure = None
+        for index in indices:  # Every env gets the call even if one raises, as envs in other workers do.
             env = self._env(index, CALL)
-            result = unseal(function)(env, *(unseal(arguments[index]) if arguments else ()))
-            values.append((index, seal(result, "The result")))
+            try:
+                result = unseal(function)(env, *(unseal(arguments[index]) if arguments else ()))
+                values.append((index, seal(result, "The result")))
+            except Exception as error:
+                first_failure = first_failure or (index, error)
+        if first_failure:
+            self._activity[0] = activity(first_failure[0], CALL)
+            raise first_failure[1]
 
     def snapshot(self, indices: Sequence[int], _: None, __: None, values: Any, finals: Any) -> None:
         for index in indices:
@@ -191,11 +199,13 @@ class Shard:
     def _start_episode(self, index: int, seed: int | None, options: Any) -> Any:
         """Reset one env and write its observation. Returns its info's record, or None for an empty info."""
         env = self._env(index, RESET)
-        planned = self._seeds.pop(index, None)
+        planned = self._seeds.get(index)
         if seed is None and planned is None and options is None:
             observation, info = env.reset()
         else:
             observation, info = env.reset(seed=planned if seed is None else seed, options=options)
+        if planned is not None:  # Only now: if the reset had raised, the next one would still need it.
+            del self._seeds[index]
         self.buffers.observations.write(index, observation)
         return record(info) if info else None
 
@@ -230,7 +240,7 @@ class Shard:
 
     def _load_row(self, index: int, row: Any, seed: int | None) -> None:
         self.buffers.set_row(index, row)
-        self._owed.pop(index, None)
-        self._seeds.pop(index, None)
+        for pending in (self._owed, self._endings, self._seeds):
+            pending.pop(index, None)
         if seed is not None:
             self._seeds[index] = seed

@@ -7,16 +7,14 @@ import functools
 import io
 import pickle
 import secrets
-import sys
-import types
 import warnings
 from collections.abc import Callable
 from typing import Any
 
-import cloudpickle
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from envkit.vec import pickling
 from envkit.vec.parcels import is_plain
 
 _THIS_PROCESS = secrets.token_hex(8)
@@ -27,18 +25,14 @@ class ShippedFactory:
 
     def __init__(self, factory: Callable[..., Any]) -> None:
         file = io.BytesIO()
-        pickler = _Pickler(file)
-        try:
-            pickler.dump(factory)
-            pickler.dump({identity(env): env.unwrapped for env in pickler.envs})  # One pickler: the same objects.
-        finally:
-            for module in pickler.by_value:
-                cloudpickle.unregister_pickle_by_value(module)
+        pickler = pickling.Pickler(file)
+        pickler.dump(factory)
+        pickler.dump({identity(env): env.unwrapped for env in pickler.envs})  # One pickler: the same objects.
         self._payload = file.getvalue()
         self.captured: dict[Any, Any] = {}
 
     def __call__(self, **kwargs: Any) -> Any:
-        unpickler = pickle.Unpickler(io.BytesIO(self._payload))
+        unpickler = pickling.Unpickler(io.BytesIO(self._payload))
         factory, self.captured = unpickler.load(), unpickler.load()
         return factory(**kwargs)
 
@@ -51,7 +45,7 @@ def identity(env: gymnasium.Env[Any, Any], factory: Any = None) -> tuple[str, in
 
 def portable_spec(spec: EnvSpec) -> EnvSpec:
     """`spec`, with an entry point that another process could not import replaced by the object that it names."""
-    if isinstance(spec.entry_point, str) and not _importable(spec.entry_point.partition(":")[0]):
+    if isinstance(spec.entry_point, str) and not pickling.importable(spec.entry_point.partition(":")[0]):
         return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
     return spec
 
@@ -65,7 +59,7 @@ def export_registry() -> bytes:
             if not is_plain([spec.entry_point, spec.kwargs]):
                 creator = ShippedFactory(functools.partial(_create, spec.entry_point, spec.kwargs))
                 spec = dataclasses.replace(spec, entry_point=creator, kwargs={})
-            specs[name] = cloudpickle.dumps(dataclasses.replace(spec, vector_entry_point=None))
+            specs[name] = pickling.dumps(dataclasses.replace(spec, vector_entry_point=None))
         except Exception:  # An id that cannot travel matters only if it is asked for, and is then not found.
             continue
     return pickle.dumps(specs)
@@ -77,7 +71,7 @@ def import_registry(exported: bytes) -> None:
     warnings.filterwarnings("ignore", message=".*Overriding environment")
     for name, payload in pickle.loads(exported).items():
         try:
-            gymnasium.registry[name] = pickle.loads(payload)
+            gymnasium.registry[name] = pickling.loads(payload)
         except Exception:
             continue
 
@@ -85,35 +79,3 @@ def import_registry(exported: bytes) -> None:
 def _create(entry_point: Any, defaults: dict[str, Any], /, **kwargs: Any) -> Any:
     creator = entry_point if callable(entry_point) else load_env_creator(entry_point)
     return creator(**{**defaults, **kwargs})
-
-
-class _Pickler(cloudpickle.Pickler):
-    """Notes the envs that it meets, and sends code by value when its module cannot be imported by name."""
-
-    def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
-        self.envs: list[Any] = []
-        self.by_value: list[types.ModuleType] = []
-
-    def reducer_override(self, obj: Any) -> Any:
-        if isinstance(obj, gymnasium.Env):
-            self.envs.append(obj)
-        elif isinstance(obj, type | types.FunctionType | types.ModuleType):
-            name = obj.__name__ if isinstance(obj, types.ModuleType) else obj.__module__
-            if name in sys.modules and name != "__main__" and not _importable(name):
-                module = sys.modules[name]
-                if module.__name__ == name and name not in cloudpickle.list_registry_pickle_by_value():
-                    cloudpickle.register_pickle_by_value(module)
-                    self.by_value.append(module)
-        return super().reducer_override(obj)
-
-
-def _importable(module: str) -> bool:
-    """Whether a new interpreter with this `sys.path` would find the module."""
-    top = module.partition(".")[0]
-    return top != "__main__" and (top not in sys.modules or _findable(top, tuple(sys.path)))
-
-
-@functools.lru_cache(maxsize=256)
-def _findable(top: str, path: tuple[str, ...]) -> bool:
-    return any(finder.find_spec(top, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))

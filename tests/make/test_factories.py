@@ -110,6 +110,14 @@ def test_logs_by_rank_and_partial_resets_keep_other_episodes(backend, tmp_path):
     assert envkit.load_results(folder)["l"].tolist() == [4, 4]
 
 
+def test_mutable_arguments_are_never_shared(backend):
+    def drawing(rng):
+        return Count(3) if rng.integers(10**6) == np.random.default_rng(0).integers(10**6) else Count(9)
+
+    with envkit.make_vec(drawing, 4, backend=backend, env_kwargs={"rng": np.random.default_rng(0)}) as envs:
+        assert envs.get_attr("length") == (3,) * 4
+
+
 def test_check_env_passes(tmp_path):
     check_env(envkit.make_env("CartPole-v1", seed=0, log_dir=tmp_path), skip_render_check=True)
 

@@ -56,6 +56,14 @@ def test_a_worker_dies(vec, isolated, how, where, message):
     assert caught.value.index == 1
 
 
+def test_a_failed_first_reset_keeps_its_seed(vec, tmp_path):
+    envs = vec([partial(Faulty, "raise", "reset", tmp_path / "once")], "dummy", seed=4)
+    with pytest.raises(EnvError):
+        envs.reset()
+    envs.reset()
+    assert envs.np_random_seed == (4,)
+
+
 def test_nothing_counts_as_restarted_without_restarts(vec, tmp_path):
     envs = vec([partial(Faulty, "raise", "autoreset", tmp_path / "once", length=1)], "dummy")
     envs.reset()

@@ -49,6 +49,8 @@ def test_bad_actions_move_no_env(vec, backend):
         (spaces.Dict(a=spaces.Discrete(2)), [{"a": 0}, {"a": 0}], "must be a dict"),
         (spaces.Dict(a=spaces.Discrete(2)), {"a": [0, 2]}, r"actions\['a'\]"),
         (spaces.Tuple([spaces.Discrete(2)] * 3), ([0, 0], [0, 0]), "must be a tuple"),
+        (spaces.OneOf([spaces.Discrete(2)]), ((0, 1), (7, 1)), "env 1"),
+        (spaces.Sequence(spaces.Discrete(2)), ((0, 2), ()), "env 0"),
         (spaces.Text(3), "ab", "tuple of 2"),
         (spaces.Text(3), ("ab", "too long"), "env 1"),
     ],
@@ -112,6 +114,17 @@ def test_failed_calls_leave_the_envs_working(vec, backend):
     assert envs.step([0] * 3)[0].tolist() == [[1]] * 3
 
 
+def test_a_failed_call_reaches_every_env_whatever_the_workers(vec, backend):
+    def mark(env):
+        env.gain = 1 / env.gain + 1
+
+    envs = vec([Faulty] * 4, backend)
+    envs.set_attr("gain", 0, indices=0)
+    with pytest.raises(ZeroDivisionError):
+        envs.apply(mark)
+    assert envs.get_attr("gain") == (0, 2, 2, 2)
+
+
 def test_envs_that_disagree(vec, backend):
     with pytest.raises(ValueError, match=r"same observation_space, but env 2 has"):
         vec([Count, Count, partial(Count, 9)], backend)
@@ -134,7 +147,7 @@ def test_a_function_that_cannot_be_pickled(vec):
 @pytest.mark.parametrize(
     ("arguments", "message"),
     [
-        ({"env_fns": []}, "n, the number of env_fns, must be"),
+        ({"env_fns": []}, r"len\(env_fns\)=0"),
         ({"env_fns": [Count()]}, "must be functions"),
         ({"workers": 0}, "workers"),
         ({"autoreset": "always"}, "autoreset must be one of"),
@@ -158,13 +171,17 @@ def test_a_function_that_returns_no_env():
 
 
 def test_buffers_larger_than_memory(vec):
+    built = []
+
     def huge():
+        built.append(True)
         env = Count()
         env.observation_space = spaces.MultiBinary(10**14)
         return env
 
     with pytest.raises(MemoryError, match=r"n=2 envs need 200,000,000,000,\d+ bytes"):
         vec([huge] * 2, "dummy")
+    assert len(built) == 1
 
 
 def test_too_little_room_in_shared_memory(vec):

@@ -7,7 +7,7 @@ import pytest
 
 import envkit
 from envkit.testing.envs import Count
-from tests.vec.envs import Echo, Faulty, Walk
+from tests.vec.envs import Echo, Faulty, Says, Walk
 from tests.vec.same import assert_same
 from tests.vec.test_equals_sync import EVERY_SPACE
 
@@ -164,6 +164,32 @@ def test_restarts(vec, isolated, tmp_path, how):
                 last[index] = expected
             if restarts == ({1} if how == "raise" else {0, 1}) and last[1] == 4:
                 break
+
+
+def test_a_slow_caller_is_not_a_timeout(vec):
+    pool = vec([partial(Says, info={"text": "x" * 3_000_000}), Says], "subproc", batch_size=1, timeout=2)
+    pool.async_reset()
+    pool.recv(), pool.recv()
+    pool.send([0], [0])
+    time.sleep(0.3)
+    pool.send([0], [1])
+    pool.recv()
+    time.sleep(2.2)
+    assert len(pool.recv()[0]) == 1
+
+
+def test_a_failed_call_does_not_come_back(vec, isolated):
+    def fail(env):
+        time.sleep(env.gain)
+        raise KeyError
+
+    pool = vec([Faulty] * 2, isolated, batch_size=2)
+    pool.set_attr("gain", [0, 0.8])
+    pool.async_reset()
+    with pytest.raises(KeyError):
+        pool.apply(fail)
+    pool.send([0, 0], pool.recv()[4]["env_id"])
+    assert pool.recv()[1].tolist() == [1, 1]
 
 
 def test_many_large_messages_in_both_directions_do_not_deadlock(vec):

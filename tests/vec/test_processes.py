@@ -57,6 +57,7 @@ def wait_for(path):
 def test_classes_and_ids_that_exist_only_in_the_caller(tmp_path, from_file):
     code = """
         import types
+        os.close(0)  # As in a daemon.
         class Mine(Count): pass
         gymnasium.register("ByClass-v0", Mine, kwargs={"length": 2})
         gymnasium.register("ByName-v0", "__main__:Mine", kwargs={"length": 2})

@@ -90,6 +90,13 @@ def test_a_failed_reset_is_tried_again(vec, isolated, tmp_path):
     assert not envs.step([0, 0])[3].any()
 
 
+def test_a_worker_lost_before_a_reset_keeps_its_seeds(vec, isolated):
+    envs = vec([Faulty] * 2, isolated, workers=1, on_error="restart")
+    os.kill(envs.apply(pid)[0], signal.SIGKILL)
+    envs.reset(seed=10)
+    assert envs.np_random_seed == (10, 11)
+
+
 def test_a_worker_lost_during_a_call_reports_at_the_next_step(vec, isolated):
     envs = vec([Faulty], isolated, on_error="restart")
     envs.reset()

@@ -66,6 +66,17 @@ def test_an_env_may_keep_and_change_its_action(vec, backend):
     assert actions.tolist() == [[1], [1]]
 
 
+def test_the_callers_classes_are_never_rewritten(vec, backend):
+    class Stats:
+        limit = 1
+
+    envs = vec([partial(Says, info=lambda: {"stats": Stats()})] * 2, backend)
+    envs.reset()
+    Stats.limit = 99
+    assert all(isinstance(stats, Stats) for stats in envs.step([0, 0])[4]["stats"])
+    assert Stats.limit == 99
+
+
 def test_mixed_infos(vec, backend):
     given_infos = [
         {},
@@ -136,6 +147,7 @@ BAD_RESULTS = [
     ({"reward": np.ones(2)}, "reward"),
     ({"terminated": np.ones(2)}, "ambiguous"),
     ({"info": [1]}, "info must be a dict"),
+    ({"info": [1], "terminated": True}, "info must be a dict"),
     ({"info": lambda: {"lock": threading.Lock()}}, "info cannot be pickled.*lock"),
     ({"info": lambda: {"odd": NeedsTwo(1, 2)}}, "cannot be unpickled"),
 ]

@@ -122,6 +122,7 @@ class ProcessSite(Site):
         self._memory: Any = None
         self.last_report = 0.0
         self.registry = export_registry()
+        _fill_standard_streams()
         self.block = SharedBlock()
 
     def pack(self, index: int, factory: Callable[[], Any]) -> Callable[[], Any]:
@@ -175,6 +176,13 @@ def _launch(connection: socket.socket, *blocks: Any) -> subprocess.Popen[bytes]:
         process.stdin.write(pickle.dumps(([str(entry) for entry in sys.path], sys.argv, link, *blocks)))
         process.stdin.flush()
     return process
+
+
+def _fill_standard_streams() -> None:
+    """In a daemon with 0, 1 or 2 closed, our descriptors would take those numbers, which a worker uses as streams."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
 
 
 def _describe_exit(code: int | None) -> str:
