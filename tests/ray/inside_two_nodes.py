@@ -172,8 +172,8 @@ def test_games_that_end_inside_a_reset_are_logged(joined):
 def test_breakout_on_both_nodes_and_losing_one(joined, tmp_path):
     folder = joined.hidden / "breakout"
     common = {"n": 4, "seed": 0, "max_episode_steps": 20, "wrappers": [DropsInfos], "workers": 2}
-    envs = envkit.make_vec("Breakout", log_dir=folder, backend="ray", on_error="restart", **common)
-    twin = envkit.make_vec("Breakout", log_dir=tmp_path, backend="dummy", **common)
+    envs = envkit.make_vec("ALE/Breakout-v5", log_dir=folder, backend="ray", on_error="restart", **common)
+    twin = envkit.make_vec("ALE/Breakout-v5", log_dir=tmp_path, backend="dummy", **common)
     raising = envkit.make_vec(Count, backend="ray", ray_options=ON_FAR)
     homeless = envkit.make_vec(Count, backend="ray", ray_options=ON_FAR, on_error="restart")
     homeless._crew.site.cluster.start_timeout = 2  # Too short for the first start, on a busy machine.
@@ -184,10 +184,17 @@ def test_breakout_on_both_nodes_and_losing_one(joined, tmp_path):
         for _ in range(50):
             actions = twin.action_space.sample()
             assert_same(envs.step(actions), twin.step(actions))
-        before = rows(folder)
-        assert before == rows(tmp_path) and all(len(lines) == 3 for _, lines in before.values())
+        assert rows(folder) == rows(tmp_path) and all(len(lines) == 3 for _, lines in rows(folder).values())
         # On the far node the folder is an empty disk, and stays so.
         assert envs.apply(lambda env: os.listdir(folder.parent), np.flatnonzero(far)) == ([], [])
+
+        for source, target in ((envs, twin), (twin, envs)):
+            state = envkit.snapshot(source)
+            expected = [source.step(actions)[:4] for _ in range(8)]
+            target.reset(seed=1)
+            envkit.restore(target, state)
+            assert_same([target.step(actions)[:4] for _ in range(8)], expected)
+        before = rows(folder)
 
         raising.reset()
         homeless.reset()
@@ -200,7 +207,7 @@ def test_breakout_on_both_nodes_and_losing_one(joined, tmp_path):
         assert envs.apply(node) == ("near",) * 4
         for _ in range(20):
             envs.step(actions)
-        assert all(len(lines) == 4 for _, lines in rows(folder).values())
+        assert all(len(lines) == 5 for _, lines in rows(folder).values())
 
         with pytest.raises(envkit.EnvError, match="Env 0 failed: its worker was lost with its Ray actor or node"):
             raising.step([0])

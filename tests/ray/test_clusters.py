@@ -1,5 +1,6 @@
 """Each test runs a child pytest in a network namespace, which is the only place where Ray starts."""
 
+import os
 import secrets
 
 import pytest
@@ -7,6 +8,32 @@ import pytest
 from tests.ray.namespace import run_pytest
 
 pytestmark = pytest.mark.timeout(1800)
+
+# Every test starts its own actors, at over a second each. ENVKIT_TEST_RAY=all runs them all.
+SAMPLE = {
+    "tests/vec/test_equals_sync.py": ["test_modes", "test_every_space_nested"],
+    "tests/vec/test_failures.py": [
+        "test_an_env_raises[ray-autoreset-reset]",
+        "test_a_worker_dies[ray-abort-2-SIGABRT]",
+        "test_an_env_hangs[ray-hang with the GIL-reset]",
+        "test_the_timeout_is_for_each_env_not_for_their_sum",
+        "test_a_late_report_is_never_taken_for_a_new_one",
+        "test_close_survives_envs_that_raise_or_hang_in_it",
+    ],
+    "tests/vec/test_restart.py": [
+        "test_a_raising_env_restarts_alone_and_logs_no_episode",
+        "test_a_lost_worker_takes_only_its_own_envs[ray-hang]",
+    ],
+    "tests/vec/test_pool.py": ["test_each_trajectory_equals_lock_step[ray-same_step]", "test_restarts[ray-exit]"],
+    "tests/vec/test_stateful.py": ["test_against_a_model[ray-next_step]"],
+}
+
+
+def test_the_contract_of_every_back_end():
+    tests = [f"{file}::{name}" for file, names in SAMPLE.items() for name in names]
+    if os.environ.get("ENVKIT_TEST_RAY") == "all":
+        tests = ["tests/vec", "tests/make"]
+    run_pytest("-p", "tests.ray.one_cluster", *tests, ENVKIT_TEST_BACKEND="ray")
 
 
 def test_a_local_cluster():

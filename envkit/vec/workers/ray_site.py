@@ -171,8 +171,6 @@ class RaySite(Site):
         interval: How often a busy actor speaks: as often as the crew last wanted to wake.
     """
 
-    name = "ray"
-
     def __init__(self, ray_options: Mapping[str, Any] | None = None) -> None:
         self.cluster = Cluster(ray_options)
         self.logs = HomeLogs()
