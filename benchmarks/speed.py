@@ -28,7 +28,18 @@ from envkit.bench.contenders import (
 from envkit.bench.race import Contender, Result, race
 from envkit.testing.envs import Count
 
-GAMES = ["MsPacman", "SpaceInvaders", "Seaquest", "BeamRider", "Qbert", "Enduro", "Asterix", "Boxing", "Freeway", "MontezumaRevenge"]
+GAMES = [
+    "MsPacman",
+    "SpaceInvaders",
+    "Seaquest",
+    "BeamRider",
+    "Qbert",
+    "Enduro",
+    "Asterix",
+    "Boxing",
+    "Freeway",
+    "MontezumaRevenge",
+]
 ROUNDS = 20
 
 

@@ -72,8 +72,8 @@ def ale_envs(id: str, n: int, **options: Any) -> Any:
     from ale_py.vector_env import AtariVectorEnv
 
     game = _game(id)
-    same_work = {"use_fire_reset": False, "reward_clipping": False, "repeat_action_probability": _stickiness(game)}
-    return AtariVectorEnv(game.spec.kwargs["game"], n, **same_work, **options)
+    options |= {"use_fire_reset": False, "reward_clipping": False, "repeat_action_probability": _stickiness(game)}
+    return AtariVectorEnv(game.spec.kwargs["game"], n, **options)
 
 
 def envpool_envs(id: str, n: int, **options: Any) -> Any:

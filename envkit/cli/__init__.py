@@ -22,7 +22,7 @@ COMMANDS = {
     "train": "train a reference agent",
     "eval": "evaluate a trained agent",
 }
-_MISTAKES = (ValueError, TypeError, OSError, ImportError, EnvError, SnapshotError, gymnasium.error.Error)
+_SELF_EXPLAINING = (ValueError, TypeError, OSError, ImportError, EnvError, SnapshotError, gymnasium.error.Error)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -48,10 +48,12 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("envkit: interrupted", file=sys.stderr)
         return 130
-    except _MISTAKES as error:
+    except Exception as error:  # Envs refuse bad arguments with errors of any type.
         if os.environ.get("ENVKIT_TRACEBACK"):
             raise
         first_line = str(error).strip().partition("\n")[0]
-        print(f"envkit: {first_line or type(error).__name__}", file=sys.stderr)
+        if not (first_line and isinstance(error, _SELF_EXPLAINING)):
+            first_line = f"{type(error).__name__}: {first_line} (set ENVKIT_TRACEBACK=1 to see where)"
+        print(f"envkit: {first_line}", file=sys.stderr)
         return 1
     return 0

@@ -4,12 +4,7 @@ from __future__ import annotations
 
 import argparse
 import json
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
-
-from envkit.cli import _MISTAKES
-from envkit.common.errors import EnvError
 
 
 def add_env_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,17 +23,6 @@ def env_options(args: argparse.Namespace, render: bool) -> dict[str, Any]:
         "env_kwargs": args.env_kwargs,
         "render_mode": "rgb_array" if render else None,
     }
-
-
-@contextmanager
-def blaming(env_id: str) -> Iterator[None]:
-    """Report whatever the env's own code raises in one line. Envs refuse bad arguments with errors of any type."""
-    try:
-        yield
-    except _MISTAKES:
-        raise
-    except Exception as error:
-        raise EnvError(f"{env_id} failed with {type(error).__name__}: {error}") from error
 
 
 def _json_object(text: str) -> dict[str, Any]:

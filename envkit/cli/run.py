@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 from tqdm import tqdm
 
-from envkit.cli.env_options import add_env_arguments, blaming, env_options
+from envkit.cli.env_options import add_env_arguments, env_options
 from envkit.cli.video import RecordVideo, check_video_path
 from envkit.common.checks import whole_number
 from envkit.logs import finished_episodes
@@ -53,7 +53,7 @@ def run(args: argparse.Namespace) -> None:
         raise ValueError("--video-env chooses the env that --video records. Add --video FILE.")
 
     tally = _Tally()
-    with blaming(args.id), ExitStack() as stack:
+    with ExitStack() as stack:
         options = env_options(args, render=record)
         envs = make_vec(args.id, n, args.seed, args.log_dir, backend=args.backend, workers=args.workers, **options)
         stack.enter_context(closing(envs))

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from envkit.cli.env_options import add_env_arguments, blaming, env_options
+from envkit.cli.env_options import add_env_arguments, env_options
 from envkit.cli.panels import draw_view
 from envkit.cli.screens import frames_per_step, screen
 from envkit.common.checks import whole_number
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
     draw = args.output is not None
     if draw:
         picture_format(args.output)
-    with blaming(args.id), closing(make_env(args.id, args.seed, **env_options(args, render=draw))) as env:
+    with closing(make_env(args.id, args.seed, **env_options(args, render=draw))) as env:
         name = args.id if env.unwrapped.spec is None else env.unwrapped.spec.id
         for label, lines in _facts(name, env).items():
             print(f"{label:<{_LABEL_WIDTH}}" + f"\n{'':<{_LABEL_WIDTH}}".join(lines))

@@ -46,7 +46,8 @@ def identity(env: gymnasium.Env[Any, Any], factory: Any = None) -> tuple[str, in
 def portable_spec(spec: EnvSpec) -> EnvSpec:
     """`spec`, with an entry point that another process could not import replaced by the object that it names."""
     if isinstance(spec.entry_point, str) and not pickling.importable(spec.entry_point.partition(":")[0]):
-        return dataclasses.replace(spec, entry_point=load_env_creator(spec.entry_point))
+        creator: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
     return spec
 
 

@@ -133,7 +133,7 @@ def test_plot(envkit):
         ("run CartPole-v1 -n 1 --video file/a.mp4", "a.mp4"),
         ("show Breakout --atari deep", "deepmind"),
         ("show CartPole-v1 -o view.txt", ".png"),
-        ('show FrozenLake-v1 --env-kwargs {"map_name":"9x9"}', "FrozenLake-v1 failed with KeyError: '9x9'"),
+        ('show FrozenLake-v1 --env-kwargs {"map_name":"9x9"}', "KeyError: '9x9'"),
         ("plot ~nobody-of-that-name/logs", "nobody-of-that-name"),
         ("plot nowhere", "nowhere"),
         ("plot .", "no Monitor logs"),
