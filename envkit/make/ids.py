@@ -36,6 +36,12 @@ def resolve(id: EnvId) -> Source:
             return id
         hint = " Give a function that builds it, such as `lambda: MyEnv()`." if isinstance(id, gymnasium.Env) else ""
         raise TypeError(f"id must be a string, an EnvSpec or a callable that returns an env, not {id!r:.80}.{hint}")
+    if isinstance(id, str) and (module := id.strip().rpartition(":")[0]):
+        try:
+            import_module(module)
+        except Exception as error:
+            kind = ModuleNotFoundError if isinstance(error, ModuleNotFoundError) else ImportError
+            raise kind(f"{id!r} names the module {module!r}, which cannot be imported: {error}.") from error
     if (game := atari.find_game(id)) is not None:
         return game
     return portable_spec(id if isinstance(id, EnvSpec) else _registered(id))
@@ -49,14 +55,7 @@ def require_family(spec: EnvSpec) -> None:
 
 
 def _registered(id: str) -> EnvSpec:
-    module, _, name = id.strip().rpartition(":")
-    if module:
-        try:
-            import_module(module)
-        except ModuleNotFoundError as error:
-            raise ModuleNotFoundError(
-                f"{id!r} names the module {module!r}, which cannot be imported: {error}."
-            ) from None
+    name = id.strip().rpartition(":")[2]
     registry = gymnasium.registry
     if name.lower().startswith("minatar/") and not any(spec.namespace == "MinAtar" for spec in registry.values()):
         require("minatar.gym", "minatar").register_envs()
