@@ -51,7 +51,7 @@ def test_awkward_exceptions_and_going_on_afterwards(vec, backend):
     [("exit", 2, "code 3"), ("abort", 2, "SIGABRT"), ("kill", "reset", "SIGKILL"), ("exit", "init", "code 3")],
 )
 def test_a_worker_dies(vec, isolated, how, where, message):
-    with pytest.raises(EnvError, match="Env 1 " + (f".*{message}" if isolated == "subproc" else "")) as caught:
+    with pytest.raises(EnvError, match=f"Env 1 .*{message}") as caught:
         run(vec, second_of_four(how, where), isolated)
     assert caught.value.index == 1
 
