@@ -8,17 +8,20 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import dataclass, field
 from functools import partial
+from numbers import Real
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.wrappers.vector import NormalizeReward
+from gymnasium.wrappers.vector import DictInfoToList, NormalizeReward, RecordEpisodeStatistics
 
 from envkit.common.freezing import frozen
 from envkit.common.layers import layers
+from envkit.common.monitors import MONITORS
 from envkit.common.unbatch import copied, info_row, row
 from envkit.vec.wrappers.base import VecWrapper
+from envkit.vec.wrappers.monitor import VecMonitor
 
 
 @dataclass
@@ -31,6 +34,7 @@ class Step:
         unscaled_rewards: As they were before a vector wrapper normalised them.
         moved: False for an env that was held still or that spent this step on its reset.
         endings: For each env whose episode ended, its last observation and last info.
+        lives_before: Each env's `info["lives"]` before this step. Infinite if it has given none.
         reset_infos: The info of each env that spent this step on its reset.
     """
 
@@ -41,6 +45,7 @@ class Step:
     truncated: np.ndarray
     moved: np.ndarray
     endings: dict[int, tuple[Any, dict[str, Any]]]
+    lives_before: np.ndarray
     reset_infos: dict[int, dict[str, Any]] = field(default_factory=dict)
 
 
@@ -53,6 +58,7 @@ class Driver(ABC):
     def __init__(self, envs: Any) -> None:
         self.envs = envs
         self.n: int = envs.num_envs
+        self._lives = np.full(self.n, np.inf)
 
     @abstractmethod
     def reset(self, seed: int | None) -> Any:
@@ -96,10 +102,16 @@ class GymnasiumDriver(Driver):
         self._envpool = hasattr(self._layers[-1], "all_env_ids")
         if self._envpool and self._layers[-1].is_async:
             raise ValueError("This EnvPool returns only some of its envs at each step. Build it without batch_size.")
+        if any(isinstance(layer, DictInfoToList) for layer in self._layers):
+            raise TypeError("The infos must be in Gymnasium's own layout. Give the envs inside DictInfoToList.")
+        self._monitored = any(self.has(monitor.mark).all() for monitor in MONITORS)
+        self._ignores_outer_reports = self._outer_reports_mislead()
 
     def reset(self, seed: int | None) -> Any:
         self._resetting[:] = False
-        return self.envs.reset(seed=seed)[0]
+        observations, infos = self.envs.reset(seed=seed)
+        self._note_lives(infos)
+        return observations
 
     def step(self, actions: Any, wanted: np.ndarray) -> Step:
         hold = self._can_hold and not wanted.all()
@@ -110,14 +122,17 @@ class GymnasiumDriver(Driver):
         unscaled = np.array(unscaled, float)
         ended = terminated | truncated
         endings = {int(i): self._ending(observations, infos, int(i)) for i in np.flatnonzero(ended)}
+        lives_before = self._lives
+        self._note_lives(infos)
         moved = wanted & ~self._resetting
         reset_infos = {i: info_row(infos, i) for i in np.flatnonzero(wanted & self._resetting).tolist()}
         if self._mode is AutoresetMode.NEXT_STEP:
             self._resetting = ended
         elif self._mode is AutoresetMode.DISABLED and endings:
             observations, infos = self.envs.reset(options={"reset_mask": ended})
+            self._note_lives(infos)
             endings = {i: (last, {**info_row(infos, i), **info}) for i, (last, info) in endings.items()}
-        return Step(observations, rewards, unscaled, terminated, truncated, moved, endings, reset_infos)
+        return Step(observations, rewards, unscaled, terminated, truncated, moved, endings, lives_before, reset_infos)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any] | None:
         base = self._layers[-1]
@@ -125,10 +140,30 @@ class GymnasiumDriver(Driver):
 
     def _ending(self, observations: Any, infos: dict[str, Any], index: int) -> tuple[Any, dict[str, Any]]:
         info = info_row(infos, index)
+        if self._ignores_outer_reports:
+            info.pop("episode", None)
+            if not self._monitored:  # VecMonitor reports in both places.
+                info.get("final_info", {}).pop("episode", None)
         if self._mode is not AutoresetMode.SAME_STEP:
             return row(self.observation_space, observations, index), info
         # Vector wrappers report at the top level, the envs themselves under final_info.
         return copied(self.observation_space, info.pop("final_obs")), {**info, **info.get("final_info", {})}
+
+    def _note_lives(self, infos: dict[str, Any]) -> None:
+        lives = infos.get("lives")
+        if isinstance(lives, np.ndarray) and lives.shape == (self.n,) and lives.dtype.kind in "iuf":
+            self._lives = np.where(infos.get("_lives", True), lives, self._lives)
+
+    def _outer_reports_mislead(self) -> bool:
+        """Whether a monitor around the vector env reports single lives, or rewards that were shaped or normalised."""
+        outer = [i for i, layer in enumerate(self._layers) if isinstance(layer, VecMonitor | RecordEpisodeStatistics)]
+        if not outer:
+            return False
+        if self._monitored:  # VecMonitor passes their reports on.
+            counts = [layer for layer in self._layers if isinstance(layer, RecordEpisodeStatistics)]
+            return any(layer._stats_key == "episode" for layer in counts)
+        inside = self._layers[outer[-1] :]
+        return any(hasattr(layer, "raw_rewards") or isinstance(layer, NormalizeReward) for layer in inside)
 
     def frozen(self) -> AbstractContextManager[None]:
         return frozen(self.envs, raw_rewards=True)
@@ -151,7 +186,9 @@ class SB3Driver(Driver):
     def reset(self, seed: int | None) -> Any:
         if seed is not None:
             self.envs.seed(seed)
-        return self.envs.reset()
+        observations = self.envs.reset()
+        self._lives = _lives_in(self._base.reset_infos)
+        return observations
 
     def step(self, actions: Any, wanted: np.ndarray) -> Step:
         observations, rewards, ended, infos = self.envs.step(actions)
@@ -163,7 +200,9 @@ class SB3Driver(Driver):
             int(i): (copied(self.observation_space, infos[i]["terminal_observation"]), infos[i])
             for i in np.flatnonzero(ended)
         }
-        return Step(observations, rewards, unscaled, ended & ~truncated, truncated, wanted.copy(), endings)
+        lives_before, self._lives = self._lives, np.where(ended, _lives_in(self._base.reset_infos), _lives_in(infos))
+        terminated = ended & ~truncated
+        return Step(observations, rewards, unscaled, terminated, truncated, wanted.copy(), endings, lives_before)
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any] | None:
         if self._adapted is not None and not hasattr(self._adapted.unwrapped, "call"):
@@ -198,6 +237,10 @@ def drive(envs: Any) -> Driver:
         f"envs must be a Gymnasium VectorEnv or a Stable-Baselines3 VecEnv, not {type(envs).__name__}. "
         "For a single env, use envkit.make_vec(id) in place of make_env(id)."
     )
+
+
+def _lives_in(infos: list[dict[str, Any]]) -> np.ndarray:
+    return np.array([lives if isinstance(lives := info.get("lives"), Real) else np.inf for info in infos], float)
 
 
 def _unscaled(envs: VectorEnv, rewards: np.ndarray) -> np.ndarray:

@@ -124,7 +124,7 @@ class Player:
         episode = self._current[index]
         if info.get("restarted"):
             self._drop(index)
-        elif self._scores.game_goes_on(info, step.truncated[index]):
+        elif self._scores.game_goes_on(info, step.truncated[index], step.lives_before[index]):
             if self._record:
                 episode.terminated = True
                 score = self._scores.so_far(index)

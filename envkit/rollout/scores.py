@@ -27,6 +27,11 @@ class Scores:
         self._driver = driver
         self._monitor = next((monitor for monitor in MONITORS if driver.has(monitor.mark).all()), None)
         self._sums = np.zeros(driver.n)
+        # When a reset continues the game. envkit's EpisodicLife does so after a lost life only. Stable-Baselines3's
+        # does until the game is over, and so may an env of the user's that keeps its own totals.
+        self._resumes_after_a_life = driver.has("between_lives").any()
+        own_totals = driver.has("finished_game").any() and not driver.has("atari_config").any()
+        self._resumes_always = driver.has("was_real_done").any() or own_totals
 
     def add(self, rewards: np.ndarray, moved: np.ndarray) -> None:
         self._sums[moved] += rewards[moved]
@@ -52,7 +57,7 @@ class Scores:
             )
         return float(self._sums[index])
 
-    def game_goes_on(self, info: dict[str, Any], truncated: bool) -> bool:
+    def game_goes_on(self, info: dict[str, Any], truncated: bool, lives_before: float) -> bool:
         """Whether an episode that ended with `info` was only one life of a game."""
         if truncated or reports(info) or info.get("lives", 0) <= 0:
             return False
@@ -64,4 +69,6 @@ class Scores:
                 "per life and clipped. Build the envs with envkit.make_vec and leave monitor=True.",
                 stacklevel=2,
             )
-        return self._monitor is not None
+            return False
+        # Any other ending is followed by a new game, and waiting for the monitor's report would last for ever.
+        return bool(self._resumes_always or (self._resumes_after_a_life and info["lives"] < lives_before))

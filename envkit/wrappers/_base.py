@@ -19,6 +19,11 @@ class Wrapper(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
         gymnasium.Wrapper.__init__(self, env)
 
 
+def keep_report(dropped: dict[str, Any], info: dict[str, Any]) -> dict[str, Any]:
+    """Return `info` with a Monitor's report from `dropped`, the info of a game that ended inside a reset."""
+    return {**info, "episode": dropped["episode"]} if isinstance(dropped.get("episode"), dict) else info
+
+
 def step_limit(env: gymnasium.Env) -> int | None:
     """Return the shortest limit on steps in the stack: a TimeLimit's, Gymnasium's or ours, or an Atari protocol's."""
     stack = layers(env)

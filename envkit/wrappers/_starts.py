@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 
 from envkit.common.layers import layers
-from envkit.wrappers._base import Wrapper
+from envkit.wrappers._base import Wrapper, keep_report
 from envkit.wrappers.first_seed import FirstSeed
 
 
@@ -31,10 +31,8 @@ class Starter(Wrapper):
         self._random = random
         if between_lives and self._find("finished_game") is None:
             return observation, info
-        # A Monitor's report of a game that this reset ended must outlive the rest of the info.
-        report = {"episode": info["episode"]} if "episode" in info else {}
-        observation, info = self._start(observation, info, options, random)
-        return observation, {**info, **report}
+        observation, start_info = self._start(observation, info, options, random)
+        return observation, keep_report(info, start_info)
 
     def _start(
         self, observation: Any, info: dict[str, Any], options: dict[str, Any] | None, random: np.random.Generator

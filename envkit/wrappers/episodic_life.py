@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 
-from envkit.wrappers._base import Wrapper
+from envkit.wrappers._base import Wrapper, keep_report
 from envkit.wrappers._console import lives
 
 
@@ -31,11 +31,13 @@ class EpisodicLife(Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         goes_on, self.between_lives = self.between_lives and seed is None, False
+        info: dict[str, Any] = {}
         if goes_on:
             observation, _, terminated, truncated, info = self.env.step(0)
             goes_on = not (terminated or truncated)
         if not goes_on:
-            observation, info = self.env.reset(seed=seed, options=options)
+            observation, new_info = self.env.reset(seed=seed, options=options)
+            info = keep_report(info, new_info)
         self._lives = lives(self.env, info)
         return observation, info
 

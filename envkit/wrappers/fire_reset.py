@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium
 
-from envkit.wrappers._base import Wrapper
+from envkit.wrappers._base import Wrapper, keep_report
 from envkit.wrappers._console import button
 
 
@@ -26,10 +26,18 @@ class FireReset(Wrapper):
         self._presses = (fire, 2) if 2 in env.action_space else (fire,)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(seed=seed, options=options)
+        env = self.env
+        resumed = seed is None and env.has_wrapper_attr("between_lives") and env.get_wrapper_attr("between_lives")
+        observation, info = env.reset(seed=seed, options=options)
+        infos = [info]
         for action in self._presses:
-            observation, _, terminated, truncated, step_info = self.env.step(action)
+            observation, _, terminated, truncated, step_info = env.step(action)
+            infos.append(step_info)
             info = {**info, **step_info}
             if terminated or truncated:
-                observation, info = self.env.reset(options=options)  # The seed would replay the same ending.
+                observation, info = env.reset(options=options)  # The seed would replay the same ending.
+                infos.append(info)
+        if resumed:  # The first game to end here is the agent's, and a Monitor inside has reported it.
+            for earlier in reversed(infos):
+                info = keep_report(earlier, info)
         return observation, info

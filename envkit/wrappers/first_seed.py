@@ -20,6 +20,8 @@ class FirstSeed(Wrapper):
         self._pending = seed
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if seed is None:  # Wrappers outside draw from `np_random`, which some envs, such as MinAtar's, never seed.
+            gymnasium.Env.reset(self.unwrapped, seed=self._pending)
         result = self.env.reset(seed=self._pending if seed is None else seed, options=options)
         self._pending = None
         return result

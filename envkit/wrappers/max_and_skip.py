@@ -31,7 +31,8 @@ class MaxAndSkip(Wrapper):
         if pool and not isinstance(env.observation_space, spaces.Box):
             raise TypeError(f"Only a Box can be pooled, but the env observes {env.observation_space}. Pass pool=False.")
         # The first name is that of ALE's env; the second is ours and that of Gymnasium's AtariPreprocessing.
-        for name in ("_frameskip", "frame_skip"):
+        # The third is that of Gymnasium's MaxAndSkipObservation and of Stable-Baselines3's MaxAndSkipEnv.
+        for name in ("_frameskip", "frame_skip", "_skip"):
             if self.frame_skip > 1 and env.has_wrapper_attr(name) and (inner := env.get_wrapper_attr(name)) != 1:
                 warnings.warn(
                     f"This env skips frames already ({inner} a step), and MaxAndSkip multiplies that by {skip}. "

@@ -8,6 +8,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 
+from envkit.common.layers import layers
 from envkit.logs.writer import LogWriter
 from envkit.wrappers._base import Wrapper
 
@@ -61,12 +62,10 @@ class Monitor(Wrapper):
         observation, reward, terminated, truncated, info = self.env.step(action)
         self._return += float(reward)
         self._length += 1
-        if (terminated or truncated) and not self._reported:
-            # A truncation always ends the game, though a time limit between here and the env keeps that from it.
-            lost_life = self._env_keeps_totals and not truncated and self.env.get_wrapper_attr("finished_game") is None
-            if not lost_life:
-                self._reported = True
-                info = self._report(self._totals(), info)
+        # A truncation always ends the game, though a time limit between here and the env keeps that from it.
+        if (truncated or (terminated and not self._game_goes_on())) and not self._reported:
+            self._reported = True
+            info = self._report(self._totals(), info)
         return observation, reward, terminated, truncated, info
 
     def close(self) -> None:
@@ -80,6 +79,15 @@ class Monitor(Wrapper):
     def envkit_restore(self, state: tuple[float, int, bool]) -> None:
         """Go on from the saved totals."""
         self._return, self._length, self._reported = state
+
+    def _game_goes_on(self) -> bool:
+        """Whether the termination just now was only that of a life."""
+        if not self._env_keeps_totals or self.env.get_wrapper_attr("finished_game") is not None:
+            return False
+        # A protocol does not see a wrapper around it end the game. Only an EpisodicLife, ours or SB3's, resumes one.
+        stack = [vars(layer) for layer in layers(self.env)]
+        resumes = any(state.get("between_lives") or not state.get("was_real_done", True) for state in stack)
+        return resumes or not self.env.has_wrapper_attr("atari_config")
 
     def _totals(self) -> tuple[float, int]:
         return self.env.get_wrapper_attr("current_game") if self._env_keeps_totals else (self._return, self._length)

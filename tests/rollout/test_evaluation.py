@@ -9,8 +9,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import envkit
 from envkit.testing.envs import Count
-from envkit.wrappers import Normalize, TimeLimit
+from envkit.wrappers import EpisodicLife, FireReset, Monitor, Normalize, TimeLimit
 from tests.rollout.envs import MODES, Fragile, constant
+from tests.wrappers.arcade import Arcade, EndsAtFrame
 
 
 def counter(length):
@@ -313,3 +314,48 @@ def test_a_game_that_ends_inside_a_reset_counts(mode):
     with envkit.make_vec(LastGasp, 2, autoreset=mode, backend="dummy") as envs:
         result = envkit.evaluate(constant(envs), envs, 3, max_episode_steps=20)
     assert (result.returns.tolist(), result.lengths.tolist()) == ([40] * 3, [4] * 3)
+
+
+ONE_LIFE_LOST = [(1, 0), (1, -1), *[(1, 0)] * 4]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(
+    ("lives", "frame", "steps"), [([], 2, 2), ([], 5, 5), ([EpisodicLife], 1, 1), ([EpisodicLife], 5, 4)]
+)
+def test_a_wrapper_that_ends_a_game_with_lives_left_is_not_waited_out(mode, lives, frame, steps):
+    wrappers = [*lives, partial(EndsAtFrame, frame=frame)]
+    envs = envkit.make_vec(lambda: Arcade(ONE_LIFE_LOST), 2, autoreset=mode, backend="dummy", wrappers=wrappers)
+    with envs, pytest.warns(UserWarning, match="outside the monitor"):
+        result = envkit.evaluate(constant(envs), envs, 3, max_episode_steps=50)
+    assert result.returns.tolist() == result.lengths.tolist() == [steps] * 3
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("frames", [3, 4, 5])
+def test_a_game_that_ends_inside_a_reset_counts_with_wrappers_put_on_by_hand(mode, frames):
+    def build():
+        return FireReset(EpisodicLife(Monitor(Arcade([(1, 0), (1, 0), (1, -1), *[(1, 0)] * (frames - 2)]))))
+
+    with envkit.vec.DummyVecEnv([build], autoreset=mode) as envs:
+        result = envkit.evaluate(constant(envs), envs, 2, max_episode_steps=50)
+    assert result.returns.tolist() == [frames + 1] * 2 and not result.capped.any()
+
+
+def test_gymnasiums_episode_statistics_around_the_envs_do_not_turn_lives_into_games():
+    with envkit.make_vec(lambda: Arcade(ONE_LIFE_LOST), 2, backend="dummy", wrappers=[EpisodicLife]) as envs:
+        counted = gymnasium.wrappers.vector.RecordEpisodeStatistics(envs)
+        assert envkit.evaluate(constant(envs), counted, 3).returns.tolist() == [6, 6, 6]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_monitor_around_a_normaliser_does_not_give_the_raw_returns(mode):
+    with counters([8, 5], backend="dummy", autoreset=mode, monitor=False, normalize=True) as envs:
+        data = envkit.collect(constant(envs), envkit.vec.VecMonitor(envs, None), 3)
+    assert data.raw_returns.tolist() == [8, 5, 8]
+
+
+def test_infos_as_a_list_are_refused():
+    envs = gymnasium.wrappers.vector.DictInfoToList(SyncVectorEnv([Count]))
+    with pytest.raises(TypeError, match="DictInfoToList"):
+        envkit.evaluate(constant(envs), envs)

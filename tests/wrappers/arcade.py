@@ -42,3 +42,15 @@ class Arcade(gymnasium.Env):
     def _observe(self):
         frame = len(self.games[-1])
         return np.array([frame]), {"lives": self.lives, "frame": frame}
+
+
+class EndsAtFrame(gymnasium.Wrapper):
+    """A user's wrapper that terminates an `Arcade` at `frame`, whatever lives are left."""
+
+    def __init__(self, env, frame):
+        super().__init__(env)
+        self.frame = frame
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward, terminated or info["frame"] == self.frame, truncated, info

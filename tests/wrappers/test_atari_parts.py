@@ -5,6 +5,7 @@ from gymnasium import spaces
 from hypothesis import example, given
 from hypothesis import strategies as st
 
+from envkit import make_env
 from envkit import wrappers as w
 from envkit.atari import build, find_game
 from envkit.testing.envs import Count, Rewards, Wander
@@ -237,3 +238,23 @@ def test_warp_frame_averages_blocks_of_luma(channels, width, height, grayscale, 
 def test_bad_arguments_are_named(make, error, text):
     with pytest.raises(error, match=text):
         make()
+
+
+def test_max_and_skip_warns_over_gymnasiums_own():
+    with pytest.warns(UserWarning, match="skips frames already"):
+        w.MaxAndSkip(gymnasium.wrappers.MaxAndSkipObservation(Count(50)))
+
+
+def test_a_factorys_seed_fixes_the_draws_of_wrappers_outside_an_env_that_ignores_seeds():
+    class Unseeded(Arcade):
+        def reset(self, *, seed=None, options=None):
+            return super().reset()
+
+    def actions():
+        env = w.StickyActions(w.NoopReset(make_env(lambda: Unseeded(LONG), seed=0)), 0.5)
+        env.reset()
+        for t in range(60):
+            env.step(t % 3)
+        return env.unwrapped.games
+
+    assert actions() == actions()

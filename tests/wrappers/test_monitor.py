@@ -12,7 +12,7 @@ import envkit
 from envkit import wrappers as w
 from envkit.atari.games import Scoreboard, WholeGames
 from envkit.testing.envs import Count, Rewards
-from tests.wrappers.arcade import Arcade, scripts
+from tests.wrappers.arcade import Arcade, EndsAtFrame, scripts
 
 
 def rows(path):
@@ -91,3 +91,14 @@ def test_a_time_limit_between_the_monitor_and_the_game_ends_the_game(limit):
     env.reset()
     episode = [env.step(0) for _ in range(limit)][-1][4]["episode"]
     assert (episode["r"], episode["l"]) == (3 * limit, limit)
+
+
+def test_a_game_that_a_wrapper_outside_the_protocol_terminates_is_reported():
+    game = w.EpisodicLife(Scoreboard(Arcade([(2, -1), *[(2, 0)] * 9])))
+    env = w.Monitor(EndsAtFrame(WholeGames(game, asdict(envkit.AtariConfig())), 3))
+    env.reset()
+    _, _, terminated, _, info = env.step(0)
+    assert terminated and "episode" not in info
+    env.reset()
+    report = env.step(0)[4]["episode"]
+    assert (report["r"], report["l"]) == (6, 2)
