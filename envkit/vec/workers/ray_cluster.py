@@ -95,6 +95,10 @@ class Cluster:
         ]
         return f"Each actor needs {', '.join(parts) or 'no resources'}."
 
+    def is_local(self) -> bool:
+        """Whether envkit started this cluster, on this machine."""
+        return self._opened is not None and self._opened.local
+
     def stops_on_release(self) -> bool:
         """Whether this is the last hold on a cluster that envkit started."""
         return self._opened is not None and self._opened.local and self._opened.users == {self}

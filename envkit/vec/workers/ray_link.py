@@ -8,6 +8,7 @@ Nothing is unpickled from it until both ends have shown a secret, which travels 
 from __future__ import annotations
 
 import contextlib
+import os
 import secrets
 import socket
 from collections.abc import Sequence
@@ -43,12 +44,13 @@ class Update(NamedTuple):
 
 
 class Invitation(NamedTuple):
-    """Where an actor listens, what the caller must say, and what the actor answers."""
+    """Where an actor listens, what the caller must say, what the actor answers, and its process."""
 
     host: str
     port: int
     password: bytes
     answer: bytes
+    pid: int
 
     def dial(self) -> Channel:
         """Connect to the actor, or raise OSError."""
@@ -69,7 +71,8 @@ class Door:
     def __init__(self, host: str) -> None:
         self._listener = socket.create_server((host, 0), family=socket.AF_INET6 if ":" in host else socket.AF_INET)
         port = self._listener.getsockname()[1]
-        self.invitation = Invitation(host, port, secrets.token_bytes(_SECRET_BYTES), secrets.token_bytes(_SECRET_BYTES))
+        password, answer = (secrets.token_bytes(_SECRET_BYTES) for _ in range(2))
+        self.invitation = Invitation(host, port, password, answer, os.getpid())
 
     def admit(self) -> Channel:
         """Wait for the caller. Anyone else is turned away."""

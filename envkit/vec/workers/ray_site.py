@@ -10,6 +10,7 @@ import contextlib
 import functools
 import math
 import os
+import signal
 import sys
 import time
 import warnings
@@ -51,6 +52,7 @@ class RayWorker(Worker):
         self._unsent: list[Any] = []
         self._last = Update(0.0, 0, b"")
         self._next_check = 0.0
+        self._pid: int
         self.channel: Channel | None = None
         self.silence = 0.0
 
@@ -98,12 +100,19 @@ class RayWorker(Worker):
                 self._drain(self.channel, self._site.grace_ends(seconds))
         finally:
             if self.channel is not None:
-                self.channel.ended = True
-                self.channel.socket.close()
+                self._end_if_ours(self.channel)
+                self.channel.close()
             actor, self._actor = self._actor, None
             if actor is not None and self._cluster.connected():
                 with contextlib.suppress(Exception):  # A cluster that is gone has no actor to end.
                     self._cluster.ray.kill(actor)
+
+    def _end_if_ours(self, channel: Channel) -> None:
+        """Ray ends a frozen actor only after a delay, and never if the cluster stops first, as ours may."""
+        if self._cluster.is_local() and not (channel.ended or self._last.ended):  # Connected, so the id is still its.
+            with contextlib.suppress(OSError):
+                if channel.socket.getsockname()[0] == channel.socket.getpeername()[0]:
+                    os.kill(self._pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
     def _drain(self, channel: Channel, deadline: float) -> None:
         """Log the episodes of steps whose results nobody will read."""
@@ -125,6 +134,7 @@ class RayWorker(Worker):
                 self._deadline = time.monotonic() + self._cluster.start_timeout
                 raise self._no_room()
             return None
+        self._pid = invitation.pid
         try:
             self.channel = channel = invitation.dial()
         except OSError as error:
