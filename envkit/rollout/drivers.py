@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
@@ -18,10 +19,12 @@ from gymnasium.wrappers.vector import DictInfoToList, NormalizeReward, RecordEpi
 
 from envkit.common.freezing import frozen
 from envkit.common.layers import layers
-from envkit.common.monitors import MONITORS
+from envkit.common.monitors import MONITORS, MonitorKind
 from envkit.common.unbatch import copied, info_row, row
 from envkit.vec.wrappers.base import VecWrapper
 from envkit.vec.wrappers.monitor import VecMonitor
+
+_SB3 = "stable_baselines3.common.vec_env"
 
 
 @dataclass
@@ -84,6 +87,10 @@ class Driver(ABC):
                 self.call("set_wrapper_attr", name, value, force=False)
         return self.reset(seed)
 
+    def monitor(self) -> MonitorKind | None:
+        """The kind of monitor that every env has inside, if there is one."""
+        return next((kind for kind in MONITORS if self.has(kind.mark).all()), None)
+
     def has(self, name: str) -> np.ndarray:
         """For each env, whether some layer of its wrapper stack has the attribute."""
         return np.array(self.call("has_wrapper_attr", name) or [False] * self.n, bool)
@@ -104,7 +111,7 @@ class GymnasiumDriver(Driver):
             raise ValueError("This EnvPool returns only some of its envs at each step. Build it without batch_size.")
         if any(isinstance(layer, DictInfoToList) for layer in self._layers):
             raise TypeError("The infos must be in Gymnasium's own layout. Give the envs inside DictInfoToList.")
-        self._monitored = any(self.has(monitor.mark).all() for monitor in MONITORS)
+        self._monitored = self.monitor() is not None
         self._ignores_outer_reports = self._outer_reports_mislead()
 
     def reset(self, seed: int | None) -> Any:
@@ -175,13 +182,22 @@ class SB3Driver(Driver):
     def __init__(self, envs: Any) -> None:
         super().__init__(envs)
         self._normalisers = []
+        overwrites_reports = self._ignores_reports = False
         while "venv" in vars(envs):  # vars, because these wrappers forward every attribute.
             if hasattr(type(envs), "get_original_reward"):
                 self._normalisers.append(envs)
+                self._ignores_reports = overwrites_reports  # They would be sums of normalised rewards.
+            overwrites_reports |= isinstance(envs, sys.modules[_SB3].VecMonitor)
             envs = envs.venv
         self._base, envs = envs, self.envs
         self._adapted = getattr(self._base, "vector_env", None)  # What to_sb3 was given.
         self.observation_space, self.action_space = envs.observation_space, envs.action_space
+        if overwrites_reports and self.monitor() is not None:
+            warnings.warn(
+                "Stable-Baselines3's VecMonitor overwrites the reports of the envs' own monitors, so the scores may be "
+                "per life, clipped or shaped. Give the envs inside it.",
+                stacklevel=4,
+            )
 
     def reset(self, seed: int | None) -> Any:
         if seed is not None:
@@ -200,6 +216,9 @@ class SB3Driver(Driver):
             int(i): (copied(self.observation_space, infos[i]["terminal_observation"]), infos[i])
             for i in np.flatnonzero(ended)
         }
+        if self._ignores_reports:
+            for _, info in endings.values():
+                info.pop("episode", None)
         lives_before, self._lives = self._lives, np.where(ended, _lives_in(self._base.reset_infos), _lives_in(infos))
         terminated = ended & ~truncated
         return Step(observations, rewards, unscaled, terminated, truncated, wanted.copy(), endings, lives_before)
@@ -230,7 +249,7 @@ def drive(envs: Any) -> Driver:
     """Return the driver that fits `envs`."""
     if isinstance(envs, VectorEnv):
         return GymnasiumDriver(envs)
-    sb3 = sys.modules.get("stable_baselines3.common.vec_env")  # Whoever holds a VecEnv has imported it.
+    sb3 = sys.modules.get(_SB3)  # Whoever holds a VecEnv has imported it.
     if sb3 is not None and isinstance(envs, sb3.VecEnv):
         return SB3Driver(envs)
     raise TypeError(

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from envkit.common.monitors import MONITORS
 from envkit.rollout.drivers import Driver
 
 
@@ -25,7 +24,7 @@ class Scores:
 
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
-        self._monitor = next((monitor for monitor in MONITORS if driver.has(monitor.mark).all()), None)
+        self._monitor = driver.monitor()
         self._sums = np.zeros(driver.n)
         # When a reset continues the game. envkit's EpisodicLife does so after a lost life only. Stable-Baselines3's
         # does until the game is over, and so may an env of the user's that keeps its own totals.

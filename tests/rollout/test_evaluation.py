@@ -359,3 +359,14 @@ def test_infos_as_a_list_are_refused():
     envs = gymnasium.wrappers.vector.DictInfoToList(SyncVectorEnv([Count]))
     with pytest.raises(TypeError, match="DictInfoToList"):
         envkit.evaluate(constant(envs), envs)
+
+
+def test_stable_baselines3s_vec_monitor_never_hides_the_raw_scores_silently():
+    from stable_baselines3.common.vec_env import DummyVecEnv, VecMonitor, VecNormalize
+
+    normalised = VecNormalize(DummyVecEnv([partial(Count, 8)]))
+    normalised.ret_rms.var = np.array(16.0)
+    assert envkit.evaluate(constant(normalised), VecMonitor(normalised), 2).returns.tolist() == [8, 8]
+    envs = VecMonitor(DummyVecEnv([lambda: EpisodicLife(Monitor(Arcade(ONE_LIFE_LOST)))]))
+    with pytest.warns(UserWarning, match="VecMonitor overwrites"):
+        envkit.evaluate(constant(envs), envs, 1)
