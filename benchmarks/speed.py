@@ -24,6 +24,7 @@ from envkit.bench.contenders import (
     gymnasium_envs,
     lock_step,
     sb3_envs,
+    stepping_limit,
 )
 from envkit.bench.race import Contender, Result, race
 from envkit.testing.envs import Count
@@ -121,19 +122,21 @@ def deepmind() -> None:
 
 
 def other() -> None:
-    with table("Env", "n", *AGAINST, "Against EnvPool", "Against NumPy") as row:
+    with table("Env", "n", *AGAINST, "The limit's ratio", "Against EnvPool", "Against NumPy") as row:
         for id, n in (("CartPole-v1", 8), ("CartPole-v1", 64), ("HalfCheetah-v5", 8)):
             field = {
                 "envkit": ours(id, n),
                 "Async": stepping(gymnasium_envs, id, n, asynchronous=True),
                 "Sync": stepping(gymnasium_envs, id, n, asynchronous=False),
                 "EnvPool": stepping(envpool_envs, id, n),
+                "limit": partial(stepping_limit, id, n),
             }
             if gymnasium.spec(id).vector_entry_point:
                 field["NumPy"] = stepping(gymnasium.make_vec, id, n, vectorization_mode="vector_entry_point")
             result = run(id, n, field, turn_seconds=0.1)
             rewritten = [result.describe("envkit", name) if name in field else "" for name in ("EnvPool", "NumPy")]
-            row(id, n, *against(result, ["Sync", "Async"]), *rewritten)
+            limit = against(result, ["Sync", "Async"], "limit")[-1]
+            row(id, n, *against(result, ["Sync", "Async"]), limit, *rewritten)
 
 
 def scaling() -> None:
@@ -260,6 +263,21 @@ def pool() -> None:
             row(name, *against(run(Uneven, 16, field, turn_seconds=0.8), ["lock-step"]))
 
 
+def caller() -> None:
+    """The caller's own CPU time for a vector step. The cases tell the cost of an env from that of a worker."""
+    cases = [(32, 2), (32, 8), (128, 8)]
+    with table("Env", *(f"n={n}, {workers} workers" for n, workers in cases)) as row:
+        for id in ("Breakout", "HalfCheetah-v5"):
+            microseconds = []
+            for n, workers in cases:
+                with envkit.make_vec(id, n, seed=0, backend="subproc", workers=workers) as envs:
+                    contender, actions = lock_step(envs), [envs.action_space.sample() for _ in range(100)]
+                    start = time.thread_time()
+                    contender.play(actions)
+                    microseconds.append((time.thread_time() - start) / len(actions) * 1e6)
+            row(id, *microseconds)
+
+
 def ray() -> None:
     field = {"envkit": ours("Breakout", 32, backend="ray"), "subproc": ours("Breakout", 32, backend="subproc")}
     with table("Ray", *AGAINST) as row:
@@ -267,7 +285,9 @@ def ray() -> None:
 
 
 if __name__ == "__main__":
-    tables = {make.__name__: make for make in (atari, games, deepmind, other, scaling, policy, checks, pool, ray)}
+    tables = {
+        make.__name__: make for make in (atari, games, deepmind, other, scaling, policy, checks, pool, caller, ray)
+    }
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="+", choices=tables)
     parser.add_argument("--rounds", type=int, default=ROUNDS)

@@ -93,9 +93,32 @@ def emulator_limit(id: str, n: int) -> Contender:
     game = _game(id)
     settings = {"repeat_action_probability": _stickiness(game)}
     envs = make_vec(id, n, seed=0, backend="subproc", atari="raw", monitor=False, env_kwargs=settings)
+    return _unattended(envs, _emulate)
+
+
+def stepping_limit(id: str, n: int) -> Contender:
+    """The bare envs stepping on every CPU: no wrappers, no results, no messages and no waiting."""
+    envs = make_vec(id, n, seed=0, backend="subproc", monitor=False)
+    return _unattended(envs, _step)
+
+
+def _unattended(envs: Any, loop: Callable[[np.ndarray, Any], None]) -> Contender:
+    """Each worker plays a whole turn of one env and then of the next."""
+
+    def play(actions: Sequence[Any]) -> None:
+        batch = np.array(actions)
+        envs.set_attr("script", [batch[:, index] for index in range(envs.num_envs)])
+        envs.apply(lambda env: loop(env.get_wrapper_attr("script"), env))
+
     envs.reset()
-    envs.set_attr("column", list(range(n)))
-    return Contender(lambda actions: envs.apply(functools.partial(_emulate, np.array(actions))), envs.close)
+    return Contender(play, envs.close)
+
+
+def _step(actions: np.ndarray, env: Any) -> None:
+    bare = env.unwrapped
+    for action in actions:
+        if bare.step(action)[2]:
+            bare.reset()
 
 
 def _emulate(actions: np.ndarray, env: Any) -> None:
@@ -104,7 +127,7 @@ def _emulate(actions: np.ndarray, env: Any) -> None:
     if not hasattr(console, "start"):
         console.start = ale.cloneState()
     act, legal = ale.act, ale.getMinimalActionSet()
-    for action in [legal[number] for number in actions[:, env.get_wrapper_attr("column")]]:
+    for action in [legal[number] for number in actions]:
         act(action), act(action), act(action), act(action)
         if ale.game_over():
             ale.restoreState(console.start)

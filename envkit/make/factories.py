@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import inspect
+import math
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -18,9 +19,10 @@ from envkit.vec import Pool, VecEnv, VecNormalize
 from envkit.vec.backends import BACKENDS, MAX_ENVS
 from envkit.wrappers.first_seed import FirstSeed
 
-# Envs that step in a few microseconds, and how many of them it takes to repay a process's messages and wake-ups.
+# Envs that step in a few microseconds, and how many such steps one more worker costs the caller. The time of a vector
+# step, n / workers + cost * workers, is then least at sqrt(n / cost) workers.
 _LIGHT_FAMILIES = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text")
-_LIGHT_ENVS_A_WORKER = 16
+_STEPS_A_MESSAGE = 8
 
 
 def make_env(
@@ -99,7 +101,7 @@ def make_vec(
     """
     slots = _slots("make_vec", id, n, seed, log_dir, backend, start_rank, make_env_options)
     if backend == "auto" and workers is None and _is_light(slots[0]):
-        workers = max(1, min(usable_cpus(), len(slots) // _LIGHT_ENVS_A_WORKER))
+        workers = max(1, min(usable_cpus(), math.isqrt(len(slots) // _STEPS_A_MESSAGE)))
     envs = VecEnv(
         slots,
         workers,

@@ -94,6 +94,8 @@ class Recipe:
             return replace_time_limit(gymnasium.make(source, **kwargs), self.max_episode_steps)
         if self.max_episode_steps is not None:
             kwargs["max_episode_steps"] = self.max_episode_steps
+        if str(source.entry_point).startswith("gymnasium.envs."):  # Its own envs pass, and the layer costs time.
+            kwargs.setdefault("disable_env_checker", True)
         return gymnasium.make(source, **kwargs)
 
 

@@ -21,6 +21,8 @@ _SCRIPTS = ("__main__", "__mp_main__")
 def module_of(thing: Any) -> str:
     """The module of a class or function. A script has one name, in workers too."""
     module = getattr(thing, "__module__", None) or "__main__"
+    if not isinstance(module, str):  # The type of Cython's functions has a descriptor for its instances here.
+        module = "builtins"
     return "__main__" if module in _SCRIPTS else module
 
 

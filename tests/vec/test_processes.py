@@ -19,7 +19,8 @@ from tests.vec.conftest import held
 from tests.vec.envs import Faulty, pid
 
 PREAMBLE = f"""
-import os, sys, time
+import os, signal, sys, time
+signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
 sys.path.append({str(Path(__file__).parents[2])!r})
 import gymnasium, envkit
 from envkit.vec import SubprocVecEnv
@@ -107,7 +108,6 @@ def test_ctrl_c_reaches_the_caller_alone(tmp_path):
 @pytest.mark.parametrize("backend_name", ["dummy", "subproc", "auto"])
 def test_an_interrupt_at_any_moment_leaves_envs_that_reset(backend_name):
     script = start(f"""
-        import signal
         envs = envkit.make_vec(Count, 4, backend={backend_name!r}, workers=2, env_kwargs={{"length": 10**6}})
         signal.signal(signal.SIGALRM, signal.default_int_handler)
         for round in range(300):

@@ -34,8 +34,8 @@ _BOOT = (
     "sys.path[:], sys.argv[:], link, *blocks = pickle.load(sys.stdin.buffer); "
     "from envkit.vec.workers.serve import serve; serve(link, *blocks)"
 )
-_SPIN_SECONDS = 0.002  # The longest that anyone polls before sleeping.
-_BRISK_SECONDS = 0.0002  # Workers spin only while the caller comes back this soon: otherwise a policy needs the CPU.
+_SPIN_SECONDS = 0.005  # The longest that anyone polls before sleeping.
+_BRISK_SECONDS = 0.001  # Workers spin only while the caller comes back this soon: otherwise a policy needs the CPU.
 _CHECK_SECONDS = 0.2  # How often to look for a dead worker whose socket one of its children holds open.
 
 _live: weakref.WeakSet[ProcessWorker] = weakref.WeakSet()
