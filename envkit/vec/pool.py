@@ -10,6 +10,7 @@ from gymnasium.vector.utils import batch_space
 
 from envkit.common.checks import whole_number
 from envkit.vec.group import EnvGroup, OrderError, Seeds
+from envkit.vec.reports import Report
 from envkit.vec.results import merge_infos
 from envkit.vec.vector_env import EnvFns, Step
 
@@ -73,8 +74,12 @@ class Pool(EnvGroup):
         codes, parcels = self._crew.buffers.actions.write(actions, indices, full=False)
         self._trouble = _BROKEN
         self._held.difference_update(indices)
-        for index in indices:  # One job each, so that a result never waits for the envs behind it.
-            self._crew.submit("step", (index,), parcels, codes)
+        for worker in self._crew.workers:
+            # Few jobs wake the caller less often. With at most half of its envs in one, a worker has more to do
+            # while the caller deals with the results.
+            share, most = [index for index in indices if index in worker.slots], max(len(worker.slots) // 2, 1)
+            for start in range(0, len(share), most):
+                self._crew.submit("step", share[start : start + most], parcels, codes)
         self._trouble = ""
 
     def recv(self) -> Step:
@@ -89,9 +94,16 @@ class Pool(EnvGroup):
                 f"First send() actions to envs {sorted(self._held)}."
             )
         self._trouble = _BROKEN
-        crew.gather(lambda: len(crew.moves) >= size)
-        reports, crew.moves = crew.moves[:size], crew.moves[size:]
-        indices = [report.done[0] for report in reports]
+        crew.gather(lambda: sum([len(report.done) for report in crew.moves]) >= size)
+        reports: list[Report] = []
+        indices: list[int] = []
+        while len(indices) < size:
+            report = crew.moves.pop(0)
+            if len(report.done) > (room := size - len(indices)):
+                crew.moves.insert(0, report.part(report.done[room:]))
+                report = report.part(report.done[:room])
+            reports.append(report)
+            indices += report.done
         infos = merge_infos(reports, size, {index: row for row, index in enumerate(indices)})
         infos["env_id"] = ids = np.array(indices)
         infos["_env_id"] = np.ones(size, np.bool_)

@@ -104,3 +104,8 @@ class Report(NamedTuple):
     parcels: Sequence[tuple[int, Any]] = ()
     restarted: Sequence[int] = ()
     failure: Failure | None = None
+
+    def part(self, done: Sequence[int]) -> Report:
+        """What this report says of some of its envs."""
+        values, finals, parcels = ([pair for pair in pairs if pair[0] in done] for pairs in self[1:4])
+        return Report(done, values, finals, parcels, [index for index in self.restarted if index in done])

@@ -35,9 +35,9 @@ def drive(pool, rounds):
 
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
 def test_each_trajectory_equals_lock_step(backend, mode, tmp_path):
-    plan = np.random.default_rng(0).integers(3, size=(400, 5))
+    plan = np.random.default_rng(0).integers(3, size=(200, 9))
     seen = defaultdict(list)
-    with envkit.make_pool(Walk, 5, 2, 7, tmp_path, backend=backend, workers=2, autoreset=mode) as pool:
+    with envkit.make_pool(Walk, 9, 5, 7, tmp_path, backend=backend, workers=2, autoreset=mode) as pool:
         pool.async_reset()
         while max(map(len, seen.values()), default=0) < len(plan):
             result = pool.recv()
@@ -47,14 +47,14 @@ def test_each_trajectory_equals_lock_step(backend, mode, tmp_path):
             if any(len(seen[index]) == len(plan) for index in ids):
                 break
             pool.send([plan[len(seen[index]) - 1, index] for index in ids], ids)
-    with envkit.make_vec(Walk, 5, 7, backend="dummy", autoreset=mode) as envs:
+    with envkit.make_vec(Walk, 9, 7, backend="dummy", autoreset=mode) as envs:
         observations, infos = envs.reset()
-        steps = [(observations, np.zeros(5), *np.zeros((2, 5), bool), infos), *map(envs.step, plan)]
+        steps = [(observations, np.zeros(9), *np.zeros((2, 9), bool), infos), *map(envs.step, plan)]
     for index, rows in seen.items():
         assert_same(rows, [row(step, index) for step in steps[: len(rows)]])
     logged = envkit.load_results(tmp_path)
     endings = sum(bool(entry[2] or entry[3]) for rows in seen.values() for entry in rows)
-    assert 0 < endings <= len(logged) <= endings + 5
+    assert 0 < endings <= len(logged) <= endings + 9
 
 
 def test_no_env_starves(vec):
