@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -27,6 +28,12 @@ def backend(request):
 def isolated(request):
     """A back end that runs no env in the caller."""
     return request.param
+
+
+@pytest.fixture(scope="session")
+def compiler():
+    if not shutil.which("cc") and os.environ.get("CI") != "true":
+        pytest.skip("the optional kernel needs a C compiler")
 
 
 def pytest_collection_modifyitems(config, items):

@@ -9,7 +9,8 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from envkit.atari.screens import Shrinker, grey_table
+from envkit.atari.kernel import shrinker_for
+from envkit.atari.screens import grey_table
 from envkit.atari.starts import FirstLoad, Starts, starts_for
 from envkit.common.stacking import FrameStacker
 from envkit.wrappers._base import Wrapper
@@ -39,7 +40,8 @@ class FusedFrames(Wrapper):
         self.final_scores: list[float] = []
         self._console, self._ale = env, env.ale
         self._actions = [action.value for action in env._action_set]
-        self._shrinker = Shrinker(grey_table(env.ale, env._game, grayscale), env.ale.getScreenDims(), (height, width))
+        table = grey_table(env.ale, env._game, grayscale)
+        self._shrinker = shrinker_for(table, env.ale.getScreenDims(), (height, width))
         self._first_load: FirstLoad | None = FirstLoad(env.ale)
         self._starts: Starts | None = starts_for(env)
 

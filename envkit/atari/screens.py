@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import threading
 from functools import cache
 from typing import Any, NamedTuple
@@ -93,6 +94,7 @@ class _Scratch(threading.local):
         pair = _aligned(2 * screen[0] * screen[1])
         self.screens = tuple(each.data for each in pair.reshape(2, *screen))
         self.arrays = pair, pair.view(np.uint64), _aligned(pair.size // 8).view(bool)
+        self.address = ctypes.c_void_p(pair.ctypes.data)
 
 
 _scratch = cache(_Scratch)

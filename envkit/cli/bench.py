@@ -9,6 +9,7 @@ from functools import partial
 from typing import Any
 
 from envkit import atari
+from envkit.atari.kernel import installed_kernel
 from envkit.bench import contenders as peers
 from envkit.bench.race import race
 from envkit.common.checks import positive_number, whole_number
@@ -40,6 +41,8 @@ def run(args: argparse.Namespace) -> None:
             else:
                 stack.callback(field[name].close)
         assert space is not None
+        if atari.find_game(args.id) is not None and installed_kernel() is None:
+            print("envkit runs without its compiled kernel: it was installed with no C compiler, or is not exact here.")
         result = race(field, space.sample, args.n, rounds, seconds)
     print(f"{args.id}, n={args.n}: medians of {rounds} rounds, with quartiles")
     print(f"{'':26}{'steps/s':>10}   envkit auto is")

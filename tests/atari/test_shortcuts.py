@@ -1,5 +1,6 @@
 """Each shortcut of the fused path is really taken where it is exact, and nowhere else."""
 
+import platform
 from concurrent.futures import ThreadPoolExecutor
 
 import cv2
@@ -9,8 +10,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envkit import AtariConfig
-from envkit.atari import screens, starts
+from envkit.atari import kernel, screens, starts
 from envkit.snapshots import stella
+from hatch_build import compile_kernel
 from tests.atari.references import Twins, make, play_twins, starts_the_same
 
 SHORT = AtariConfig.preset("gymnasium", max_frames=60)
@@ -34,11 +36,23 @@ patches = st.tuples(
 )
 
 
+@pytest.fixture(scope="module")
+def built_kernel(compiler, tmp_path_factory):
+    found = kernel.load(compile_kernel(tmp_path_factory.mktemp("kernel")))
+    if found is None and platform.machine() != "x86_64":
+        pytest.skip("OpenCV rounds otherwise on this processor, so the kernel is not used")
+    return found
+
+
+@pytest.mark.parametrize("compiled", [False, True])
 @given(st.lists(st.lists(patches, max_size=3), min_size=1, max_size=5), st.sampled_from([256, 256**2]))
-def test_redoing_changed_tiles_equals_redoing_all(steps, entries):
+def test_redoing_changed_tiles_equals_redoing_all(compiled, request, steps, entries):
     rng, pair = np.random.default_rng(0), np.zeros((2, 210, 160), np.uint8)
     table = rng.integers(256, size=entries, dtype=np.uint8)
-    shrinker = screens.Shrinker(table, (210, 160), (84, 84))
+    if compiled:
+        shrinker = kernel.CompiledShrinker(table, request.getfixturevalue("built_kernel"))
+    else:
+        shrinker = screens.Shrinker(table, (210, 160), (84, 84))
     assert len(shrinker._tiling.pixels) == 168
     for step in steps:
         for screen, top, left, rows, columns in step:
@@ -48,6 +62,20 @@ def test_redoing_changed_tiles_equals_redoing_all(steps, entries):
             np.asarray(target)[:] = source
         grey = table[pair].max(axis=0) if entries == 256 else table[np.dstack(pair).view(np.uint16)[..., 0]]
         np.testing.assert_array_equal(shrinker.shrink(), cv2.resize(grey, (84, 84), interpolation=cv2.INTER_AREA))
+
+
+def test_a_kernel_that_rounds_otherwise_is_refused(compiler, tmp_path):
+    assert kernel.load(compile_kernel(tmp_path, "-Dfloat=double")) is None
+
+
+@pytest.mark.parametrize("protocol", ["deepmind", "gymnasium"])
+@pytest.mark.parametrize("compiled", [False, True])
+def test_games_equal_the_chain_with_and_without_the_kernel(protocol, compiled, request, monkeypatch):
+    found = request.getfixturevalue("built_kernel") if compiled else None
+    monkeypatch.setattr(kernel, "installed_kernel", lambda: found)
+    twins = Twins("Enduro", protocol)
+    assert isinstance(twins.fused.get_wrapper_attr("_shrinker"), kernel.CompiledShrinker) == compiled
+    play_twins(twins, 100)
 
 
 def test_envs_in_threads_do_not_see_each_others_screens():
