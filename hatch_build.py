@@ -3,13 +3,13 @@
 import os
 import shlex
 import subprocess
-import sysconfig
 import tempfile
 import zlib
 from pathlib import Path
 from typing import Any
 
 from hatchling.builders.hooks.plugin.interface import BuildHookInterface
+from packaging.tags import platform_tags
 
 SOURCE = Path(__file__).parent / "envkit" / "atari" / "kernel.c"
 
@@ -34,7 +34,9 @@ class KernelHook(BuildHookInterface):
         if version != "editable":
             build_data["force_include"][str(library)] = f"envkit/atari/{library.name}"
             build_data["pure_python"] = False
-            build_data["tag"] = "py3-none-" + sysconfig.get_platform().replace("-", "_").replace(".", "_")
+            build_data["tag"] = "py3-none-" + next(
+                tag for tag in platform_tags() if not tag.startswith(("many", "musl"))
+            )
 
     def finalize(self, version: str, build_data: dict[str, Any], artifact_path: str) -> None:
         self._scratch.cleanup()

@@ -6,11 +6,13 @@ It needs the test extra and envpool. `ray` starts a local cluster, so run that t
 """
 
 import argparse
+import itertools
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
+from unittest import mock
 
 import gymnasium
 import numpy as np
@@ -122,21 +124,28 @@ def deepmind() -> None:
 
 
 def other() -> None:
-    with table("Env", "n", *AGAINST, "The limit's ratio", "Against EnvPool", "Against NumPy") as row:
+    def recording(id: str, n: int) -> Any:
+        """SyncVectorEnv with the work that our defaults add: episode statistics and final observations."""
+        wrappers = [gymnasium.wrappers.RecordEpisodeStatistics]
+        return gymnasium.make_vec(id, n, "sync", {"autoreset_mode": "SameStep"}, wrappers)
+
+    further = ("recording Sync", "EnvPool", "NumPy")
+    with table("Env", "n", *AGAINST, "The limit's ratio", *(f"Against {name}" for name in further)) as row:
         for id, n in (("CartPole-v1", 8), ("CartPole-v1", 64), ("HalfCheetah-v5", 8)):
             field = {
                 "envkit": ours(id, n),
                 "Async": stepping(gymnasium_envs, id, n, asynchronous=True),
                 "Sync": stepping(gymnasium_envs, id, n, asynchronous=False),
+                "recording Sync": stepping(recording, id, n),
                 "EnvPool": stepping(envpool_envs, id, n),
                 "limit": partial(stepping_limit, id, n),
             }
             if gymnasium.spec(id).vector_entry_point:
                 field["NumPy"] = stepping(gymnasium.make_vec, id, n, vectorization_mode="vector_entry_point")
             result = run(id, n, field, turn_seconds=0.1)
-            rewritten = [result.describe("envkit", name) if name in field else "" for name in ("EnvPool", "NumPy")]
+            ratios = [result.describe("envkit", name) if name in field else "" for name in further]
             limit = against(result, ["Sync", "Async"], "limit")[-1]
-            row(id, n, *against(result, ["Sync", "Async"]), limit, *rewritten)
+            row(id, n, *against(result, ["Sync", "Async"]), limit, *ratios)
 
 
 def scaling() -> None:
@@ -154,32 +163,33 @@ def scaling() -> None:
 
 
 def policy() -> None:
-    """A Nature CNN runs on the observations between steps, on all of torch's threads."""
+    """A torch network runs on the observations between steps."""
     import torch
     from torch import nn
 
     convolutions = [nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU(), nn.Conv2d(64, 64, 3)]
-    network = nn.Sequential(*convolutions, nn.ReLU(), nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 4))
-    spent = []
+    cnn = nn.Sequential(*convolutions, nn.ReLU(), nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 4))
+    mlp = nn.Sequential(nn.Linear(17, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 6))
 
-    def think(observations: np.ndarray) -> None:
-        with torch.no_grad():
-            network(torch.as_tensor(observations) / 255)
-
-    def timed(observations: np.ndarray, into: list[float] = spent) -> None:
+    def think(network: nn.Module, spent: list[float], observations: np.ndarray) -> None:
         start = time.perf_counter()
-        think(observations)
-        into.append(time.perf_counter() - start)
+        with torch.no_grad():
+            torch.distributions.Categorical(logits=network(torch.as_tensor(observations).float() / 255)).sample()
+        spent.append(time.perf_counter() - start)
 
-    alone: list[float] = []
-    field = {
-        "envkit": ours("Breakout", 8, think=timed),
-        "dummy": ours("Breakout", 8, backend="dummy", think=partial(timed, into=alone)),
-        **cpp("Breakout", 8, think),
-    }
-    result = run("Breakout", 8, field)
-    with table(*AGAINST, "Policy's time, against no workers") as row:
-        row(*against(result, ["ALE", "EnvPool"]), f"{np.median(spent) / np.median(alone):.2f}x")
+    cases = itertools.product((("Breakout", cnn), ("HalfCheetah-v5", mlp)), (torch.get_num_threads(), 1))
+    with table("Env", "torch threads", *AGAINST, "Policy's time, against no workers") as row:
+        for (id, network), threads in cases:
+            torch.set_num_threads(threads)
+            beside, alone, untimed = [], [], partial(think, network, [])
+            sync = {"Sync": stepping(gymnasium_envs, id, 8, asynchronous=False, think=untimed)}
+            peers = cpp(id, 8, untimed) if network is cnn else sync
+            field = {
+                "envkit": ours(id, 8, think=partial(think, network, beside)),
+                "dummy": ours(id, 8, backend="dummy", think=partial(think, network, alone)),
+            }
+            result = run(id, 8, field | peers)
+            row(id, threads, *against(result, list(peers)), f"{np.median(beside) / np.median(alone):.2f}x")
 
 
 def checks() -> None:
@@ -208,6 +218,19 @@ def checks() -> None:
         for name, plain in (names[:2], names[2:]):
             low, middle, high = result.ratio(name, plain)
             row(name, plain, f"{middle:.3f}x ({low:.3f}-{high:.3f})")
+
+
+def kernel() -> None:
+    """In one process, because that is where the kernel can be hidden."""
+
+    def without(game: str) -> Contender:
+        with mock.patch("envkit.atari.kernel.installed_kernel", return_value=None):
+            return ours(game, 8, backend="dummy")()
+
+    with table("Game", "With the kernel, against NumPy") as row:
+        for game in ("Breakout", "Pong", "BeamRider"):
+            result = run(game, 8, {"envkit": ours(game, 8, backend="dummy"), "NumPy": partial(without, game)}, 0.2)
+            row(game, result.describe("envkit", "NumPy"))
 
 
 class Uneven(Count):
@@ -285,9 +308,8 @@ def ray() -> None:
 
 
 if __name__ == "__main__":
-    tables = {
-        make.__name__: make for make in (atari, games, deepmind, other, scaling, policy, checks, pool, caller, ray)
-    }
+    makers = atari, games, deepmind, other, scaling, policy, checks, kernel, pool, caller, ray
+    tables = {make.__name__: make for make in makers}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="+", choices=tables)
     parser.add_argument("--rounds", type=int, default=ROUNDS)
