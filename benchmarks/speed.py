@@ -46,7 +46,9 @@ GAMES = [
 ROUNDS = 20
 
 
-def run(id: Any, n: int, builders: dict[str, Callable[[], Contender]], turn_seconds: float = 0.4) -> Result:
+def run(
+    id: Any, n: int, builders: dict[str, Callable[[], Contender]], turn_seconds: float = 0.4, repeats: int = 1
+) -> Result:
     with envkit.make_env(id) as env:
         space = gymnasium.vector.utils.batch_space(env.action_space, n)
     space.seed(0)
@@ -55,7 +57,7 @@ def run(id: Any, n: int, builders: dict[str, Callable[[], Contender]], turn_seco
         for name, build in builders.items():
             field[name] = build()
             stack.callback(field[name].close)
-        return race(field, space.sample, n, ROUNDS, turn_seconds)
+        return race(field, space.sample, n, ROUNDS * repeats, turn_seconds)
 
 
 def stepping(build: Callable[..., Any], *args: Any, think: Any = None, **options: Any) -> Callable[[], Contender]:
@@ -193,7 +195,16 @@ def policy() -> None:
 
 
 def checks() -> None:
-    """The price of everything that a vector env adds to its envs, and of `timeout` with `on_error="restart"`."""
+    """The price of checking actions and observations, of `timeout` with restarts, and of the whole vector env."""
+
+    def unchecked() -> Contender:
+        envs = envkit.make_vec("Breakout", 8, seed=0, atari="gymnasium", backend="dummy")
+        buffers = envs._crew.buffers
+        rows = buffers.actions.arrays[0].view(np.int64)[:, 0]
+        buffers.observations.write = buffers.observations.arrays[0].__setitem__
+        buffers.actions.write = lambda actions, _: rows.__setitem__(..., actions) or (rows.dtype.char, None)
+        envs._check_open = lambda: None
+        return lock_step(envs)
 
     def bare_loop() -> Contender:
         envs = [envkit.make_env("Breakout", 0, rank, atari="gymnasium").env for rank in range(8)]
@@ -209,13 +220,14 @@ def checks() -> None:
 
     field = {
         "dummy": ours("Breakout", 8, backend="dummy"),
+        "dummy without its checks": unchecked,
         "a bare loop": bare_loop,
         "subproc with timeout and restart": ours("Breakout", 8, backend="subproc", timeout=10, on_error="restart"),
         "subproc": ours("Breakout", 8, backend="subproc"),
     }
-    result, names = run("Breakout", 8, field), list(field)
+    result, names = run("Breakout", 8, field, turn_seconds=0.1, repeats=10), list(field)  # The gaps are small.
     with table("Checked", "Against", "Ratio") as row:
-        for name, plain in (names[:2], names[2:]):
+        for name, plain in (names[:2], names[3:], (names[0], names[2])):
             low, middle, high = result.ratio(name, plain)
             row(name, plain, f"{middle:.3f}x ({low:.3f}-{high:.3f})")
 
