@@ -27,6 +27,7 @@ from envkit.vec.workers import channel, express
 from envkit.vec.workers.base import Site, Worker, WorkerLost
 from envkit.vec.workers.local import LocalWorker
 from envkit.vec.workers.memory import SharedBlock
+from envkit.vec.workers.placement import NOWHERE, current_cpu
 
 # The script's folder must not shadow the standard library before the caller's own `sys.path` is in place.
 _BOOT = (
@@ -61,7 +62,10 @@ class ProcessWorker(Worker):
     def send(self, job: Job) -> None:
         ticket, method, indices, each, common = job
         share = None if indices is self.slots else indices  # A range is slow to pickle.
-        self.channel.send((ticket, method, share, each, common, self._site.worker_spin()))
+        spin = self._site.worker_spin()
+        # A slow caller may be on another CPU next time. Threads that envs start when they are built get every CPU.
+        taken = current_cpu() if spin and self._site.local and method == "step" else NOWHERE
+        self.channel.send((ticket, method, share, each, common, spin, taken))
 
     def poll(self) -> tuple[int, Report] | None:
         message = self.channel.receive()
@@ -116,7 +120,7 @@ class ProcessSite(Site):
     """
 
     def __init__(self, processes: int, local: range = range(0)) -> None:
-        self._local = local
+        self.local = local
         self._may_spin = processes + (not local) <= usable_cpus()
         self._spin = 0.0
         self._memory: Any = None
@@ -126,10 +130,10 @@ class ProcessSite(Site):
         self.block = SharedBlock()
 
     def pack(self, index: int, factory: Callable[[], Any]) -> Callable[[], Any]:
-        return factory if index in self._local else ShippedFactory(factory)
+        return factory if index in self.local else ShippedFactory(factory)
 
     def start(self, slots: range, mode: AutoresetMode) -> Worker:
-        if slots == self._local:
+        if slots == self.local:
             return LocalWorker(slots, mode, lambda size: self._memory)
         return ProcessWorker(slots, mode, self)
 

@@ -17,6 +17,7 @@ from envkit.vec.shipping import import_registry
 from envkit.vec.workers import express
 from envkit.vec.workers.channel import Channel, wait
 from envkit.vec.workers.memory import open_block
+from envkit.vec.workers.placement import Placement
 
 
 def serve(link: Any, block: int | str, mailbox: int | str) -> None:
@@ -39,9 +40,11 @@ def serve(link: Any, block: int | str, mailbox: int | str) -> None:
     slots, mode, registry = greeting
     import_registry(registry)
     shard = Shard(slots, mode, functools.partial(open_block, block))
-    spin = 0.0
+    spin, placement = 0.0, Placement()
     while message := _next_message(channel, spin):
-        ticket, method, indices, each, common, spin = message
+        ticket, method, indices, each, common, spin, taken = message
+        if taken != placement.avoided:
+            placement.avoid(taken)
         report = shard.run(Job(ticket, method, slots if indices is None else indices, each, common))
         if report.failure is not None:
             report = report._replace(failure=report.failure.portable())
