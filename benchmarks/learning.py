@@ -47,13 +47,17 @@ TABLE = [
     Row("gail", "CartPole-v1", 50_000),
     Row("vail", "CartPole-v1", 50_000),
     Row("ppo", "MinAtar/Breakout-v1", 200_000, seeds=1),
-    # Other tasks, with the same defaults. The targets are those that Gymnasium registers.
+    # Other tasks, with the same defaults. The targets are those that Gymnasium registers, where it has one.
     Row("ppo", "Acrobot-v1", 100_000, -100, seeds=1),
     Row("ppo", "MountainCarContinuous-v0", 100_000, 90, seeds=1),
     Row("ppo", "MountainCar-v0", 200_000, -110, seeds=1),
     Row("a2c", "Acrobot-v1", 200_000, -100, seeds=1),
     Row("acktr", "Acrobot-v1", 200_000, -100, seeds=1),
+    Row("acktr", "Pendulum-v1", 300_000, -250, seeds=1),
+    Row("a2c", "Pendulum-v1", 300_000, -250, seeds=1),
+    Row("reinforce", "Acrobot-v1", 300_000, -100, seeds=1),
     Row("dqn", "Acrobot-v1", 50_000, -100, seeds=1),
+    Row("dqn", "MountainCar-v0", 100_000, -110),
 ]
 
 

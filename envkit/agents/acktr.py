@@ -22,16 +22,12 @@ class ACKTRSettings(GAESettings):
         "eval_every": 20_000,
         "learning_rate": 0.25,
         "max_grad_norm": 0.0,
-    }
-    IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {
-        "n_envs": 25,
-        "gamma": 0.99,
-        "trust_region": 0.002,
-        "rollout_steps": 20,
         "entropy_weight": 0.01,
+        "hold_steps": 50_000,
     }
+    IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {"n_envs": 25, "gamma": 0.99, "trust_region": 0.002, "rollout_steps": 20}
 
-    trust_region: float = setting(0.01, "bound on the squared Fisher norm of a step, before momentum", 1e-12)
+    trust_region: float = setting(0.003, "bound on the squared Fisher norm of a step, before momentum", 1e-12)
     damping: float = setting(0.01, "added to the Fisher matrix before it is inverted", 1e-12)
     invert_every: int = setting(10, "updates between inversions of the Fisher matrix", 1)
 

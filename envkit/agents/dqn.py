@@ -25,12 +25,13 @@ class DQNSettings(Settings):
         "hidden": 128,
         "learning_rate": 2e-3,
         "max_grad_norm": 10.0,
-        "hold_noise": 0.9,
-        "hold_steps": 10_000,
+        "hold_noise": 0.95,
+        "hold_steps": 15_000,
         "eval_every": 2000,
     }
     IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {
         "n_envs": 4,
+        "warmup_steps": 1000,
         "learning_rate": 1e-4,
         "batch_size": 32,
         "train_every": 4,
@@ -42,7 +43,7 @@ class DQNSettings(Settings):
     }
 
     replay_size: int = setting(100_000, "steps that the replay memory holds", 1)
-    warmup_steps: int = setting(1000, "steps of random play before learning starts")
+    warmup_steps: int = setting(5000, "steps of random play before learning starts")
     batch_size: int = setting(128, "steps in a minibatch", 1)
     train_every: int = setting(8, "steps for each gradient step", 1)
     target_every: int = setting(250, "steps between copies to the target network", 1)

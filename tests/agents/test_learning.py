@@ -30,7 +30,7 @@ CASES = {
     "a2c": (20_000, {}),
     "acktr": (20_000, {}),
     "ppo": (10_000, {}),
-    "dqn": (5000, {"prioritized": True}),
+    "dqn": (5000, {"prioritized": True, "warmup_steps": 1000}),
     "bc": (10_000, {}),
     "gail": (10_000, {}),
     "vail": (10_000, {}),
