@@ -56,7 +56,8 @@ def test_ppo_learns_continuous_actions_from_a_sparse_reward(tmp_path):
 @pytest.mark.parametrize(
     ("algorithm", "loss", "settings"),
     [
-        ("ppo", "policy_loss", {"rollout_steps": 125, "epochs": 1}),
+        # On the first pass every ratio is 1 and the advantages sum to 0, so the loss is only rounding error.
+        ("ppo", "policy_loss", {"rollout_steps": 125, "epochs": 2}),
         ("acktr", "policy_loss", {"rollout_steps": 250}),
         ("dqn", "q_loss", {"warmup_steps": 400, "train_every": 50, "prioritized": True}),
     ],
@@ -66,7 +67,8 @@ def test_losses_are_finite_on_breakout(algorithm, loss, settings, tmp_path):
     train(algorithm, "Breakout", tmp_path, 2000, **quick, **settings)
     rows = [json.loads(line) for line in (tmp_path / "metrics.jsonl").read_text().splitlines()]
     assert [row["steps"] for row in rows] == [500, 1000, 1500, 2000]
-    assert all(math.isfinite(row[loss]) and row[loss] != 0 for row in rows)
+    for row in rows:
+        assert 1e-6 < abs(row[loss]) < math.inf
     assert sum(row["episodes"] for row in rows) == len(envkit.load_results(tmp_path)) > 0
 
 
