@@ -79,7 +79,7 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Moment
     """Return the settings and statistics in a file from `write`. Nothing in it is unpickled."""
     with open(path, "rb") as file:
         try:
-            with np.load(file, allow_pickle=False) as archive:
+            with np.lib.npyio.NpzFile(file, allow_pickle=False) as archive:  # `np.load` would also take a .npy.
                 arrays = dict(archive)
             if arrays["format"].item() != _FORMAT:
                 raise ValueError("another format")
