@@ -54,7 +54,7 @@ class VideoFile:
             partial = os.path.abspath(self._stack.enter_context(atomic_write(path)).name)
             self._container = self._stack.enter_context(self._av.open(partial, "w", suffix[1:], container_options))
             self._stream = self._container.add_stream(codec, Fraction(fps).limit_denominator(1001), codec_options)
-            self._stream.pix_fmt = "yuv420p"  # The only one that every browser decodes.
+            self._stream.codec_context.pix_fmt = "yuv420p"  # The only one that every browser decodes.
 
     def add(self, frame: np.ndarray) -> None:
         """Append a uint8 frame of shape (height, width, 3). One of another size is stretched to the first's."""
@@ -63,7 +63,7 @@ class VideoFile:
         frame = frame.repeat(scale, axis=0).repeat(scale, axis=1)
         frame = np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")  # yuv420p is even.
         if not self._frames:
-            self._stream.height, self._stream.width = frame.shape[:2]
+            self._stream.codec_context.height, self._stream.codec_context.width = frame.shape[:2]
         picture = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")
         picture.pts = self._frames
         with self._failing_cleanly():
