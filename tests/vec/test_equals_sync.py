@@ -104,7 +104,8 @@ def test_gymnasiums_vector_wrappers_work_on_top(vec, backend):
     assert len(lengths) == 3 and all(8 <= length <= 11 for length in lengths)
 
 
-def test_the_named_classes_and_their_own_metadata():
+def test_the_named_classes_and_their_own_metadata(monkeypatch):
+    monkeypatch.setattr(gymnasium.vector.VectorEnv, "metadata", {})  # ALE's vector env writes to the shared one.
     with SubprocVecEnv([Walk] * 2, workers=1, autoreset_mode="NextStep") as first, DummyVecEnv([Walk]) as second:
         assert first.metadata["autoreset_mode"] is AutoresetMode.NEXT_STEP
         assert second.metadata["autoreset_mode"] is AutoresetMode.SAME_STEP

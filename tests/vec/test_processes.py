@@ -110,14 +110,16 @@ def test_an_interrupt_at_any_moment_leaves_envs_that_reset(backend_name):
     script = start(f"""
         envs = envkit.make_vec(Count, 4, backend={backend_name!r}, workers=2, env_kwargs={{"length": 10**6}})
         signal.signal(signal.SIGALRM, signal.default_int_handler)
+        def play():  # In Python 3.13.0, an interrupt at the end of a loop escapes a `try` in the same function.
+            for t in range(1, 10**6):
+                observations, *_, infos = envs.step([0] * 4)
+                assert observations[:, 0].tolist() == infos["t"].tolist() == [t] * 4
         for round in range(300):
             observations, infos = envs.reset()
             assert not observations.any() and not infos["t"].any()
             try:
                 signal.setitimer(signal.ITIMER_REAL, 1e-5 + round * 2e-6)
-                for t in range(1, 10**6):
-                    observations, *_, infos = envs.step([0] * 4)
-                    assert observations[:, 0].tolist() == infos["t"].tolist() == [t] * 4
+                play()
             except KeyboardInterrupt:
                 pass
         print("fine")
