@@ -43,7 +43,7 @@ GAMES = [
     "Freeway",
     "MontezumaRevenge",
 ]
-ROUNDS = 20
+ROUNDS = 60
 
 
 def run(
@@ -225,7 +225,7 @@ def checks() -> None:
         "subproc with timeout and restart": ours("Breakout", 8, backend="subproc", timeout=10, on_error="restart"),
         "subproc": ours("Breakout", 8, backend="subproc"),
     }
-    result, names = run("Breakout", 8, field, turn_seconds=0.1, repeats=10), list(field)  # The gaps are small.
+    result, names = run("Breakout", 8, field, turn_seconds=0.1, repeats=4), list(field)  # The gaps are small.
     with table("Checked", "Against", "Ratio") as row:
         for name, plain in (names[:2], names[3:], (names[0], names[2])):
             low, middle, high = result.ratio(name, plain)
