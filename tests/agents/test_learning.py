@@ -45,8 +45,8 @@ def test_it_learns_cartpole(algorithm, demos, tmp_path):
         settings["demos"] = demos
     train(algorithm, "CartPole-v1", tmp_path / "untrained", 1, **{**settings, "learning_rate": 0.0})
     train(algorithm, "CartPole-v1", tmp_path / "trained", steps, **settings)
-    # Each kind of CPU rounds its way to a different run, so the bar is below what poor seeds reach.
-    assert score(tmp_path / "untrained") < 100 < score(tmp_path / "trained")
+    assert score(tmp_path / "untrained") < 100
+    assert score(tmp_path / "trained") > 150
 
 
 def test_ppo_learns_continuous_actions_from_a_sparse_reward(tmp_path):
