@@ -2,13 +2,13 @@
 
 from envkit import adapters, vec, wrappers
 from envkit.atari import AtariConfig
-from envkit.common.errors import EnvError, EnvTimeout, SnapshotError
-from envkit.common.freezing import frozen, set_training
-from envkit.common.version import VERSION
+from envkit.errors import EnvError, EnvTimeout, SnapshotError
+from envkit.introspection.freezing import frozen, set_training
 from envkit.logs import finished_episodes, load_results
 from envkit.make import make_env, make_pool, make_vec
 from envkit.rollout import Evaluation, Trajectories, collect, evaluate
 from envkit.snapshots import restore, snapshot
+from envkit.version import VERSION
 
 __version__ = VERSION
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from envkit.common.extras import require
+from envkit.extras import require
 
 if TYPE_CHECKING:
     import dm_env

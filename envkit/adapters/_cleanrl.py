@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envkit.adapters._source import Source
-from envkit.common.unbatch import copied
+from envkit.spaces import copied
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
 
 

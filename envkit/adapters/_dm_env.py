@@ -10,9 +10,8 @@ import numpy as np
 from dm_env import specs
 from gymnasium import spaces
 
-from envkit.common.checks import whole_number
-from envkit.common.nested import Path, assemble, describe, leaves, pick
-from envkit.common.unbatch import copied
+from envkit.checks import whole_number
+from envkit.spaces import Path, assemble, copied, describe, leaves, pick
 
 
 class DmEnv(dm_env.Environment):

@@ -15,8 +15,8 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from envkit.adapters._source import Source, is_wrapped
-from envkit.common.layers import layers
-from envkit.common.monitors import MONITORS
+from envkit.introspection.layers import layers
+from envkit.introspection.monitors import MONITORS
 from envkit.vec import VecMonitor
 
 

@@ -8,8 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from envkit.common.layers import layers
-from envkit.common.unbatch import copied, info_rows, row
+from envkit.infos import info_rows
+from envkit.introspection.layers import layers
+from envkit.spaces import copied, row
 from envkit.vec.wrappers.base import Step, VecWrapper
 
 # Same-step infos keep these at the top level, beside the reset's info, though they tell of the episode that ended.

@@ -11,10 +11,9 @@ from gymnasium.vector import VectorEnv
 from tianshou.env import BaseVectorEnv
 
 from envkit.adapters._source import Source
-from envkit.common.checks import whole_number
-from envkit.common.layers import layers
-from envkit.common.nested import assemble, leaves, pick
-from envkit.common.unbatch import row
+from envkit.checks import whole_number
+from envkit.introspection.layers import layers
+from envkit.spaces import assemble, leaves, pick, row
 
 Ids = int | list[int] | np.ndarray | None
 

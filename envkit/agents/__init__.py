@@ -1,6 +1,6 @@
 """Small reference agents. Only this package needs torch."""
 
-from envkit.common.extras import require
+from envkit.extras import require
 
 require("torch", "agents")
 

@@ -20,7 +20,7 @@ import torch
 
 from envkit.agents.agent import Agent
 from envkit.agents.run_folder import VERSION, check_version
-from envkit.common.files import atomic_write
+from envkit.system.files import atomic_write
 from envkit.vec import VecNormalize
 
 

@@ -19,7 +19,7 @@ from envkit.agents import checkpoints
 from envkit.agents.agent import Agent
 from envkit.agents.run_folder import RunFolder
 from envkit.agents.trained import greedy
-from envkit.common.errors import SnapshotError
+from envkit.errors import SnapshotError
 from envkit.rollout import evaluate
 from envkit.snapshots import restore, snapshot
 

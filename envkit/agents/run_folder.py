@@ -14,8 +14,8 @@ from typing import Any
 
 import filelock
 
-from envkit.common.files import atomic_write
-from envkit.common.version import VERSION as ENVKIT_VERSION
+from envkit.system.files import atomic_write
+from envkit.version import VERSION as ENVKIT_VERSION
 
 VERSION = 1  # Of the folder and of its checkpoints.
 

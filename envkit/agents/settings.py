@@ -8,7 +8,7 @@ from dataclasses import Field, dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any, ClassVar
 
-from envkit.common.checks import one_of, real_number, whole_number
+from envkit.checks import one_of, real_number, whole_number
 
 _IMAGE_DEFAULTS = {"n_envs": 8, "backend": "auto", "normalize": False, "hold_noise": 0.0, "eval_every": 100_000}
 

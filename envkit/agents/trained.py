@@ -13,7 +13,7 @@ from envkit.agents import checkpoints
 from envkit.agents.algorithms import ALGORITHMS
 from envkit.agents.collector import ActionCodec
 from envkit.agents.run_folder import RunFolder
-from envkit.common.checks import one_of
+from envkit.checks import one_of
 from envkit.make import make_vec
 
 Policy = Callable[[np.ndarray], np.ndarray]

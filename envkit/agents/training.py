@@ -17,7 +17,7 @@ from envkit.agents.networks import is_image
 from envkit.agents.run_folder import RunFolder, provenance
 from envkit.agents.settings import Settings
 from envkit.agents.trained import build_envs
-from envkit.common.checks import one_of, whole_number
+from envkit.checks import one_of, whole_number
 from envkit.vec import VecNormalize
 
 

@@ -13,8 +13,8 @@ from envkit.atari.config import AtariConfig, as_config, limit
 from envkit.atari.fused import FusedFrames, FusedStack
 from envkit.atari.games import Scoreboard, WholeGames
 from envkit.atari.names import Game
-from envkit.common.checks import one_of, whole_number
-from envkit.common.errors import SnapshotError
+from envkit.checks import one_of, whole_number
+from envkit.errors import SnapshotError
 from envkit.wrappers.clip_reward import ClipReward
 from envkit.wrappers.episodic_life import EpisodicLife
 from envkit.wrappers.fire_on_life_loss import FireOnLifeLoss

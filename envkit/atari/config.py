@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from envkit.common.checks import one_of, real_number, whole_number
+from envkit.checks import one_of, real_number, whole_number
 from envkit.wrappers.warp_frame import LARGEST_SIDE
 
 _MOST_FRAMES = 2**31 - 1  # The emulator counts frames in a C int.

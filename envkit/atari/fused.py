@@ -12,7 +12,7 @@ from gymnasium import spaces
 from envkit.atari.kernel import shrinker_for
 from envkit.atari.screens import grey_table
 from envkit.atari.starts import FirstLoad, Starts, starts_for
-from envkit.common.stacking import FrameStacker
+from envkit.preprocessing.stacking import FrameStacker
 from envkit.wrappers._base import Wrapper
 
 

@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 from envkit.atari.screens import Shrinker
-from envkit.common.extras import opencv
+from envkit.extras import opencv
 
 _SCREEN, _FRAME = (210, 160), (84, 84)
 _SOURCE = Path(__file__).with_suffix(".c")

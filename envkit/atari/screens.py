@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envkit.common.errors import SnapshotError
-from envkit.common.extras import opencv
+from envkit.errors import SnapshotError
+from envkit.extras import opencv
 from envkit.snapshots.stella import Probe
 
 _TABLES: dict[tuple[str, str], np.ndarray] = {}  # At most 64 KiB for each game played in this process.

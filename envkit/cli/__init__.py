@@ -12,7 +12,7 @@ from typing import NoReturn
 import gymnasium
 
 import envkit
-from envkit.common.errors import EnvError, SnapshotError
+from envkit.errors import EnvError, SnapshotError
 
 COMMANDS = {
     "run": "play at random, and print the speed and the scores",

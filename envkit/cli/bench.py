@@ -12,7 +12,7 @@ from envkit import atari
 from envkit.atari.kernel import installed_kernel
 from envkit.bench import contenders as peers
 from envkit.bench.race import race
-from envkit.common.checks import positive_number, whole_number
+from envkit.checks import positive_number, whole_number
 from envkit.make import make_vec
 
 

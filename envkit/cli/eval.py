@@ -9,8 +9,8 @@ from contextlib import closing
 
 from envkit.agents import load_policy, make_envs
 from envkit.agents.run_folder import RunFolder
+from envkit.checks import whole_number
 from envkit.cli.video import RecordVideo, check_video_path
-from envkit.common.checks import whole_number
 from envkit.rollout import collect, evaluate
 
 

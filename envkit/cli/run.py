@@ -12,9 +12,9 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 from tqdm import tqdm
 
+from envkit.checks import whole_number
 from envkit.cli.env_options import add_env_arguments, env_options
 from envkit.cli.video import RecordVideo, check_video_path
-from envkit.common.checks import whole_number
 from envkit.logs import finished_episodes
 from envkit.make import make_vec
 

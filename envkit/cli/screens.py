@@ -9,7 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from envkit.common.layers import layers
+from envkit.introspection.layers import layers
 
 _ATARI_FPS = 60  # ALE's metadata says 30, whatever the frame skip.
 _DEFAULT_FPS = 30

@@ -11,11 +11,11 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from envkit.checks import whole_number
 from envkit.cli.env_options import add_env_arguments, env_options
 from envkit.cli.panels import draw_view
 from envkit.cli.screens import frames_per_step, screen
-from envkit.common.checks import whole_number
-from envkit.common.layers import layers
+from envkit.introspection.layers import layers
 from envkit.logs.figures import picture_format, save_figure
 from envkit.make import make_env
 from envkit.wrappers.first_seed import FirstSeed

@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
+from envkit.checks import whole_number
 from envkit.cli.screens import frame_rate, screen
-from envkit.common.checks import whole_number
-from envkit.common.extras import require
-from envkit.common.files import atomic_write
+from envkit.extras import require
+from envkit.system.files import atomic_write
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
 
 # For each extension: the container's options, the codec, and the codec's options.

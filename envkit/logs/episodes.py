@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envkit.common.unbatch import info_row
+from envkit.infos import info_row
 
 
 class Episode(NamedTuple):

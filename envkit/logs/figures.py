@@ -6,8 +6,8 @@ import os
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from envkit.common.extras import require
-from envkit.common.files import atomic_write
+from envkit.extras import require
+from envkit.system.files import atomic_write
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure

@@ -10,8 +10,8 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from envkit.common.checks import one_of, whole_number
-from envkit.common.extras import require
+from envkit.checks import one_of, whole_number
+from envkit.extras import require
 from envkit.logs.curves import BANDS, GROUPINGS, X_AXES, Curve, group_runs, learning_curve, mean_and_band
 from envkit.logs.figures import literal, new_figure
 from envkit.logs.reader import load_results

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from envkit.common.extras import require
+from envkit.extras import require
 from envkit.logs.format import COLUMNS, SUFFIX
 from envkit.logs.parsing import read_log
 

@@ -12,7 +12,7 @@ from typing import Any
 
 import numpy as np
 
-from envkit.common.extras import require
+from envkit.extras import require
 from envkit.logs.format import COLUMNS, decode_cell, hides_rows, whole_length
 from envkit.logs.headers import Heading, fault, read_header
 from envkit.logs.numbers import decimal_mark, read_number, readings

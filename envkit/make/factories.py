@@ -11,10 +11,10 @@ from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
 from envkit.atari import AtariConfig
-from envkit.common.checks import one_of, whole_number
-from envkit.common.machine import usable_cpus
+from envkit.checks import one_of, whole_number
 from envkit.make.ids import EnvId
 from envkit.make.recipe import Env, EnvKwargs, Folder, Recipe, WrapperEntry, recipes
+from envkit.system.resources import usable_cpus
 from envkit.vec import Pool, VecEnv, VecNormalize
 from envkit.vec.backends import BACKENDS, MAX_ENVS
 from envkit.wrappers.first_seed import FirstSeed

@@ -11,7 +11,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from envkit import atari
-from envkit.common.extras import require
+from envkit.extras import require
 from envkit.vec.shipping import portable_spec
 
 EnvId = str | EnvSpec | Callable[..., gymnasium.Env[Any, Any]]

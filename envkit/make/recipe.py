@@ -17,7 +17,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from envkit import atari as games
 from envkit import wrappers as ours
-from envkit.common.checks import whole_number
+from envkit.checks import whole_number
 from envkit.logs.relay import RelayWriter
 from envkit.make.ids import EnvId, Source, require_family, resolve
 from envkit.wrappers.time_limit import replace_time_limit

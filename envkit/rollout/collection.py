@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from envkit.common.nested import assemble, leaves, pick
 from envkit.rollout.drivers import drive
 from envkit.rollout.episodes import Player, Policy
 from envkit.rollout.trajectories import Trajectories, Trajectory
+from envkit.spaces import assemble, leaves, pick
 
 
 def collect(

@@ -17,10 +17,11 @@ from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.wrappers.vector import DictInfoToList, NormalizeReward, RecordEpisodeStatistics
 
-from envkit.common.freezing import frozen
-from envkit.common.layers import layers
-from envkit.common.monitors import MONITORS, MonitorKind
-from envkit.common.unbatch import copied, info_row, row
+from envkit.infos import info_row
+from envkit.introspection.freezing import frozen
+from envkit.introspection.layers import layers
+from envkit.introspection.monitors import MONITORS, MonitorKind
+from envkit.spaces import copied, row
 from envkit.vec.wrappers.base import VecWrapper
 from envkit.vec.wrappers.monitor import VecMonitor
 

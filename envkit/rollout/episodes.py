@@ -9,11 +9,11 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from envkit.common.checks import whole_number
-from envkit.common.errors import EnvError
-from envkit.common.unbatch import row
+from envkit.checks import whole_number
+from envkit.errors import EnvError
 from envkit.rollout.drivers import Driver, Step
 from envkit.rollout.scores import Scores, reports
+from envkit.spaces import row
 
 Policy = Callable[[Any], Any]
 

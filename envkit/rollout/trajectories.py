@@ -11,7 +11,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from envkit.common.files import atomic_write
+from envkit.system.files import atomic_write
 
 _FORMAT = "envkit.trajectories"
 _VERSION = 1

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from envkit.common.errors import SnapshotError
+from envkit.errors import SnapshotError
 from envkit.snapshots.stella import Probe
 
 

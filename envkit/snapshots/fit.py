@@ -20,7 +20,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from envkit.common.errors import SnapshotError
+from envkit.errors import SnapshotError
 from envkit.snapshots import inspection
 from envkit.snapshots.savers import Saver
 

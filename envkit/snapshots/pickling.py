@@ -21,7 +21,7 @@ from typing import Any
 import numpy as np
 from gymnasium.utils import EzPickle
 
-from envkit.common.errors import SnapshotError
+from envkit.errors import SnapshotError
 from envkit.snapshots import inspection, randomness
 from envkit.snapshots.savers import Saver
 

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from envkit.common.errors import SnapshotError
+from envkit.errors import SnapshotError
 from envkit.snapshots import inspection
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)

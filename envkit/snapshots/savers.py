@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
 
-from envkit.common.errors import SnapshotError
+from envkit.errors import SnapshotError
 from envkit.snapshots import ale, inspection, randomness
 
 SPACES = ("observation_space", "action_space", "single_observation_space", "single_action_space")

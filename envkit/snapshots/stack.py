@@ -14,8 +14,8 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv
 
-from envkit.common.errors import SnapshotError
-from envkit.common.layers import layers
+from envkit.errors import SnapshotError
+from envkit.introspection.layers import layers
 from envkit.snapshots import fit, pickling
 from envkit.snapshots.savers import Saver, saver_for
 

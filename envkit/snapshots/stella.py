@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from envkit.common.errors import SnapshotError
+from envkit.errors import SnapshotError
 
 # A serialised state is a row of little-endian words and length-prefixed strings. These count words.
 _HEADER_WORDS, _FOOTER_WORDS = 7, 2

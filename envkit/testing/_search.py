@@ -12,8 +12,8 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from envkit.common.checks import one_of, whole_number
-from envkit.common.extras import require
+from envkit.checks import one_of, whole_number
+from envkit.extras import require
 from envkit.testing._values import brief, difference
 
 # Each run builds several envs, so simplifying a failure has to stop early.

@@ -11,7 +11,7 @@ import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 
-from envkit.common.checks import real_number, whole_number
+from envkit.checks import real_number, whole_number
 
 
 class Count(gymnasium.Env[np.ndarray, Any]):

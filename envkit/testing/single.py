@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from envkit.common.checks import whole_number
+from envkit.checks import whole_number
 from envkit.testing._search import Checks, ContractError, Plan, is_reward, search
 from envkit.testing._values import brief, overwrite, scribble
 from envkit.testing.envs import Wander

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from envkit.common.extras import require
-from envkit.common.nested import assemble, leaves
+from envkit.extras import require
+from envkit.spaces import assemble, leaves
 
 if TYPE_CHECKING:
     from hypothesis import strategies as st

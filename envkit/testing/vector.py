@@ -11,8 +11,8 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from envkit.common.checks import whole_number
-from envkit.common.unbatch import row
+from envkit.checks import whole_number
+from envkit.spaces import row
 from envkit.testing._search import Checks, Plan, search
 from envkit.testing._values import brief, difference, scribble
 

@@ -6,8 +6,8 @@ import itertools
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from envkit.common.checks import one_of, whole_number
-from envkit.common.machine import usable_cpus
+from envkit.checks import one_of, whole_number
+from envkit.system.resources import usable_cpus
 from envkit.vec.workers.base import Site
 from envkit.vec.workers.local import LocalSite
 from envkit.vec.workers.process import ProcessSite

@@ -11,7 +11,7 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from envkit.common.machine import usable_memory
+from envkit.system.resources import usable_memory
 from envkit.vec.buffers import Buffers, Layout
 from envkit.vec.parcels import seal
 from envkit.vec.reports import BUILD, CALL, PHASES, RESET, Failure, Job, Report, read_activity

@@ -14,7 +14,7 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from envkit.common.checks import one_of, positive_number, whole_number
+from envkit.checks import one_of, positive_number, whole_number
 from envkit.vec import backends
 from envkit.vec.buffers import Layout
 from envkit.vec.crew import Crew

@@ -9,8 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 
-from envkit.common.nested import assemble
-from envkit.vec.leaves import cast, is_array, named_leaves, numbers, split
+from envkit.spaces import assemble, cast, is_array, named_leaves, numbers, split
 from envkit.vec.parcels import seal, unseal
 
 Carve = Callable[[tuple[int, ...], Any], np.ndarray]

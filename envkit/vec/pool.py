@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 from gymnasium.vector.utils import batch_space
 
-from envkit.common.checks import whole_number
+from envkit.checks import whole_number
 from envkit.vec.group import EnvGroup, OrderError, Seeds
 from envkit.vec.reports import Report
 from envkit.vec.results import merge_infos

@@ -7,7 +7,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from envkit.common.errors import EnvError, EnvTimeout
+from envkit.errors import EnvError, EnvTimeout
 from envkit.vec import pickling
 
 # What a shard can be doing with an env. It posts `activity(index, phase)` where the caller can read it, so

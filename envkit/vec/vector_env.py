@@ -12,8 +12,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from envkit import snapshots
-from envkit.common.errors import SnapshotError
-from envkit.common.freezing import TrainingSwitch
+from envkit.errors import SnapshotError
+from envkit.introspection.freezing import TrainingSwitch
 from envkit.vec.group import EnvGroup, OrderError, Seeds
 from envkit.vec.parcels import seal
 from envkit.vec.reports import Report

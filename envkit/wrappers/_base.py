@@ -7,8 +7,8 @@ from typing import Any
 import gymnasium
 from gymnasium.utils import RecordConstructorArgs
 
-from envkit.common.freezing import TrainingSwitch
-from envkit.common.layers import layers
+from envkit.introspection.freezing import TrainingSwitch
+from envkit.introspection.layers import layers
 
 
 class Wrapper(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):

@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium
 from gymnasium import Space
 
-from envkit.common.nested import assemble, assemble_space, leaves, pick
+from envkit.spaces import assemble, assemble_space, leaves, pick
 from envkit.wrappers._base import Wrapper
 
 

@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from envkit.common.layers import layers
+from envkit.introspection.layers import layers
 from envkit.wrappers._base import Wrapper, keep_report
 from envkit.wrappers.first_seed import FirstSeed
 

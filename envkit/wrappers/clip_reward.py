@@ -7,7 +7,7 @@ from typing import SupportsFloat
 import gymnasium
 from gymnasium.utils import RecordConstructorArgs
 
-from envkit.common.freezing import TrainingSwitch
+from envkit.introspection.freezing import TrainingSwitch
 
 
 class ClipReward(TrainingSwitch, gymnasium.RewardWrapper, RecordConstructorArgs):

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 
-from envkit.common.nested import assemble, assemble_space, leaves, pick
+from envkit.spaces import assemble, assemble_space, leaves, pick
 from envkit.wrappers._leafwise import Leafwise
 
 

@@ -6,7 +6,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 
-from envkit.common.stacking import FrameStacker
+from envkit.preprocessing.stacking import FrameStacker
 from envkit.wrappers._base import Wrapper
 
 

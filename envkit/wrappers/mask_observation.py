@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from envkit.common.checks import whole_number
+from envkit.checks import whole_number
 from envkit.wrappers._base import Wrapper
 
 

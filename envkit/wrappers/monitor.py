@@ -8,7 +8,7 @@ from typing import Any, SupportsFloat
 
 import gymnasium
 
-from envkit.common.layers import layers
+from envkit.introspection.layers import layers
 from envkit.logs.writer import LogWriter
 from envkit.wrappers._base import Wrapper
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium
 
-from envkit.common.checks import whole_number
+from envkit.checks import whole_number
 from envkit.wrappers._base import Wrapper
 from envkit.wrappers._console import button
 

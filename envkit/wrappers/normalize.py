@@ -9,8 +9,8 @@ from typing import Any, SupportsFloat
 import gymnasium
 import numpy as np
 
-from envkit.common.nested import assemble, pick
-from envkit.common.normalizer import Normalizer
+from envkit.preprocessing.normalizer import Normalizer
+from envkit.spaces import assemble, pick
 from envkit.wrappers._base import Wrapper
 
 _ROW = np.ones(1, bool)

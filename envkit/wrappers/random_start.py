@@ -8,7 +8,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from envkit.common.checks import whole_number
+from envkit.checks import whole_number
 from envkit.wrappers._starts import Starter
 
 

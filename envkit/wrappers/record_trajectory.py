@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 from gymnasium import Space
 
-from envkit.common.nested import assemble, leaves, pick
+from envkit.spaces import assemble, leaves, pick
 from envkit.wrappers._base import Wrapper
 
 

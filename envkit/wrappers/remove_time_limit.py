@@ -7,7 +7,7 @@ from dataclasses import replace
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
-from envkit.common.layers import layers
+from envkit.introspection.layers import layers
 from envkit.wrappers._base import Wrapper
 
 

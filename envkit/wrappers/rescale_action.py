@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from envkit.common.checks import real_number
+from envkit.checks import real_number
 from envkit.wrappers._base import Wrapper
 
 

@@ -8,7 +8,7 @@ import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 
-from envkit.common.checks import real_number
+from envkit.checks import real_number
 from envkit.wrappers._leafwise import Leafwise
 
 

@@ -12,9 +12,9 @@ import gymnasium
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
-from envkit.common.checks import real_number
-from envkit.common.layers import layers
-from envkit.common.monitors import MONITORS
+from envkit.checks import real_number
+from envkit.introspection.layers import layers
+from envkit.introspection.monitors import MONITORS
 from envkit.snapshots import check_fit, restore
 from envkit.wrappers._starts import Starter
 from envkit.wrappers.delayed_reward import DelayedReward

@@ -6,7 +6,7 @@ from typing import SupportsFloat
 
 import gymnasium
 
-from envkit.common.checks import real_number
+from envkit.checks import real_number
 from envkit.wrappers._base import Wrapper
 
 

@@ -11,8 +11,8 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.error import ResetNeeded
 
-from envkit.common.checks import positive_number, whole_number
-from envkit.common.layers import layers
+from envkit.checks import positive_number, whole_number
+from envkit.introspection.layers import layers
 from envkit.wrappers._base import Wrapper, step_limit
 from envkit.wrappers.remove_time_limit import RemoveTimeLimit
 

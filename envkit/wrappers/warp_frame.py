@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 
-from envkit.common.checks import whole_number
-from envkit.common.extras import opencv
-from envkit.common.freezing import TrainingSwitch
+from envkit.checks import whole_number
+from envkit.extras import opencv
+from envkit.introspection.freezing import TrainingSwitch
 
 LARGEST_SIDE = 4096
 

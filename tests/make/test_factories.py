@@ -8,8 +8,8 @@ import pytest
 from gymnasium.utils.env_checker import check_env
 
 import envkit
-from envkit.common.extras import opencv, require
-from envkit.common.layers import layers
+from envkit.extras import opencv, require
+from envkit.introspection.layers import layers
 from envkit.testing.envs import Count
 from envkit.wrappers import FrameStack
 

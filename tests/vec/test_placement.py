@@ -2,7 +2,7 @@ import os
 
 import pytest
 
-from envkit.common.machine import usable_cpus
+from envkit.system.resources import usable_cpus
 from envkit.testing.envs import Count
 from envkit.vec import VecEnv
 from envkit.vec.workers import process

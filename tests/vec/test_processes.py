@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 import pytest
 
-from envkit.common.machine import usable_cpus, usable_memory
+from envkit.system.resources import usable_cpus, usable_memory
 from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv, SubprocVecEnv
 from tests.vec.conftest import held

@@ -20,7 +20,7 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from envkit.common.machine import usable_cpus
+from envkit.system.resources import usable_cpus
 from envkit.vec.reports import Job, Report
 from envkit.vec.shipping import ShippedFactory, export_registry
 from envkit.vec.workers import channel, express

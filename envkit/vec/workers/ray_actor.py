@@ -17,9 +17,9 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from envkit.common.extras import require
-from envkit.common.machine import usable_cpus
+from envkit.extras import require
 from envkit.logs.relay import Spool
+from envkit.system.resources import usable_cpus
 from envkit.vec.buffers import Buffers
 from envkit.vec.parcels import unseal
 from envkit.vec.reports import Job

@@ -11,9 +11,9 @@ import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from envkit.common.checks import one_of, positive_number, real_number
-from envkit.common.extras import require
-from envkit.common.machine import usable_cpus
+from envkit.checks import one_of, positive_number, real_number
+from envkit.extras import require
+from envkit.system.resources import usable_cpus
 
 _AMOUNTS = {"num_cpus": "CPU", "num_gpus": "GPU", "memory": "memory"}
 _OPTIONS = (*_AMOUNTS, "resources", "accelerator_type", "label_selector", "scheduling_strategy", "runtime_env")

@@ -19,7 +19,7 @@ from typing import Any
 
 from gymnasium.vector import AutoresetMode
 
-from envkit.common.errors import EnvError
+from envkit.errors import EnvError
 from envkit.logs.relay import HomeLogs
 from envkit.vec.buffers import Buffers
 from envkit.vec.reports import Job, Report

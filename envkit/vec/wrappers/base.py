@@ -9,9 +9,9 @@ from typing import Any, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from envkit.common.freezing import TrainingSwitch
-from envkit.common.layers import layers
-from envkit.common.members import Indices, members
+from envkit.introspection.freezing import TrainingSwitch
+from envkit.introspection.layers import layers
+from envkit.introspection.sub_envs import Indices, sub_envs
 
 Infos = dict[str, Any]
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos]
@@ -116,19 +116,19 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
 
     def apply(self, fn: Callable[[Any], Any], indices: Indices = None) -> tuple[Any, ...]:
         """Return `fn(env)` for each chosen env, run where that env lives."""
-        return members(self).apply(fn, indices)
+        return sub_envs(self).apply(fn, indices)
 
     def call(self, name: str, /, *args: Any, indices: Indices = None, **kwargs: Any) -> tuple[Any, ...]:
         """Call a method of each chosen env. An attribute that is not callable is returned."""
-        return members(self).call(name, *args, indices=indices, **kwargs)
+        return sub_envs(self).call(name, *args, indices=indices, **kwargs)
 
     def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
         """Return an attribute of each chosen env."""
-        return members(self).get_attr(name, indices=indices)
+        return sub_envs(self).get_attr(name, indices=indices)
 
     def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
         """Set an attribute of each chosen env. A list or tuple holds one value for each."""
-        members(self).set_attr(name, values, indices=indices)
+        sub_envs(self).set_attr(name, values, indices=indices)
 
     def __enter__(self: _Self) -> _Self:
         return self

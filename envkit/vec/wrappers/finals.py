@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space
 
-from envkit.common.unbatch import row
+from envkit.spaces import row
 
 
 def final_observations(space: Space[Any], infos: dict[str, Any], ended: np.ndarray) -> dict[int, Any]:

@@ -9,9 +9,8 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from envkit.common.nested import leaves, pick
-from envkit.common.stacking import FrameStacker
-from envkit.common.unbatch import row
+from envkit.preprocessing.stacking import FrameStacker
+from envkit.spaces import leaves, pick, row
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
 from envkit.vec.wrappers.finals import final_observations, with_final_observations
 

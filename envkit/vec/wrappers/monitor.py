@@ -11,10 +11,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
-from envkit.common.layers import layers
-from envkit.common.members import members
-from envkit.common.monitors import MONITORS
-from envkit.common.unbatch import info_row
+from envkit.infos import info_row
+from envkit.introspection.layers import layers
+from envkit.introspection.monitors import MONITORS
+from envkit.introspection.sub_envs import sub_envs
 from envkit.logs.episodes import reported_rows
 from envkit.logs.writer import LogWriter
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
@@ -123,7 +123,7 @@ def _monitored(envs: VectorEnv) -> np.ndarray:
         ):
             return np.ones(envs.num_envs, bool)
     try:
-        inside = members(envs)
+        inside = sub_envs(envs)
     except NotImplementedError:
         return np.zeros(envs.num_envs, bool)
     monitored = np.zeros(envs.num_envs, bool)
@@ -150,7 +150,7 @@ def _env_id(envs: VectorEnv) -> str | None:
     spec = envs.spec
     if spec is None:
         try:
-            (spec,) = members(envs).get_attr("spec", indices=[0])
+            (spec,) = sub_envs(envs).get_attr("spec", indices=[0])
         except NotImplementedError:
             return None
     return getattr(spec, "id", None)

@@ -10,9 +10,9 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from envkit.common.errors import EnvError
-from envkit.common.nested import pick
-from envkit.common.normalizer import Normalizer
+from envkit.errors import EnvError
+from envkit.preprocessing.normalizer import Normalizer
+from envkit.spaces import pick
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
 from envkit.vec.wrappers.finals import final_observations, with_final_observations
 

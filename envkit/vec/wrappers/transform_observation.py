@@ -11,8 +11,7 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from envkit.common.nested import assemble, describe, leaves, pick
-from envkit.common.unbatch import row
+from envkit.spaces import assemble, describe, leaves, pick, row
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
 from envkit.vec.wrappers.finals import final_observations, with_final_observations
 

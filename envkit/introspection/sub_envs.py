@@ -10,24 +10,24 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 from gymnasium.vector.async_vector_env import AsyncState
 
-from envkit.common.checks import whole_number
+from envkit.checks import whole_number
 
 Indices = int | Iterable[int] | None
 
 
-def is_group(envs: Any) -> bool:
+def has_sub_envs(envs: Any) -> bool:
     """Whether `envs` has envkit's ways of reaching the envs inside, as its vector envs and its pool do."""
     return hasattr(envs, "apply") and hasattr(envs, "num_envs")
 
 
-def members(envs: Any) -> Any:
+def sub_envs(envs: Any) -> Any:
     """An object with envkit's `apply`, `call`, `get_attr` and `set_attr` for the envs inside `envs`."""
     base = getattr(envs, "unwrapped", envs)
     if isinstance(base, SyncVectorEnv):
         return _Local(base)
     if isinstance(base, AsyncVectorEnv):
         return _Piped(base)
-    if is_group(base):
+    if has_sub_envs(base):
         return base
     raise NotImplementedError(
         f"{type(base).__name__} holds no separate Gymnasium envs, so call, get_attr, set_attr and apply cannot reach "

@@ -11,8 +11,8 @@ from typing import Any
 from gymnasium import Env
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
-from envkit.common.layers import layers
-from envkit.common.members import is_group, members
+from envkit.introspection.layers import layers
+from envkit.introspection.sub_envs import has_sub_envs, sub_envs
 
 # A normaliser is a layer with either of these switches. Gymnasium's have the first, and envkit's have both.
 _UPDATING = "update_running_mean"
@@ -73,7 +73,7 @@ class TrainingSwitch:
 
 
 def _read(env: Any, name: str) -> dict[_Place, bool]:
-    if not (isinstance(env, (Env, VectorEnv)) or is_group(env)):
+    if not (isinstance(env, (Env, VectorEnv)) or has_sub_envs(env)):
         raise TypeError(
             f"env must be a Gymnasium env, a vector env or a pool, not {type(env).__name__}. "
             "If it is an adapter, give the envs inside it."
@@ -83,9 +83,9 @@ def _read(env: Any, name: str) -> dict[_Place, bool]:
     if isinstance(base, Env) or base.closed:
         return found
     if isinstance(base, AsyncVectorEnv):
-        return found | _read_async(members(base), name)
-    if isinstance(base, SyncVectorEnv) or is_group(base):
-        for index, inside in enumerate(members(base).apply(partial(_read_layers, name))):
+        return found | _read_async(sub_envs(base), name)
+    if isinstance(base, SyncVectorEnv) or has_sub_envs(base):
+        for index, inside in enumerate(sub_envs(base).apply(partial(_read_layers, name))):
             found.update({(index, depth): value for depth, value in inside.items()})
     return found
 
@@ -111,9 +111,9 @@ def _write(env: Any, name: str, values: dict[_Place, bool]) -> None:
         return
     for index, inside in by_env.items():
         # This reaches only the outermost normaliser, but an env that is rebuilt after a failure is given it again.
-        members(env).set_attr(name, next(iter(inside.values())), [index])
+        sub_envs(env).set_attr(name, next(iter(inside.values())), [index])
         if None not in inside:
-            members(env).apply(partial(_write_layers, name, inside), [index])
+            sub_envs(env).apply(partial(_write_layers, name, inside), [index])
 
 
 def _read_layers(name: str, env: Any) -> dict[int, bool]:

@@ -11,12 +11,12 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.utils import RecordConstructorArgs
 
-from envkit.common import statistics
-from envkit.common.checks import positive_number, real_number
-from envkit.common.errors import SnapshotError
-from envkit.common.layers import layers
-from envkit.common.nested import Path, assemble, assemble_space, describe, leaves, pick
-from envkit.common.statistics import Moments
+from envkit.checks import positive_number, real_number
+from envkit.errors import SnapshotError
+from envkit.introspection.layers import layers
+from envkit.preprocessing import statistics
+from envkit.preprocessing.statistics import Moments
+from envkit.spaces import Path, assemble, assemble_space, describe, leaves, pick
 
 _Self = TypeVar("_Self", bound="Normalizer")
 _RETURNS = "return"

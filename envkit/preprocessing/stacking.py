@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from envkit.common.checks import one_of, whole_number
-from envkit.common.nested import Path, assemble, assemble_space, describe, leaves, pick
+from envkit.checks import one_of, whole_number
+from envkit.spaces import Path, assemble, assemble_space, describe, leaves, pick
 
 _MOST_BYTES = 2**32
 

@@ -4,7 +4,7 @@ from gymnasium import spaces
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envkit.common.stacking import FrameStacker
+from envkit.preprocessing.stacking import FrameStacker
 from envkit.testing.strategies import boxes
 
 masks = st.lists(st.booleans(), min_size=3, max_size=3).map(np.array)

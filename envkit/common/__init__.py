@@ -1,1 +1,0 @@
-"""Small pieces that every other layer may use. They import nothing else from envkit."""
