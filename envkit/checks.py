@@ -7,6 +7,8 @@ from collections.abc import Collection
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 
 def whole_number(name: str, value: Any, minimum: int = 1, maximum: int | None = None) -> int:
     """Return `value` as an int, if it is a Python or NumPy integer within the bounds."""
@@ -42,3 +44,10 @@ def one_of(name: str, value: Any, choices: Collection[str]) -> str:
     if not isinstance(value, str) or value not in choices:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, choices))}, not {value!r}.")
     return value
+
+
+def switch(name: str, value: Any) -> bool:
+    """Return `value` as a bool, if it is a Python or NumPy bool, 0 or 1. A string such as "no" would count as True."""
+    if not (isinstance(value, bool | np.bool_ | Integral) and value in (0, 1)):
+        raise TypeError(f"{name} must be True or False, not {value!r:.80}.")
+    return bool(value)
