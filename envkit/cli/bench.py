@@ -8,12 +8,15 @@ from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
+
 from envkit import atari
 from envkit.atari.kernel import installed_kernel
 from envkit.bench import contenders as peers
 from envkit.bench.race import race
 from envkit.checks import positive_number, whole_number
-from envkit.make import make_vec
+from envkit.cli.env_options import add_extension_arguments, import_modules
+from envkit.make import make_env, make_vec
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -21,19 +24,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("id", metavar="ID", help="a Gymnasium id, module:Id-v0, or an Atari game")
     add("-n", type=int, default=8, help="envs (default: 8)")
     add("--atari", choices=("gymnasium", "deepmind"), default="gymnasium", help="the protocol, which decides the peers")
+    add_extension_arguments(parser)
     add("--rounds", type=int, default=10, help="turns for each contender (default: 10)")
     add("--turn-seconds", type=float, default=0.3, metavar="S", help="the length of envkit's turn (default: 0.3)")
 
 
 def run(args: argparse.Namespace) -> None:
     rounds, seconds = whole_number("--rounds", args.rounds), positive_number("--turn-seconds", args.turn_seconds)
-    ours = partial(make_vec, args.id, whole_number("-n", args.n), seed=0, atari=args.atari)
+    import_modules(args.imports)
+    ours = partial(make_vec, args.id, whole_number("-n", args.n), seed=0, atari=args.atari, wrappers=args.wrappers)
     with ExitStack() as stack:
         field, space = {}, None
         for backend in ("auto", "subproc", "dummy"):
             envs = stack.enter_context(ours(backend=backend))
             field[f"envkit {backend}"], space = peers.lock_step(envs), envs.action_space
-        for name, build in _peers(args.id, args.n, args.atari).items():
+        others = _wrapped_peers(args) if args.wrappers else _peers(args.id, args.n, args.atari)
+        for name, build in others.items():
             try:
                 field[name] = peers.lock_step(build())
             except (ImportError, LookupError) as error:
@@ -64,3 +70,10 @@ def _peers(id: str, n: int, protocol: str) -> dict[str, Callable[[], Any]]:
     if is_game:
         found["ALE AtariVectorEnv"] = partial(peers.ale_envs, id, n)
     return found
+
+
+def _wrapped_peers(args: argparse.Namespace) -> dict[str, Callable[[], Any]]:
+    """Only Gymnasium's vector envs can take the wrappers. They step the very envs that envkit does."""
+    build = partial(make_env, args.id, 0, atari=args.atari, wrappers=args.wrappers, monitor=False)
+    builders = [partial(build, rank=rank) for rank in range(args.n)]
+    return {f"Gymnasium {kind.__name__}": partial(kind, builders) for kind in (AsyncVectorEnv, SyncVectorEnv)}
