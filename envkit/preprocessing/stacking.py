@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from envkit.checks import one_of, whole_number
-from envkit.spaces import Path, assemble, assemble_space, describe, leaves, pick
+from envkit.spaces import Path, assemble, assemble_space, describe, is_array, leaves, pick
 
 _MOST_BYTES = 2**32
 
@@ -21,9 +21,10 @@ class FrameStacker:
     envs that a call affects. Frames are always given as a full batch; other rows are ignored.
 
     Args:
-        space: One env's observation space: a Box, or Dicts and Tuples of Boxes.
+        space: One env's observation space: a Box or a discrete space, or Dicts and Tuples of those.
         k: Frames in a stack.
         axis: None for a new first axis, or the axis of a single frame along which frames are joined.
+            A Discrete has no axis, and always becomes a MultiDiscrete of `k` entries.
         padding: What stands in for frames from before the episode: its first frame ("reset") or zeros ("zero").
         n: Envs in a batch, or None for one env and no batch axis.
 
@@ -68,22 +69,23 @@ class FrameStacker:
 
 
 class _BoxStack:
-    """The frames of one Box. Time is an axis just before the joined one, so a stack is a mere reshape."""
+    """The frames of one array space. Time is an axis just before the joined one, so a stack is a mere reshape."""
 
     def __init__(
-        self, path: Path, box: Space[Any], k: int, axis: int | None, zeros: bool, batch: tuple[int, ...]
+        self, path: Path, leaf: Space[Any], k: int, axis: int | None, zeros: bool, batch: tuple[int, ...]
     ) -> None:
         name = describe("observation", path)
-        if not isinstance(box, spaces.Box):
+        if not is_array(leaf):
             raise TypeError(
-                f"Only Box observations can be stacked, alone or in a Dict or Tuple, but {name} is {box}. "
-                "envkit.wrappers.OneHotObservation turns discrete spaces into Boxes."
+                "Only Box, Discrete, MultiDiscrete and MultiBinary observations can be stacked, "
+                f"alone or in a Dict or Tuple, but {name} is {leaf}."
             )
+        box = _as_box(leaf)
         size = math.prod((*batch, k, *box.shape)) * box.low.itemsize
         if size > _MOST_BYTES:
             raise ValueError(f"k={k} is too large: the stacked {name} would take {size / 2**30:,.0f} GiB.")
         shape, rank = box.shape, len(box.shape)
-        if axis is None:
+        if axis is None or isinstance(leaf, spaces.Discrete):
             time, stacked_shape = 0, (k, *shape)
         elif rank == 0:
             raise ValueError(f"axis must be None, because {name} is a scalar and has no axis to join along.")
@@ -97,7 +99,11 @@ class _BoxStack:
         low, high = repeated(box.low), repeated(box.high)
         if zeros and k > 1:
             low, high = np.minimum(low, np.zeros_like(low)), np.maximum(high, np.zeros_like(high))
-        self.space = spaces.Box(low.reshape(stacked_shape), high.reshape(stacked_shape), dtype=low.dtype.type)
+        self.space: spaces.Box | spaces.MultiDiscrete
+        if isinstance(leaf, spaces.Discrete):
+            self.space = spaces.MultiDiscrete(high - low + 1, dtype=low.dtype.type, start=low)
+        else:
+            self.space = spaces.Box(low.reshape(stacked_shape), high.reshape(stacked_shape), dtype=low.dtype.type)
         self.path, self._zeros, self._batch, self._shape, self._time = path, zeros, batch, shape, time
         self._frames = np.zeros((*batch, *low.shape), low.dtype)
 
@@ -152,3 +158,13 @@ class _BoxStack:
                     f"The env's {describe('observation', self.path)} has values that its space's {dtype} cannot hold."
                 )
         return array
+
+
+def _as_box(leaf: Any) -> spaces.Box:
+    """The Box that holds the same values as an array space."""
+    if isinstance(leaf, spaces.Box):
+        return leaf
+    if isinstance(leaf, spaces.MultiBinary):
+        return spaces.Box(0, 1, leaf.shape, np.int8)
+    count = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
+    return spaces.Box(np.asarray(leaf.start), np.asarray(leaf.start + (count - 1)), dtype=leaf.dtype)

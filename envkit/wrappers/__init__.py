@@ -17,6 +17,7 @@ from envkit.wrappers.monitor import Monitor
 from envkit.wrappers.noop_reset import NoopReset
 from envkit.wrappers.normalize import Normalize
 from envkit.wrappers.one_hot_observation import OneHotObservation
+from envkit.wrappers.previous_action import PreviousAction
 from envkit.wrappers.random_start import RandomStart
 from envkit.wrappers.record_trajectory import RecordTrajectory, Trajectory
 from envkit.wrappers.remove_time_limit import RemoveTimeLimit
@@ -50,6 +51,7 @@ __all__ = [
     "NoopReset",
     "Normalize",
     "OneHotObservation",
+    "PreviousAction",
     "RandomStart",
     "RecordTrajectory",
     "RemoveTimeLimit",

@@ -14,9 +14,10 @@ class FrameStack(Wrapper):
     """Observes the last `k` frames, oldest first, in a fresh array every step.
 
     Args:
-        env: An env that observes a Box, or Dicts and Tuples of Boxes, each of which is stacked.
+        env: An env that observes a Box or a discrete space, or Dicts and Tuples of those, each of which is stacked.
         k: Frames in a stack.
-        axis: None for a new first axis, or an existing axis along which frames are joined.
+        axis: None for a new first axis, or an existing axis along which frames are joined. A Discrete has no
+            axis, and always becomes a MultiDiscrete of `k` entries.
         padding: What stands in for frames from before the episode: its first frame ("reset") or
             zeros ("zero"). Zero padding widens the space's bounds to take in 0.
     """

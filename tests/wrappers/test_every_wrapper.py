@@ -72,6 +72,7 @@ CASES = {
     "NoopReset": (partial(w.NoopReset, noop_max=2), Lives),
     "Normalize": (partial(w.Normalize, clip=3), continuous),
     "OneHotObservation": (w.OneHotObservation, mixed),
+    "PreviousAction": (w.PreviousAction, continuous),
     "RandomStart": (partial(w.RandomStart, max_steps=3), continuous),
     "RecordTrajectory": (w.RecordTrajectory, continuous),
     "RemoveTimeLimit": (w.RemoveTimeLimit, lambda: gymnasium.make("CartPole-v1", max_episode_steps=2)),

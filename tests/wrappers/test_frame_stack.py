@@ -35,6 +35,29 @@ def test_zero_padded_frames_are_joined_along_the_axis(box, k, axis, seed):
         assert stack in env.observation_space
 
 
+DISCRETE_PARTS = spaces.Dict(
+    eye=spaces.Box(0, 255, (2, 2), np.uint8),
+    room=spaces.Discrete(3, start=2),
+    dials=spaces.MultiDiscrete([2, 5], start=[-1, 3]),
+    lamps=spaces.MultiBinary(3),
+)
+
+
+def test_discrete_parts_are_stacked_as_gymnasium_stacks_them():
+    ours = FrameStack(Wander(DISCRETE_PARTS), 3)
+    theirs = gymnasium.wrappers.FrameStackObservation(Wander(DISCRETE_PARTS), 3)
+    assert ours.observation_space == theirs.observation_space
+    assert data_equivalence(episode(ours, 1).observations, episode(theirs, 1).observations, exact=True)
+
+
+def test_a_discrete_part_beside_joined_and_zero_padded_frames():
+    env = FrameStack(Wander(DISCRETE_PARTS), 3, axis=-1, padding="zero")
+    rooms = [0, 0] + [frame["room"] for frame in episode(Wander(DISCRETE_PARTS), 1).observations]
+    for step, stack in enumerate(episode(env, 1).observations):
+        assert stack["room"].tolist() == rooms[step : step + 3]
+        assert stack["eye"].shape == (2, 6) and stack in env.observation_space
+
+
 def test_joined_bounds_follow_their_entries():
     box = spaces.Box(np.float32([1, 10]), np.float32([2, 20]))
     space = FrameStack(Wander(box), 2, axis=0).observation_space
@@ -50,7 +73,7 @@ def test_joined_bounds_follow_their_entries():
         (None, {"axis": 1}, ValueError, r"axis.*\(3,\).*from -1 to 0"),
         (None, {"padding": "same"}, ValueError, "'reset', 'zero'"),
         (spaces.Box(0, 1, ()), {"axis": 0}, ValueError, "scalar"),
-        (spaces.Dict(room=spaces.Discrete(2)), {}, TypeError, r"observation\['room'\].*OneHotObservation"),
+        (spaces.Dict(room=spaces.Text(2)), {}, TypeError, r"observation\['room'\] is Text"),
     ],
 )
 def test_refusals(space, arguments, error, message):
