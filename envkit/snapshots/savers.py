@@ -1,20 +1,30 @@
-"""What the state of one layer is, for each kind of layer."""
+"""The state of one layer: an env or a wrapper.
+
+A user's layer is saved as its attributes, or by its hooks. envkit's own layers declare their state instead, so that
+stored snapshots do not depend on private names. A class sets these:
+
+    _envkit_state     {stored key: attribute}. The values are plain data. The other private attributes that the class
+                      assigns are not stored: they must follow from its arguments. Public ones are stored by name.
+    _envkit_name      The layer's name in a snapshot. It is the class's name unless the class has been renamed.
+    _envkit_version   1 unless the keys or their meaning have changed. Then `_envkit_upgrade(state, version)` returns
+                      the current dict for an older one.
+"""
 
 from __future__ import annotations
 
 import copyreg
-import sys
 from collections.abc import Iterator
+from functools import lru_cache
 from types import FunctionType
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium import Space
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv, VectorWrapper
+from gymnasium.vector import VectorEnv, VectorWrapper
 
 from envkit.errors import SnapshotError
-from envkit.snapshots import ale, inspection, randomness
+from envkit.snapshots import inspection, randomness
 
 SPACES = ("observation_space", "action_space", "single_observation_space", "single_action_space")
 
@@ -38,7 +48,9 @@ class Saver:
 
     def __init__(self, layer: Any) -> None:
         self.layer = layer
-        self.name = type(layer).__name__
+        self.name = vars(type(layer)).get("_envkit_name", type(layer).__name__)
+        self.version: int = getattr(type(layer), "_envkit_version", 1)
+        self.declared, self._internal = _declarations(type(layer))  # type: ignore[arg-type]
         self.is_wrapper = isinstance(layer, (gymnasium.Wrapper, VectorWrapper))
         ignored = inspection.own_attribute(layer, "envkit_ignores", ())
         if isinstance(ignored, str):
@@ -57,9 +69,26 @@ class Saver:
         return {
             "attributes": attributes,
             "left_out": left_out,
+            "state": {key: getattr(self.layer, name) for key, name in self.declared.items()},
+            "version": self.version,
             "generators": [space._np_random for space in self._spaces()],
             "own": self._save_own(),
         }
+
+    def upgraded(self, saved: dict[str, Any]) -> dict[str, Any]:
+        """`saved`, with its declared state as this release of the layer has it."""
+        state, version = saved["state"], saved["version"]
+        if version > self.version:
+            raise SnapshotError(f"The snapshot's {self.name} was saved by a later release. Upgrade envkit.")
+        if version < self.version:
+            state = self.layer._envkit_upgrade(state, version)
+        if missing := self.declared.keys() - state.keys():
+            raise SnapshotError(f"The snapshot is damaged: the state of {self.name} has no {min(missing)!r}.")
+        return {**saved, "state": state}
+
+    def is_internal(self, name: str) -> bool:
+        """Whether an attribute is a private one of envkit's, which is stored under a declared key or not at all."""
+        return name in self._internal
 
     def check(self, saved: dict[str, Any]) -> None:
         """Refuse a state that the layer's description did not show to be unfit."""
@@ -79,6 +108,8 @@ class Saver:
                 object.__setattr__(self.layer, name, value)
             else:
                 vars(self.layer)[name] = value
+        for key, name in self.declared.items():
+            setattr(self.layer, name, saved["state"][key])
         for space, generator in zip(self._spaces(), saved["generators"], strict=True):
             space._np_random = generator
         self._restore_own(saved["own"])
@@ -98,7 +129,7 @@ class Saver:
 
     def _attributes(self) -> tuple[dict[str, Any], list[str]]:
         """The attributes that are state, and the names of those that the layer keeps."""
-        skipped = _SETUP | self.ignored | {*self.resources, *(["env"] if self.is_wrapper else [])}
+        skipped = _SETUP | self.ignored | self._internal | {*self.resources, *(["env"] if self.is_wrapper else [])}
         slots = {name: getattr(self.layer, name) for name in _slots(self.layer) if hasattr(self.layer, name)}
         found = {name: value for name, value in (vars(self.layer) | slots).items() if name not in skipped}
         kept = [name for name, value in found.items() if _is_display(value) or _is_library_function(value)]
@@ -116,7 +147,7 @@ class Saver:
         return [part for name, space in spaces if space is not getattr(inner, name, None) for part in _parts(space)]
 
 
-class _Hooked(Saver):
+class HookedSaver(Saver):
     """A layer that saves itself."""
 
     def __init__(self, layer: Any) -> None:
@@ -146,73 +177,14 @@ class _Hooked(Saver):
         self.layer.envkit_restore(own)
 
 
-class _Atari(Saver):
-    resources = ("ale", "_action_set")
-
-    def check(self, saved: dict[str, Any]) -> None:
-        ale._emulator(self.layer)  # Refuses the settings under which `load` would.
-
-    def _save_own(self) -> Any:
-        super()._save_own()
-        return ale.save(self.layer)
-
-    def _restore_own(self, own: Any) -> None:
-        ale.load(self.layer, own)
-
-
-class _Sync(Saver):
-    resources = ("envs", "env_fns")
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__(layer)
-        self.ignored |= {"copy", "observation_mode"}
-
-    def check(self, saved: dict[str, Any]) -> None:
-        from envkit.snapshots import check_fit
-
-        for index, (env, state) in enumerate(zip(self.layer.envs, saved["own"], strict=True)):
-            try:
-                check_fit(env, state)
-            except SnapshotError as error:
-                raise SnapshotError(f"Env {index}: {error}") from None
-
-    def _save_own(self) -> Any:
-        from envkit.snapshots import snapshot
-
-        return [snapshot(env) for env in self.layer.envs]
-
-    def _restore_own(self, own: Any) -> None:
-        from envkit.snapshots import restore
-
-        for env, state in zip(self.layer.envs, own, strict=True):
-            restore(env, state)
-
-
-def saver_for(layer: Any) -> Saver:
-    """The saver for this kind of layer."""
-    if isinstance(layer, VectorEnv) and layer.closed:
-        raise SnapshotError("The vector env is closed.")
-    if hasattr(type(layer), "envkit_snapshot") or hasattr(type(layer), "envkit_restore"):
-        return _Hooked(layer)
-    if isinstance(layer, SyncVectorEnv):
-        return _Sync(layer)
-    if isinstance(layer, AsyncVectorEnv):
-        raise SnapshotError(
-            "Gymnasium's AsyncVectorEnv keeps state in its workers that cannot be reached. "
-            "Use envkit.make_vec or envkit.vec.SubprocVecEnv."
-        )
-    if _is_a(layer, "ale_py.env", "AtariEnv"):
-        return _Atari(layer)
-    if _is_a(layer, "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv"):
-        from envkit.snapshots.physics import MujocoSaver
-
-        return MujocoSaver(layer)
-    return Saver(layer)
-
-
-def _is_a(layer: Any, module: str, name: str) -> bool:
-    """`isinstance`, without importing a simulator that is not in use."""
-    return isinstance(layer, getattr(sys.modules.get(module), name, ()))
+@lru_cache(maxsize=256)
+def _declarations(kind: type) -> tuple[dict[str, str], frozenset[str]]:
+    """What `kind` and its bases declare, and all the attributes that are therefore not stored by name."""
+    bases = tuple(base for base in reversed(kind.__mro__) if "_envkit_state" in vars(base))
+    declared = {key: name for base in bases for key, name in vars(base)["_envkit_state"].items()}
+    users = tuple(base for base in kind.__mro__ if not inspection.from_library(base))
+    private = {name for name in inspection.assigned(bases) - inspection.assigned(users) if name.startswith("_")}
+    return declared, frozenset({*private, *declared.values()})
 
 
 def _slots(layer: Any) -> list[str]:

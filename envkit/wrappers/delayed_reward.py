@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium
 
@@ -16,6 +16,8 @@ class DelayedReward(Wrapper):
     What is owed when the episode terminates or is truncated is paid on that step, so returns are unchanged.
     It cannot see a TimeLimit outside it, so put it outside any limit. An early reset forfeits what is owed.
     """
+
+    _envkit_state: ClassVar[dict[str, str]] = {"steps": "_steps", "owed": "_owed"}
 
     def __init__(self, env: gymnasium.Env, delay: int) -> None:
         self._delay = whole_number("delay", delay)

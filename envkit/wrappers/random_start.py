@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from copy import deepcopy
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium
 import numpy as np
@@ -21,7 +21,7 @@ class RandomStart(Starter):
     Where lives are episodes, only a new game gets random steps.
     """
 
-    envkit_ignores = ("_sampler",)  # It is seeded anew before each use.
+    _envkit_state: ClassVar[dict[str, str]] = {}
 
     def __init__(self, env: gymnasium.Env, max_steps: int = 30) -> None:
         self._max_steps = whole_number("max_steps", max_steps)

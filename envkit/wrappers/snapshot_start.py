@@ -6,7 +6,7 @@ import random
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from types import ModuleType
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium
 import numpy as np
@@ -44,6 +44,8 @@ class SnapshotStart(Starter):
         probability: The chance of drawing a start. Otherwise the env's own start is kept.
     """
 
+    _envkit_state: ClassVar[dict[str, str]] = {}  # Not the starts, which would make every snapshot large.
+
     def __init__(
         self, env: gymnasium.Env, starts: Iterable[tuple[dict[str, Any], Any]], probability: float = 1.0
     ) -> None:
@@ -61,14 +63,6 @@ class SnapshotStart(Starter):
         state, observation = self._starts[index]
         _restore_as_new_episode(self.env, state)
         return deepcopy(observation), {"start": index}
-
-    def envkit_snapshot(self) -> np.random.Generator | None:
-        """Save the generator alone. The starts are an argument, and would make every snapshot large."""
-        return self._random
-
-    def envkit_restore(self, state: np.random.Generator | None) -> None:
-        """Go on with the saved generator."""
-        self._random = state
 
 
 def _checked_starts(env: gymnasium.Env, starts: Any) -> list[tuple[dict[str, Any], Any]]:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import ClassVar
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -25,6 +27,8 @@ class WarpFrame(TrainingSwitch, gymnasium.ObservationWrapper, RecordConstructorA
         height: Rows in the result.
         grayscale: False keeps the colours, if there are any.
     """
+
+    _envkit_state: ClassVar[dict[str, str]] = {}
 
     def __init__(self, env: gymnasium.Env, width: int = 84, height: int = 84, grayscale: bool = True) -> None:
         self.width = whole_number("width", width, maximum=LARGEST_SIDE)

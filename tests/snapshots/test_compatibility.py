@@ -80,7 +80,7 @@ def test_check_fit_changes_nothing():
     ("spoil", "problem"),
     [
         (lambda state: (state, None), "tuple is no snapshot"),
-        (lambda state: state | {"version": 2}, "version 2"),
+        (lambda state: state | {"version": 3}, "version 3"),
         (lambda state: state | {"layers": None}, "damaged"),
         (lambda state: state | {"states": state["states"][:-40]}, "damaged"),
     ],

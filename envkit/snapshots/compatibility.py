@@ -31,7 +31,7 @@ _NEVER_COMPARED = {"env", "render_mode", "seed"}
 def describe_layer(saver: Saver) -> dict[str, Any]:
     """A layer's class, and everything about it that must be equal in the env that is restored."""
     layer, kind = saver.layer, type(saver.layer)
-    name, origin = kind.__name__, inspection.origin(kind)
+    name, origin = saver.name, inspection.origin(kind)
     facts: dict[str, Any] = {}
     if isinstance(layer, VectorEnv) and not saver.is_wrapper:
         mode = getattr(layer, "autoreset_mode", None) or AutoresetMode.NEXT_STEP

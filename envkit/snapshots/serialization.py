@@ -22,7 +22,7 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from envkit.errors import SnapshotError
-from envkit.snapshots import inspection, randomness
+from envkit.snapshots import inspection, migration, randomness
 from envkit.snapshots.savers import Saver
 
 _PROTOCOL = 4
@@ -60,7 +60,7 @@ def load(data: bytes, savers: list[Saver]) -> list[dict[str, Any]]:
 
 def _culprit(states: list[dict[str, Any]], savers: list[Saver]) -> tuple[str, Exception] | None:
     for saver, state in zip(reversed(savers), reversed(states), strict=True):
-        for name, value in {**state["attributes"], "envkit_snapshot()": state["own"]}.items():
+        for name, value in {**state["attributes"], **state["state"], "envkit_snapshot()": state["own"]}.items():
             try:
                 _Pickler(savers).dumps(value)
             except Exception as error:
@@ -180,7 +180,7 @@ def _same(first: Any, second: Any) -> bool:
     return False
 
 
-class _Unpickler(pickle.Unpickler):
+class _Unpickler(migration.Unpickler):
     def __init__(self, data: bytes, savers: list[Saver]) -> None:
         super().__init__(io.BytesIO(data))
         self._savers = savers
