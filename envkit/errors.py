@@ -21,3 +21,7 @@ class EnvTimeout(EnvError):
 
 class SnapshotError(RuntimeError):
     """An env cannot be saved exactly, or a snapshot does not fit the env it is restored into."""
+
+
+class LogError(OSError):
+    """A Monitor log cannot be written. `filename` names it. The env is sound, so it is never restarted for this."""

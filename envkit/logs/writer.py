@@ -15,6 +15,7 @@ from io import FileIO
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from envkit.errors import LogError
 from envkit.logs.format import (
     COLUMNS,
     SUFFIX,
@@ -54,6 +55,9 @@ class LogWriter:
             `.monitor.csv`. Folders are created. None writes nothing.
         env_id: Stored in a new file's header.
         info_keywords: Keys of the episode's last info that become extra columns.
+
+    Raises:
+        LogError: Here or in `write`, if the file cannot be written. No part of the row stays in it.
     """
 
     def __init__(
@@ -206,7 +210,7 @@ def _write_whole(file: FileIO, size: int, data: bytes) -> int:
 
 @contextmanager
 def _locked(path: str) -> Iterator[FileIO]:
-    """Open `path` for appending, alone. An OSError inside the block comes out naming the file."""
+    """Open `path` for appending, alone. An OSError inside the block comes out as a `LogError`."""
     try:
         try:
             file = FileIO(path, "a+")
@@ -222,4 +226,4 @@ def _locked(path: str) -> Iterator[FileIO]:
                     fcntl.flock(file, fcntl.LOCK_EX)
             yield file
     except OSError as error:
-        raise OSError(error.errno, f"Cannot write the Monitor log: {error.strerror or error}", path) from error
+        raise LogError(error.errno, f"Cannot write the Monitor log: {error.strerror or error}", path) from error
