@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
+import os
 from collections.abc import Callable, Iterable
 from functools import partial
 from numbers import Integral
 from typing import Any
 
+from gymnasium.error import AlreadyPendingCallError
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
-from gymnasium.vector.async_vector_env import AsyncState
 
 from envkit.checks import whole_number
 
@@ -26,13 +27,25 @@ def sub_envs(envs: Any) -> Any:
     if isinstance(base, SyncVectorEnv):
         return _Local(base)
     if isinstance(base, AsyncVectorEnv):
-        return _Piped(base)
+        return _Async(base)
     if has_sub_envs(base):
         return base
     raise NotImplementedError(
         f"{type(base).__name__} holds no separate Gymnasium envs, so call, get_attr, set_attr and apply cannot reach "
         "one. Use the attributes of envs.unwrapped, or build the envs with envkit.make_vec."
     )
+
+
+def task_ids(envs: Any) -> tuple[str | None, ...]:
+    """The id of each row's task in any Gymnasium vector env, with None for an env that has none."""
+    base = envs.unwrapped
+    if (ids := getattr(base, "env_ids", None)) is not None and all(isinstance(each, str | None) for each in ids):
+        return tuple(ids)
+    try:
+        specs = [envs.spec] if envs.spec is not None else sub_envs(envs).get_attr("spec")
+    except NotImplementedError:
+        specs = [None]
+    return tuple(getattr(spec, "id", None) for spec in specs for _ in range(envs.num_envs // len(specs)))
 
 
 class _Foreign:
@@ -83,7 +96,7 @@ class _Local(_Foreign):
         return tuple(value(*args, **kwargs) if callable(value) else value for value in found)
 
 
-class _Piped(_Foreign):
+class _Async(_Foreign):
     def apply(self, fn: Callable[[Any], Any], indices: Indices = None) -> tuple[Any, ...]:
         raise NotImplementedError(
             "Gymnasium's AsyncVectorEnv cannot run a function in its workers. "
@@ -91,19 +104,31 @@ class _Piped(_Foreign):
         )
 
     def _call(self, chosen: list[int], name: str, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, ...]:
-        if self.base._state is not AsyncState.DEFAULT:
-            raise RuntimeError("A step is under way. Call step_wait() first.")
         if name in ("reset", "step", "close"):
             raise ValueError(f"Gymnasium's AsyncVectorEnv does not allow call({name!r}). Use envs.{name}().")
-        # Its own `call` always goes to every worker, so the same message is sent here to the chosen ones alone.
-        results = []
-        for index in chosen:
-            pipe = self.base.parent_pipes[index]
-            pipe.send(("_call", (name, args, kwargs)))
-            result, success = pipe.recv()
-            self.base._raise_if_errors([success or other != index for other in range(self.base.num_envs)])
-            results.append(result)
-        return tuple(results)
+        pids = {self.base.processes[index].pid for index in chosen}
+        try:
+            results = self.base.call(name if len(pids) == self.base.num_envs else _NameFor(pids, name), *args, **kwargs)
+        except AlreadyPendingCallError:
+            raise RuntimeError("A step is under way. Call step_wait() first.") from None
+        return tuple(results[index] for index in chosen)
+
+
+class _NameFor:
+    """Unpickles as `name` in the processes `pids`, and in the others as an attribute that is harmless to read.
+
+    `AsyncVectorEnv.call` always goes to every worker, and this is how it is made to act on only some.
+    """
+
+    def __init__(self, pids: set[int], name: str) -> None:
+        self._arguments = (pids, name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _name_here, self._arguments
+
+
+def _name_here(pids: set[int], name: str) -> str:
+    return name if os.getpid() in pids else "render_mode"
 
 
 def _attribute(name: str, env: Any) -> Any:

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envkit.infos import info_row
+from envkit.introspection.monitors import is_report
 
 
 class Episode(NamedTuple):
@@ -19,7 +20,10 @@ class Episode(NamedTuple):
 
 
 def finished_episodes(infos: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> list[Episode]:
-    """Return the episodes that a Monitor or VecMonitor reported in this step, in any autoreset mode.
+    """Return the episodes that a monitor reported in this step or reset, in any autoreset mode.
+
+    Under a `Monitor` or a `VecMonitor`, an env's own "episode" key is never taken for a report. Without one, the infos
+    alone cannot tell a dict with "r" and "l" from the report of another library's monitor, so it counts as one.
 
     Args:
         infos: From a vector env, or from a pool (`index` is then the env id). A list with one dict per env and a
@@ -31,25 +35,39 @@ def finished_episodes(infos: Mapping[str, Any] | Sequence[Mapping[str, Any]]) ->
         return [found._replace(index=i) for i, info in enumerate(infos) for found in finished_episodes(info)]
     if "episode" not in infos and "final_info" not in infos:
         return []
-    rows = reported_rows(infos)
+    rows = _reported_rows(infos)
     ids = infos.get("env_id")
     if not (isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.ndim == 1):
         ids = None
     return [Episode(i if ids is None else int(ids[i]), float(row["r"]), int(row["l"])) for i, row in rows.items()]
 
 
-def reported_rows(infos: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
+def _reported_rows(infos: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
     """Map each batch row that reports an episode to that report. One that stands in both places counts once."""
     rows: dict[int, dict[str, Any]] = {}
     final = infos.get("final_info")
     if isinstance(final, list | np.ndarray):  # CleanRL's layout: a dict or None for each env.
-        rows = {i: report for i, info in enumerate(final) for report in reported_rows(info or {}).values()}
+        rows = {i: report for i, info in enumerate(final) for report in _reported_rows(info or {}).values()}
     for place in (infos, final):
         report = place.get("episode") if isinstance(place, Mapping) else None
-        if place is None or not isinstance(report, Mapping) or "r" not in report or "l" not in report:
-            continue  # Some envs use the key for an episode counter.
+        if place is None or report is None or not is_report(report):
+            continue  # Without a monitor, the key is the env's own.
         if "_episode" in place:
             rows.update({int(i): info_row(dict(report), int(i)) for i in np.flatnonzero(place["_episode"])})
         elif np.size(report["r"]) == 1:
             rows[0] = {**report, "r": np.ravel(report["r"])[0], "l": np.ravel(report["l"])[0]}
     return dict(sorted(rows.items()))
+
+
+def set_aside(info: dict[str, Any], key: str = "episode", batched: bool = False) -> dict[str, Any]:
+    """Return a copy of `info` in which the env's own `key` is `env_<key>`, with its mask if `batched`.
+
+    A value that already stands under that name moves on in the same way, so nothing is lost.
+    """
+    if key not in info:
+        return dict(info)
+    moved = set_aside(info, f"env_{key}", batched)
+    moved[f"env_{key}"] = moved.pop(key)
+    if batched and f"_{key}" in moved:
+        moved[f"_env_{key}"] = moved.pop(f"_{key}")
+    return moved

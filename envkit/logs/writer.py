@@ -37,6 +37,7 @@ class _Seen(NamedTuple):
     size: int
     t_start: float
     heading: bytes
+    env_id: object
 
 
 # How this process last left each log. Its writers share a file; any other change means that another run is alive.
@@ -47,8 +48,9 @@ class LogWriter:
     """Appends one CSV row per episode, under the header that the file already has.
 
     The file is open only while a row is written, under a lock, so a writer holds no descriptor and a killed run
-    loses nothing. If the file has other columns or another layout, or another process is writing to it, the rows go
-    to the next usable name (`0-2.monitor.csv` after `0.monitor.csv`) with a warning, and `path` says which.
+    loses nothing. If the file has other columns, another layout or another env's id, or another process is writing to
+    it, the rows go to the next usable name (`0-2.monitor.csv` after `0.monitor.csv`) with a warning.
+    `path` says which.
 
     Args:
         path: A file, or a folder that exists and gets `monitor.csv`. A new name with no extension gets
@@ -116,10 +118,12 @@ class LogWriter:
                 seen = self._prepare(file, size)
                 if seen is None:
                     return f"is not a plain Monitor log with the columns {self._heading.decode().strip()}"
+            if None not in (seen.env_id, self._env_id) and seen.env_id != self._env_id:
+                return f"is a log of {seen.env_id}, not of {self._env_id}"
             self._t_start = seen.t_start
             if row is not None:
                 row["t"] = self._elapsed()
-                seen = _Seen(_write_whole(file, seen.size, _line(row.values())), seen.t_start, seen.heading)
+                seen = seen._replace(size=_write_whole(file, seen.size, _line(row.values())))
             _SEEN[path] = seen
         return None
 
@@ -137,8 +141,9 @@ class LogWriter:
             header = {"t_start": self._t_start, "env_id": self._env_id, VERSION_KEY: VERSION}
             # Escaped, so that a spreadsheet cannot split a formula off the id.
             text = json.dumps(header).replace("=", "\\u003d").replace("@", "\\u0040")
-            return _Seen(_write_whole(file, 0, f"#{text}\n".encode() + self._heading), self._t_start, self._heading)
-        t_start = _start_time(comment, file.name)
+            size = _write_whole(file, 0, f"#{text}\n".encode() + self._heading)
+            return _Seen(size, self._t_start, self._heading, self._env_id)
+        t_start, env_id = _header(comment, file.name)
         if t_start is None or not newline or heading.rstrip(b"\r") != self._heading.rstrip(b"\n"):
             return None
         whole = whole_length(rows, [*COLUMNS, *self.info_keywords])
@@ -148,7 +153,7 @@ class LogWriter:
             size = file.truncate(size - len(rows) + whole)
         if whole and rows[whole - 1 : whole] != b"\n":
             size = _write_whole(file, size, b"\n")
-        return _Seen(size, t_start, self._heading)
+        return _Seen(size, t_start, self._heading, env_id)
 
 
 def _checked_keywords(info_keywords: Iterable[str]) -> tuple[str, ...]:
@@ -181,14 +186,15 @@ def _siblings(path: str) -> Iterator[str]:
         yield os.path.join(folder, f"{stem or 'run'}-{number}.{SUFFIX}")
 
 
-def _start_time(comment: bytes, path: object) -> float | None:
+def _header(comment: bytes, path: object) -> tuple[float | None, object]:
+    """Return the start time, or None if this is no header, and the env's id."""
     try:
         header = json.loads(comment[1:]) if comment.startswith(b"#") else {}
         t_start = float(header["t_start"])
     except (ValueError, TypeError, KeyError):
-        return None
+        return None, None
     check_version(header, path)
-    return t_start if math.isfinite(t_start) else None
+    return t_start if math.isfinite(t_start) else None, header.get("env_id")
 
 
 def _line(values: Iterable[Any]) -> bytes:

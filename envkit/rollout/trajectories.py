@@ -6,39 +6,15 @@ import json
 import os
 import zipfile
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
 from typing import Any, overload
 
 import numpy as np
 
 from envkit.system.files import atomic_write
+from envkit.wrappers.record_trajectory import Trajectory
 
 _FORMAT = "envkit.trajectories"
 _VERSION = 1
-
-
-@dataclass(frozen=True, eq=False)
-class Trajectory:
-    """One episode of `T` steps: `actions[t]` led from `observations[t]` to `observations[t + 1]` and paid `rewards[t]`.
-
-    Attributes:
-        observations: `T + 1` rows. For a Dict or Tuple space, a dict or tuple of such arrays.
-        actions: `T` rows, in the same manner.
-        rewards: `T` rewards, as the agent got them.
-        terminated: Whether the last observation is a terminal state.
-        truncated: Whether a limit ended the episode.
-        raw_return: Its score before any clipping or scaling.
-    """
-
-    observations: Any
-    actions: Any
-    rewards: np.ndarray
-    terminated: bool
-    truncated: bool
-    raw_return: float
-
-    def __len__(self) -> int:
-        return len(self.rewards)
 
 
 class Trajectories(Sequence[Trajectory]):

@@ -9,6 +9,8 @@ from gymnasium.utils import RecordConstructorArgs
 
 from envkit.introspection.freezing import TrainingSwitch
 from envkit.introspection.layers import layers
+from envkit.introspection.monitors import is_report
+from envkit.logs.episodes import set_aside
 
 
 class Wrapper(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
@@ -21,7 +23,14 @@ class Wrapper(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):
 
 def keep_report(dropped: dict[str, Any], info: dict[str, Any]) -> dict[str, Any]:
     """Return `info` with a Monitor's report from `dropped`, the info of a game that ended inside a reset."""
-    return {**info, "episode": dropped["episode"]} if isinstance(dropped.get("episode"), dict) else info
+    report = dropped.get("episode")
+    if not _timed_report(report):
+        return info
+    return {**(info if _timed_report(info.get("episode")) else set_aside(info)), "episode": report}
+
+
+def _timed_report(value: Any) -> bool:
+    return is_report(value) and "t" in value
 
 
 def step_limit(env: gymnasium.Env) -> int | None:

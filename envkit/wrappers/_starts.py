@@ -8,6 +8,7 @@ from typing import Any, ClassVar
 import gymnasium
 import numpy as np
 
+from envkit.introspection.games import finished_game, resumes_game
 from envkit.introspection.layers import layers
 from envkit.wrappers._base import Wrapper, keep_report
 from envkit.wrappers.first_seed import FirstSeed
@@ -27,11 +28,11 @@ class Starter(Wrapper):
         self._random: np.random.Generator | None = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        between_lives = seed is None and self._find("between_lives")
+        between_lives = resumes_game(self.env, seed)
         random = self._generator(seed) if seed is not None or self._random is None else self._random
         observation, info = self.env.reset(seed=seed, options=options)
         self._random = random
-        if between_lives and self._find("finished_game") is None:
+        if between_lives and finished_game(self.env) is None:
             return observation, info
         observation, start_info = self._start(observation, info, options, random)
         return observation, keep_report(info, start_info)
@@ -46,6 +47,3 @@ class Starter(Wrapper):
         if seed is None:  # `make_env` may hold a seed further in, which this wrapper would never see.
             seed = next((layer._pending for layer in layers(self) if isinstance(layer, FirstSeed)), None)
         return np.random.default_rng(np.random.SeedSequence(seed, spawn_key=[zlib.crc32(type(self).__name__.encode())]))
-
-    def _find(self, name: str) -> Any:
-        return self.env.get_wrapper_attr(name) if self.env.has_wrapper_attr(name) else None

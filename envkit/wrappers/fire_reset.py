@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import gymnasium
 
+from envkit.introspection.games import resumes_game
 from envkit.wrappers._base import Wrapper, keep_report
 from envkit.wrappers._console import button
 
@@ -29,7 +30,7 @@ class FireReset(Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         env = self.env
-        resumed = seed is None and env.has_wrapper_attr("between_lives") and env.get_wrapper_attr("between_lives")
+        resumed = resumes_game(env, seed)
         observation, info = env.reset(seed=seed, options=options)
         infos = [info]
         for action in self._presses:

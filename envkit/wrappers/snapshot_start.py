@@ -13,8 +13,9 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
 from envkit.checks import real_number
+from envkit.introspection.games import clear_score
 from envkit.introspection.layers import layers
-from envkit.introspection.monitors import MONITORS
+from envkit.introspection.monitors import counts_episode
 from envkit.snapshots import check_fit, restore
 from envkit.wrappers._starts import Starter
 from envkit.wrappers.delayed_reward import DelayedReward
@@ -102,9 +103,7 @@ def _restore_as_new_episode(env: gymnasium.Env, state: dict[str, Any]) -> None:
     restore(_as_saved(env, state), state)
     for layer, attributes in counters:
         vars(layer).update(attributes)
-    for layer in stack[:-1]:
-        if hasattr(layer, "game_score"):  # The Atari protocols keep the score beneath the frame skip.
-            layer.game_score = 0.0
+    clear_score(env)
     for place, holder in _attributes(stack):
         name = place[-1]
         if place in before and (name == "_np_random_seed" or isinstance(vars(holder)[name], _GENERATORS)):
@@ -112,8 +111,7 @@ def _restore_as_new_episode(env: gymnasium.Env, state: dict[str, Any]) -> None:
 
 
 def _counts_the_episode(layer: gymnasium.Env) -> bool:
-    marks = ("current_game", *(kind.mark for kind in MONITORS))
-    return isinstance(layer, gymnasium.wrappers.TimeLimit) or any(hasattr(layer, mark) for mark in marks)
+    return isinstance(layer, gymnasium.wrappers.TimeLimit) or counts_episode(layer)
 
 
 def _attributes(stack: list[gymnasium.Env]) -> Iterator[tuple[tuple[Any, ...], Any]]:

@@ -25,6 +25,8 @@ class VecFrameStack(VecWrapper, RecordConstructorArgs):
         padding: What stands in for frames from before the episode: its first frame ("reset") or zeros ("zero").
     """
 
+    _needs_arrays = True
+
     def __init__(self, envs: VectorEnv, k: int = 4, axis: int | None = None, padding: str = "reset") -> None:
         RecordConstructorArgs.__init__(self, k=k, axis=axis, padding=padding)
         super().__init__(envs)

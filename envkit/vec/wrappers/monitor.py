@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
 from envkit.infos import info_row
+from envkit.introspection import games
 from envkit.introspection.layers import layers
-from envkit.introspection.monitors import MONITORS
-from envkit.introspection.sub_envs import sub_envs
-from envkit.logs.episodes import reported_rows
+from envkit.introspection.monitors import Info, Scoring, scoring
+from envkit.introspection.sub_envs import sub_envs, task_ids
+from envkit.logs.episodes import set_aside
 from envkit.logs.writer import LogWriter
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
 
@@ -23,23 +23,41 @@ from envkit.vec.wrappers.base import Infos, Step, VecWrapper
 class VecMonitor(VecWrapper):
     """Logs the episodes of all envs to one file, and reports each as `{"r", "l", "t"}` in `infos["episode"]`.
 
-    An env that has a monitor inside (envkit's, Gymnasium's or Stable-Baselines3's) is taken at its word, so the log
-    holds whole games and raw scores even if lives are episodes and rewards are clipped. For other envs, the rewards
-    that reach this wrapper are summed. An episode cut short by a reset or a restart is not logged. In same-step
-    mode the report is in `infos["final_info"]` too.
+    If an env already has a monitor (envkit's, Gymnasium's or Stable-Baselines3's), its episode statistics are used,
+    so the log holds whole games and raw scores even if lives are episodes and rewards are clipped. For other envs,
+    the rewards that reach this wrapper are summed, so put it inside `VecNormalize`. An episode cut short by a reset or
+    a restart is not logged.
+
+    Reports are masked by `infos["_episode"]`, and in same-step mode stand in `infos["final_info"]` too. Whatever an
+    env itself puts under "episode" moves to "env_episode". The log of multi-agent envs gets an `agent` column, and
+    that of several tasks an `env_id` column.
 
     Args:
         envs: Any vector env, in any autoreset mode.
-        path: As for `Monitor`. None writes no file.
+        path: As for `Monitor`. None writes no file. Keep it out of the envs' own `log_dir`, or loading that folder
+            counts each episode twice.
         info_keywords: Keys of an episode's last info that become extra columns.
+
+    Raises:
+        LogError: The log cannot be written, now or when an episode ends.
     """
+
+    reports_episodes = _needs_arrays = True
 
     def __init__(
         self, envs: VectorEnv, path: str | os.PathLike[str] | None = None, info_keywords: Iterable[str] = ()
     ) -> None:
         super().__init__(envs)
-        self._monitored = _monitored(envs)
-        self._writer = LogWriter(path, _env_id(envs), info_keywords)
+        self._scoring = scoring(envs)
+        self._nested = any(isinstance(layer, VecMonitor) for layer in layers(envs))
+        _warn_of_clipped_lives(envs, self._scoring)
+        ids = task_ids(envs)
+        self._labels = {} if self.agents is None else {"agent": self.agents}
+        if len(set(ids)) > 1:
+            self._labels["env_id"] = ids
+        keywords = LogWriter(None, None, info_keywords).info_keywords
+        keywords += tuple(label for label in self._labels if label not in keywords)
+        self._writer = LogWriter(path, None if "env_id" in self._labels else ids[0], keywords)
         self._returns = np.zeros(self.num_envs)
         self._lengths = np.zeros(self.num_envs, np.int64)
 
@@ -50,9 +68,7 @@ class VecMonitor(VecWrapper):
 
     def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
         self._returns[mask] = self._lengths[mask] = 0
-        # A game can end during the reset that follows a lost life.
-        reports = {index: report for index, report in reported_rows(infos).items() if mask[index]}
-        return observations, self._log(reports, infos)
+        return observations, self._report(infos, mask, np.zeros_like(mask)) if "episode" in infos else infos
 
     def after_step(
         self,
@@ -65,92 +81,81 @@ class VecMonitor(VecWrapper):
     ) -> Step:
         played = mask & ~self.ended
         self._returns += np.where(played, rewards, 0)
-        self._lengths += played
+        self._lengths += played if self._alive is None else played & self._alive
         over = mask & np.logical_or(terminations, truncations)
-        reports = reported_rows(infos)
-        if over.any():
-            restarted = np.asarray(infos.get("restarted", False), bool)
-            for index in np.flatnonzero(over & played & ~restarted & ~self._monitored).tolist():
-                reports.setdefault(index, {"r": self._returns[index], "l": self._lengths[index]})
-            self._returns[over] = self._lengths[over] = 0
-        return observations, rewards, terminations, truncations, self._log(reports, infos)
+        if "episode" in infos or over.any():
+            try:
+                infos = self._report(infos, mask, over)
+            finally:
+                self._returns[over] = self._lengths[over] = 0
+        return observations, rewards, terminations, truncations, infos
 
     def envkit_snapshot(self) -> dict[str, np.ndarray]:
         """The totals of the episodes under way. The log stays with this object."""
         return {"returns": self._returns.copy(), "lengths": self._lengths.copy()}
 
     def envkit_restore(self, state: dict[str, np.ndarray]) -> None:
+        """Go on from the saved totals."""
         self._returns, self._lengths = state["returns"].copy(), state["lengths"].copy()
 
-    def _log(self, reports: dict[int, dict[str, Any]], infos: Infos) -> Infos:
-        if not reports:
+    def _report(self, infos: Infos, moved: np.ndarray, over: np.ndarray) -> Infos:
+        """Log the episodes that are `over`, and the games that ended inside a reset. Return the new infos."""
+        same_step = self._autoreset_mode is AutoresetMode.SAME_STEP
+        cut_short = np.broadcast_to(infos.get("restarted", False), over.shape)
+        rows: dict[int, Info] = {}
+        at_top: dict[int, Info] = {}  # The reports of inner monitors, by where they stand.
+        in_final: dict[int, Info] = {}
+        for index in np.flatnonzero(moved if "episode" in infos else over).tolist():
+            how = self._scoring[index]
+            if not (over[index] or how.reports_in_resets):
+                continue
+            info = info_row(infos, index)
+            last = info.get("final_info", {}) if same_step and over[index] else info
+            if (report := how.report(info, last if over[index] else None)) is not None:
+                (at_top if report is info.get("episode") else in_final)[index] = report
+            elif over[index] and not (how.monitored or cut_short[index]) and self._lengths[index]:
+                report = {"r": self._returns[index], "l": self._lengths[index]}
+            else:
+                continue
+            labels = {name: values[index] for name, values in self._labels.items()}
+            columns = {**report, **last} if how.monitored else {**set_aside(last), **last}
+            rows[index] = self._writer.write(report["r"], report["l"], {**columns, **labels})
+        if self._nested:
             return infos
-        rows = {}
-        for index, report in sorted(reports.items()):
-            last_info = self._last_info(infos, index) if self._writer.info_keywords else {}
-            rows[index] = self._writer.write(report["r"], report["l"], {**report, **last_info})
-        infos = self._with_reports(infos, rows)
-        if self.autoreset_mode is AutoresetMode.SAME_STEP and isinstance(infos.get("final_info"), dict):
-            infos["final_info"] = self._with_reports(infos["final_info"], rows)
+        infos = _with_reports(infos, rows, at_top, len(over))
+        if same_step and isinstance(infos.get("final_info"), dict):
+            infos["final_info"] = _with_reports(infos["final_info"], rows, in_final, len(over))
         return infos
 
-    def _last_info(self, infos: Infos, index: int) -> dict[str, Any]:
-        info = info_row(infos, index)
-        return info.get("final_info", info)
 
-    def _with_reports(self, infos: Infos, rows: dict[int, dict[str, Any]]) -> Infos:
-        """Return a copy of `infos` with the rows under "episode". What an inner monitor put there stays."""
-        known = infos.get("episode", {})
-        if not isinstance(known, dict):
-            raise ValueError('VecMonitor reports in infos["episode"], but the env uses that key itself. Rename it.')
-        had = infos.get("_episode", np.zeros(self.num_envs, bool))
-        mask = had.copy()
+def _with_reports(infos: Infos, rows: dict[int, Info], present: dict[int, Info], n: int) -> Infos:
+    """Return a copy of `infos` with `rows` under "episode". Reports `present` there stay, and other values move."""
+    others = np.array(infos.get("_episode", np.full(n, "episode" in infos)))
+    others[list(present)] = False
+    infos = set_aside({**infos, "_episode": others}, batched=True) if others.any() else dict(infos)
+    if rows:
+        mask = np.zeros(n, bool)
         mask[list(rows)] = True
-        report = dict(known)
+        column = dict(infos.get("episode", {}))
         for key, dtype in (("r", np.float64), ("l", np.int64), ("t", np.float64)):
-            report[key], report[f"_{key}"] = np.array(known.get(key, np.zeros(self.num_envs)), dtype), mask.copy()
+            column[key], column[f"_{key}"] = np.zeros(n, dtype), mask.copy()
             for index, row in rows.items():
-                if not had[index]:
-                    report[key][index] = row[key]
-        return {**infos, "episode": report, "_episode": mask}
+                column[key][index] = present.get(index, row).get(key, row[key])
+        infos.update(episode=column, _episode=mask)
+    return infos
 
 
-def _monitored(envs: VectorEnv) -> np.ndarray:
-    """For each env, whether something inside already reports its episodes."""
-    for layer in layers(envs):
-        if isinstance(layer, VecMonitor) or (
-            isinstance(layer, RecordEpisodeStatistics) and layer._stats_key == "episode"
-        ):
-            return np.ones(envs.num_envs, bool)
+def _warn_of_clipped_lives(envs: VectorEnv, rows: list[Scoring]) -> None:
     try:
         inside = sub_envs(envs)
     except NotImplementedError:
-        return np.zeros(envs.num_envs, bool)
-    monitored = np.zeros(envs.num_envs, bool)
-    for kind in MONITORS:
-        for index in _having(inside, kind.mark):
-            # Gymnasium's can be told to report under another key.
-            monitored[index] |= kind.mark != "return_queue" or inside.get_attr("_stats_key", [index]) == ("episode",)
-    bare = [index for index in _having(inside, "atari_config") if not monitored[index]]
-    configs = inside.get_attr("atari_config", bare) if bare else ()
+        return
+    atari = inside.call("has_wrapper_attr", games.ATARI_PROTOCOL)
+    bare = [index for index, has in enumerate(atari) if has and not rows[index].monitored]
+    configs = inside.get_attr(games.ATARI_PROTOCOL, bare) if bare else ()
     if any(config.episodic_life or config.clip_reward for config in configs):
         warnings.warn(
             "These envs clip rewards or end an episode at each lost life, and have no Monitor inside, so VecMonitor "
             "will not log the games' scores. Build them with monitor=True.",
             stacklevel=3,
         )
-    return monitored
-
-
-def _having(inside: Any, name: str) -> list[int]:
-    return np.flatnonzero(inside.call("has_wrapper_attr", name)).tolist()
-
-
-def _env_id(envs: VectorEnv) -> str | None:
-    spec = envs.spec
-    if spec is None:
-        try:
-            (spec,) = sub_envs(envs).get_attr("spec", indices=[0])
-        except NotImplementedError:
-            return None
-    return getattr(spec, "id", None)

@@ -35,6 +35,8 @@ class VecNormalize(Normalizer, VecWrapper):
         clip: Scaled values are clipped to plus or minus this.
     """
 
+    _needs_arrays = True
+
     def __init__(
         self,
         envs: VectorEnv,

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 from gymnasium import Space
@@ -11,6 +11,7 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from envkit.checks import switch
 from envkit.spaces import assemble, describe, leaves, pick, row
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
 from envkit.vec.wrappers.finals import final_observations, with_final_observations
@@ -29,6 +30,9 @@ class VecTransformObservation(VecWrapper, RecordConstructorArgs):
         batched: `func` maps a batch of any size to a batch, which is faster. It must not change its argument.
     """
 
+    _envkit_state: ClassVar[dict[str, str]] = {"func": "_func"}  # It may be an object with state of its own.
+    _needs_arrays = True
+
     def __init__(
         self,
         envs: VectorEnv,
@@ -41,6 +45,7 @@ class VecTransformObservation(VecWrapper, RecordConstructorArgs):
             raise TypeError(f"func must be a function from an observation to an observation, not {func!r}.")
         if not isinstance(observation_space, Space | None):
             raise TypeError(f"observation_space must be a Gymnasium space or None, not {observation_space!r}.")
+        batched = switch("batched", batched)
         RecordConstructorArgs.__init__(self, _disable_deepcopy=True, func=func, batched=batched)
         super().__init__(envs)
         self._func, self._batched = func, batched

@@ -1,0 +1,126 @@
+"""Step a vector env with PyTorch tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from envkit.extras import require
+from envkit.vec.wrappers.base import Infos, Step, VecWrapper
+from envkit.vec.wrappers.finals import final_observations, with_final_observations
+
+if TYPE_CHECKING:
+    import torch
+
+
+class VecToTorch(VecWrapper):
+    """Takes actions as tensors, and returns observations, rewards and the two flags as tensors on `device`.
+
+    Dict and Tuple spaces give dicts and tuples of tensors, and each entry of `infos["final_obs"]` is converted as an
+    observation is. Observations keep their dtype, and rewards become float32. Text and the other infos stay as they
+    are, so `finished_episodes` works. Put this wrapper outside the others.
+
+    On the CPU a tensor shares memory with the array that the envs returned, so with `copy=False` it holds only until
+    the next step. For CUDA, results go through pinned memory without blocking; that path has not been run on a GPU.
+
+    Args:
+        envs: Any vector env, in any autoreset mode.
+        device: Where the results go. Actions may be on any device, and may require gradients.
+
+    Attributes:
+        device: That device, as a `torch.device`.
+    """
+
+    _needs_arrays = _gives_tensors = True
+
+    def __init__(self, envs: VectorEnv, device: str | torch.device = "cpu") -> None:
+        super().__init__(envs)
+        self._torch = require("torch", "agents")
+        try:
+            self.device: torch.device = self._torch.empty(0, device=self._torch.device(device)).device
+        except (RuntimeError, AssertionError, TypeError, ImportError) as error:
+            cause = str(error).partition("\n")[0]
+            raise ValueError(f"device={device!r} cannot be used with this PyTorch: {cause}") from None
+        self._on_cpu = self.device.type == "cpu"
+        self._exact_rewards: np.ndarray | None = None  # Before rounding, for `evaluate`.
+
+    def step(self, actions: Any) -> Step:
+        """Step every env."""
+        return super().step(self._arrays(actions))
+
+    def step_masked(self, actions: Any, mask: Any) -> Step:
+        """Step only the envs that `mask`, a tensor or an array, marks."""
+        return super().step_masked(self._arrays(actions), mask)
+
+    def step_async(self, actions: Any) -> None:
+        """Start a step."""
+        super().step_async(self._arrays(actions))
+
+    def state(self) -> Any:
+        """Return each multi-agent env's global state, as tensors."""
+        return self._tensors(super().state())
+
+    def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
+        return self._tensors(observations), infos
+
+    def after_step(
+        self,
+        observations: Any,
+        rewards: np.ndarray,
+        terminations: np.ndarray,
+        truncations: np.ndarray,
+        infos: Infos,
+        mask: np.ndarray,
+    ) -> Step:
+        convert = self._tensors
+        if "final_obs" in infos and self._autoreset_mode is AutoresetMode.SAME_STEP:
+            finals = final_observations(self.single_observation_space, infos, np.logical_or(terminations, truncations))
+            infos = with_final_observations(infos, {i: convert(final) for i, final in finals.items()}, len(mask))
+        self._exact_rewards = rewards
+        rewards = np.asarray(rewards, np.float32)
+        return convert(observations), convert(rewards), convert(terminations), convert(truncations), infos
+
+    def envkit_snapshot(self) -> None:
+        """Save nothing. The device belongs to the wrapper that is restored into."""
+
+    def envkit_restore(self, state: None) -> None:
+        """Restore nothing."""
+
+    def _tensors(self, value: Any) -> Any:
+        """Return `value` with a tensor for each array or number in it."""
+        if not isinstance(value, np.ndarray):
+            if isinstance(value, (np.number, np.bool_, int, float)):
+                return self._tensors(np.array(value))
+            return _mapped(self._tensors, value)
+        try:
+            tensor = self._torch.from_numpy(value if value.flags.writeable else value.copy())
+        except ValueError:  # A flipped view, such as BGR to RGB: tensors have no negative strides.
+            tensor = self._torch.from_numpy(value.astype(value.dtype.newbyteorder("="), order="C"))
+        except TypeError:  # Strings or objects.
+            return value
+        if self._on_cpu:
+            return tensor
+        if self.device.type == "cuda":  # PyTorch reuses a pinned block only once the copy from it has finished.
+            return tensor.pin_memory().to(self.device, non_blocking=True)
+        return tensor.to(self.device)
+
+    def _arrays(self, value: Any) -> Any:
+        """Return `value` with an array for each tensor in it."""
+        if not isinstance(value, self._torch.Tensor):
+            return _mapped(self._arrays, value)
+        try:
+            return value.numpy()
+        except (RuntimeError, TypeError):  # It has a gradient, is on another device, or is bfloat16.
+            return (value.float() if value.dtype is self._torch.bfloat16 else value).numpy(force=True)
+
+
+def _mapped(convert: Any, value: Any) -> Any:
+    """Return a dict, tuple or list with each part converted. Any other value is returned as it is."""
+    if isinstance(value, Mapping):
+        return {key: convert(part) for key, part in value.items()}
+    if isinstance(value, tuple) and hasattr(value, "_fields"):  # A Graph space's value.
+        return type(value)(*map(convert, value))
+    return type(value)(map(convert, value)) if isinstance(value, (tuple, list)) else value
