@@ -2,7 +2,7 @@
 
 from envkit import adapters, vec, wrappers
 from envkit.atari import AtariConfig
-from envkit.errors import EnvError, EnvTimeout, SnapshotError
+from envkit.errors import EnvError, EnvTimeout, LogError, SnapshotError
 from envkit.introspection.freezing import frozen, set_training
 from envkit.logs import finished_episodes, load_results
 from envkit.make import make_env, make_pool, make_vec
@@ -17,6 +17,7 @@ __all__ = [
     "EnvError",
     "EnvTimeout",
     "Evaluation",
+    "LogError",
     "SnapshotError",
     "Trajectories",
     "adapters",

@@ -46,7 +46,7 @@ def flags(command, parser):
 
 def interface():
     for name, value in public_objects().items():
-        is_plain_error = inspect.isclass(value) and value.__init__ is RuntimeError.__init__
+        is_plain_error = inspect.isclass(value) and value.__init__ in (RuntimeError.__init__, OSError.__init__)
         yield name + (signature(value) if callable(value) and is_ours(value) and not is_plain_error else "")
         if inspect.isclass(value):
             members = {key for base in value.__mro__ if is_ours(base) for key in vars(base) if key[0] != "_"}

@@ -6,6 +6,7 @@ from envkit.vec.wrappers.base import VecWrapper
 from envkit.vec.wrappers.frame_stack import VecFrameStack
 from envkit.vec.wrappers.monitor import VecMonitor
 from envkit.vec.wrappers.normalize import VecNormalize
+from envkit.vec.wrappers.to_torch import VecToTorch
 from envkit.vec.wrappers.transform_observation import VecTransformObservation
 
 __all__ = [
@@ -16,6 +17,7 @@ __all__ = [
     "VecFrameStack",
     "VecMonitor",
     "VecNormalize",
+    "VecToTorch",
     "VecTransformObservation",
     "VecWrapper",
 ]

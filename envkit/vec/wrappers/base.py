@@ -42,7 +42,7 @@ class _Inner:
 
     def __get__(self, wrapper: VecWrapper | None, owner: type | None = None) -> Any:
         if wrapper is None:
-            return self
+            return None
         base = wrapper.env.unwrapped
         return getattr(base, self._name, None) if self._optional else getattr(base, self._name)
 

@@ -26,7 +26,9 @@ def arrays(value):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("inside", ["dummy", "sync"])
 def test_every_result_is_the_tensor_of_the_plain_one(mode, inside):
-    space = spaces.Dict(a=spaces.Box(0, 1, (2,), np.float64), b=spaces.Tuple([spaces.Discrete(4), spaces.MultiBinary(2)]))
+    space = spaces.Dict(
+        a=spaces.Box(0, 1, (2,), np.float64), b=spaces.Tuple([spaces.Discrete(4), spaces.MultiBinary(2)])
+    )
     expected = play(VecWrapper(noise(3, mode, space=space)))
     expected = [(r[0], np.float32(r[1]), *r[2:]) if isinstance(r, tuple) else r for r in expected]
     results = play(VecToTorch(VecTransformObservation(noise(3, mode, inside, space), lambda each: each)))
@@ -97,4 +99,6 @@ def test_misuse():
 
 
 def test_importing_envkit_leaves_torch_and_the_video_encoder_alone():
-    subprocess.run([sys.executable, "-c", "import sys, envkit; assert not {'torch', 'av'} & {*sys.modules}"], check=True)
+    subprocess.run(
+        [sys.executable, "-c", "import sys, envkit; assert not {'torch', 'av'} & {*sys.modules}"], check=True
+    )
