@@ -19,6 +19,7 @@ COMMANDS = {
     "show": "print an env's wrapper stack, spaces and protocol",
     "plot": "draw learning curves from Monitor logs",
     "bench": "time the back ends and installed peers side by side",
+    "profile": "print the share of a step's time that each layer takes",
     "train": "train a reference agent",
     "eval": "evaluate a trained agent",
 }
