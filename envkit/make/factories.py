@@ -2,22 +2,41 @@
 
 from __future__ import annotations
 
-import inspect
 import math
-from collections.abc import Iterable, Mapping
-from typing import Any
+import re
+import warnings
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
 
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.vector import AutoresetMode
 
 from envkit.atari import AtariConfig
-from envkit.checks import one_of, whole_number
-from envkit.make.ids import EnvId
-from envkit.make.recipe import Env, EnvKwargs, Folder, Recipe, WrapperEntry, recipes
+from envkit.checks import one_of, switch, whole_number
+from envkit.make.ids import EnvIds, is_list
+from envkit.make.options import (
+    ByRank,
+    Folder,
+    NormalizeOptions,
+    ObservationMode,
+    RunOptions,
+    VecOptions,
+    check_normalize_options,
+    with_advice,
+)
+from envkit.make.recipe import Env, Recipe, recipes
+from envkit.make.reset_options import ResetOptions
+from envkit.make.wrapper_entries import WrapperEntry
 from envkit.system.resources import usable_cpus
 from envkit.vec import Pool, VecEnv, VecNormalize
 from envkit.vec.backends import BACKENDS, MAX_ENVS
 from envkit.wrappers.first_seed import FirstSeed
+
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
+
+_Envs = TypeVar("_Envs", VecEnv, Pool)
 
 # Envs that step in a few microseconds, and how many such steps one more worker costs the caller. The time of a vector
 # step, n / workers + cost * workers, is then least at sqrt(n / cost) workers.
@@ -25,50 +44,86 @@ _LIGHT_FAMILIES = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text")
 _STEPS_A_MESSAGE = 8
 
 
+@with_advice()
 def make_env(
-    id: EnvId,
+    id: EnvIds,
     seed: int | None = None,
     rank: int = 0,
     log_dir: Folder = None,
     *,
     atari: str | AtariConfig = "deepmind",
     max_episode_steps: int | None = None,
-    env_kwargs: EnvKwargs = None,
+    env_kwargs: ByRank = None,
     wrappers: Iterable[WrapperEntry] = (),
     render_mode: str | None = None,
     monitor: bool = True,
+    info_keywords: Iterable[str] = (),
+    reset_options: ByRank = None,
+    isolate_rng: bool = False,
+    debug: bool = False,
 ) -> Env:
     """Build one env.
 
     Args:
-        id: A Gymnasium id, "module:Id-v0", an `EnvSpec`, a callable that returns an env, or an Atari game.
+        id: A Gymnasium id, "module:Id-v0", an `EnvSpec`, an Atari game, or a callable that returns an env. Old Gym
+            envs and ids are converted. From a list of ids, rank `r` gets `id[r % len(id)]`, and Atari games get all
+            18 actions unless `full_action_space` is set.
         seed: With `rank`, seeds the first `reset()` and the action space. Each pair has a stream of its own.
         rank: The env's number in its run.
         log_dir: The folder for `<rank>.monitor.csv`. It is created if it is missing.
         atari: The protocol for Atari games. Other envs ignore it.
         max_episode_steps: Replaces the registered limit, in agent steps. None keeps it, and -1 removes it.
         env_kwargs: The env's own arguments, or a function from rank to them.
-        wrappers: Applied in order, outside Monitor. Each is a callable or `{"type": class or name, "args": {...}}`.
+        wrappers: Applied in order, outside Monitor. Each is a callable, a name, `{"module.Class": {arguments}}` or
+            `{"type": class or name, "args": {arguments}}`. Add `"ranks": [...]` to a dict to wrap only those envs.
         render_mode: Passed to the env.
         monitor: Whether to add `Monitor`.
+        info_keywords: Keys of an episode's last info that Monitor adds to its report and its log.
+        reset_options: The options of every `reset()` that brings none, or a function from rank to them.
+        isolate_rng: Give each env its own state of `np.random` and `random`, seeded by `seed` and `rank`, from its
+            constructor on. The caller's are untouched.
+        debug: Check each layer's observations and rewards for NaN, infinities and values outside its space. The
+            `EnvError` names the env, the step and the innermost bad layer. Results and snapshots stay the same.
     """
-    (recipe,) = recipes(
-        id,
-        seed,
-        [whole_number("rank", rank, 0)],
-        log_dir,
-        atari=atari,
-        max_episode_steps=max_episode_steps,
-        env_kwargs=env_kwargs,
-        wrappers=wrappers,
-        render_mode=render_mode,
-        monitor=monitor,
-    )
-    return FirstSeed(recipe(), recipe.reset_seed)
+    options: Any = dict(locals())
+    (recipe,) = recipes(id, seed, [whole_number("rank", rank, 0)], log_dir, options)
+    env = recipe() if reset_options is None else ResetOptions(recipe(), recipe.reset_options)
+    return FirstSeed(env, recipe.reset_seed)
 
 
+@overload
 def make_vec(
-    id: EnvId,
+    id: EnvIds,
+    n: int = 1,
+    seed: int | None = None,
+    log_dir: Folder = None,
+    *,
+    normalize: Literal[False] | None = False,
+    **options: Unpack[VecOptions],
+) -> VecEnv: ...
+@overload
+def make_vec(
+    id: EnvIds,
+    n: int = 1,
+    seed: int | None = None,
+    log_dir: Folder = None,
+    *,
+    normalize: Literal[True] | NormalizeOptions | Mapping[str, Any],
+    **options: Unpack[VecOptions],
+) -> VecNormalize: ...
+@overload
+def make_vec(
+    id: EnvIds,
+    n: int = 1,
+    seed: int | None = None,
+    log_dir: Folder = None,
+    *,
+    normalize: bool,
+    **options: Unpack[VecOptions],
+) -> VecEnv | VecNormalize: ...
+@with_advice()
+def make_vec(
+    id: EnvIds,
     n: int = 1,
     seed: int | None = None,
     log_dir: Folder = None,
@@ -77,87 +132,155 @@ def make_vec(
     workers: int | None = None,
     autoreset: str | AutoresetMode = "same_step",
     start_rank: int = 0,
-    normalize: bool = False,
+    normalize: bool | NormalizeOptions | Mapping[str, Any] | None = False,
     copy: bool = True,
     timeout: float | None = None,
     on_error: str = "raise",
     ray_options: Mapping[str, Any] | None = None,
-    **make_env_options: Any,
-) -> Any:
-    """Build a `gymnasium.vector.VectorEnv` whose slot `i` is `make_env(id, seed, start_rank + i, log_dir, ...)`.
+    atari: str | AtariConfig = "deepmind",
+    max_episode_steps: int | None = None,
+    env_kwargs: ByRank = None,
+    wrappers: Iterable[WrapperEntry] = (),
+    render_mode: str | None = None,
+    monitor: bool = True,
+    info_keywords: Iterable[str] = (),
+    reset_options: ByRank = None,
+    isolate_rng: bool = False,
+    debug: bool = False,
+    start_method: str | None = None,
+    context: str | None = None,
+    shared_memory: bool | None = None,
+    daemon: bool | None = None,
+    observation_mode: ObservationMode | None = None,
+    autoreset_mode: str | AutoresetMode | None = None,
+) -> VecEnv | VecNormalize:
+    """Build a `gymnasium.vector.VectorEnv` whose env `i` is `make_env(id, seed, start_rank + i, log_dir, ...)`.
+
+    `make_env` describes the arguments that are not listed here. The result's `env_ids` names each env's task.
 
     Args:
-        id: As for `make_env`. So are `seed`, `log_dir` and `make_env_options`.
         n: How many envs.
-        backend: "dummy" (all in the caller), "subproc" (none in the caller), "ray", or "auto" for the fastest.
+        backend: Where the envs run: "dummy" (all in this process), "subproc" (all in workers), "mixed" (this process
+            steps a share), "ray", or "auto" for the fastest that is safe for the env.
         workers: How many processes step envs. Default: the CPUs that this process may use, at most `n`.
         autoreset: "same_step", "next_step", "disabled", or Gymnasium's enum.
         start_rank: The first env's rank.
-        normalize: Wrap the result in `VecNormalize`.
+        normalize: True, or a dict of `VecNormalize`'s arguments, wraps the result in `VecNormalize`.
         copy: Return fresh observations. Otherwise they are views that hold until the next call.
         timeout: Seconds allowed for one step or reset of one env.
         on_error: "raise", or "restart" to rebuild envs that fail and go on.
         ray_options: With backend="ray", each actor's resources and placement, and `start_timeout`.
+        reset_options: Also used by autoresets and restarts. `envs.set_reset_options` changes them later.
+        start_method: "spawn" (the default) starts each worker afresh. "fork" copies this process.
+        context: Gymnasium's name for `start_method`.
+        shared_memory: Accepted as in Gymnasium. It changes no result.
+        daemon: Accepted as in Gymnasium. It changes no result.
+        observation_mode: As in Gymnasium: "same" (the default), "different" if bounds may differ between envs, or
+            the batched and the single observation space.
+        autoreset_mode: Gymnasium's name for `autoreset`.
     """
-    slots = _slots("make_vec", id, n, seed, log_dir, backend, start_rank, make_env_options)
-    if backend == "auto" and workers is None and _is_light(slots[0]):
-        workers = max(1, min(usable_cpus(), math.isqrt(len(slots) // _STEPS_A_MESSAGE)))
-    envs = VecEnv(
-        slots,
-        workers,
-        backend=backend,
-        ray_options=ray_options,
-        autoreset=autoreset,
-        copy=copy,
-        timeout=timeout,
-        on_error=on_error,
-        seed=[slot.reset_seed for slot in slots],
-    )
-    _seed_actions(envs, slots[0])
-    if not normalize:
-        return envs
-    try:
-        return VecNormalize(envs)
-    except BaseException:
-        envs.close()
-        raise
+    options: Any = {name: value for name, value in locals().items() if name in VecOptions.__annotations__}
+    settings = _normalize_settings(normalize)
+    slots = _slots(id, n, seed, log_dir, options)
+    if backend == "auto" and workers is None and all(map(_is_light, slots)):
+        options["workers"] = max(1, min(usable_cpus(), math.isqrt(len(slots) // _STEPS_A_MESSAGE)))
+    envs = _start(VecEnv, slots, options)
+    with _closing_on_error(envs):
+        return envs if settings is None else VecNormalize(envs, **settings)
 
 
+@with_advice(*VecOptions.__annotations__)
 def make_pool(
-    id: EnvId, n: int, batch_size: int, seed: int | None = None, log_dir: Folder = None, **options: Any
+    id: EnvIds,
+    n: int,
+    batch_size: int,
+    seed: int | None = None,
+    log_dir: Folder = None,
+    *,
+    ordered: bool = False,
+    normalize: Literal[False] | None = False,
+    **options: Unpack[VecOptions],
 ) -> Pool:
-    """Build a first-ready pool of the same envs as `make_vec`, whose `recv()` returns `batch_size` of them.
+    """Build a pool of the same envs as `make_vec`, which step on their own while the policy works.
 
-    `options` are those of `make_vec`, except `normalize`.
+    Args:
+        batch_size: How many envs `recv()` returns.
+        ordered: False returns the envs that are ready first. True returns fixed groups in turn, so that a seeded run
+            repeats exactly.
+        normalize: Must be off. Use `wrappers=[envkit.wrappers.Normalize]`.
+        **options: The other arguments of `make_vec`.
     """
-    if options.pop("normalize", False):
+    if _normalize_settings(normalize) is not None:
         raise ValueError(
             "A pool cannot share statistics between envs, because results would then depend on timing. "
             "Give each env its own with wrappers=[envkit.wrappers.Normalize]."
         )
     whole_number("batch_size", batch_size, 1, whole_number("n", n, 1, MAX_ENVS))
-    backend, start_rank = options.pop("backend", "auto"), options.pop("start_rank", 0)
-    names = ("workers", "autoreset", "copy", "timeout", "on_error", "ray_options")
-    own = {name: options.pop(name) for name in names if name in options}
-    slots = _slots("make_pool", id, n, seed, log_dir, backend, start_rank, options)
-    pool = Pool(slots, batch_size, backend=backend, seed=[slot.reset_seed for slot in slots], **own)
-    _seed_actions(pool, slots[0])
-    return pool
+    order = {"ordered": True} if switch("ordered", ordered) else {}
+    return _start(Pool, _slots(id, n, seed, log_dir, options), options, batch_size=batch_size, **order)
 
 
-def _slots(
-    factory: str, id: EnvId, n: int, seed: int | None, log_dir: Folder, backend: str, start_rank: int, options: Any
-) -> list[Recipe]:
-    known = [name for name, given in inspect.signature(make_env).parameters.items() if given.kind is given.KEYWORD_ONLY]
-    for name in options:
-        if name not in known:
-            raise TypeError(
-                f"{factory}() has no argument {name!r}. If it is the env's own, write env_kwargs={{{name!r}: ...}}."
-            )
-    one_of("backend", backend, BACKENDS)
-    first = whole_number("start_rank", start_rank, 0)
+def _normalize_settings(normalize: Any) -> Mapping[str, Any] | None:
+    if isinstance(normalize, Mapping):
+        check_normalize_options(normalize)
+        return normalize
+    return {} if normalize is not None and switch("normalize, if it is not a dict,", normalize) else None
+
+
+def _slots(id: EnvIds, n: int, seed: int | None, log_dir: Folder, options: VecOptions) -> list[Recipe]:
+    one_of("backend", options.get("backend", "auto"), BACKENDS)
+    switch("copy", options.get("copy", True))
+    first = whole_number("start_rank", options.get("start_rank", 0), 0)
     ranks = range(first, first + whole_number("n", n, 1, MAX_ENVS))
-    return [recipe.slot() for recipe in recipes(id, seed, ranks, log_dir, **options)]
+    if is_list(id) and first == 0 and n < (count := len(id)):  # type: ignore[arg-type]
+        warnings.warn(f"id has {count} tasks but n={n}, so only the first {n} are played.", stacklevel=4)
+    return [recipe.slot() for recipe in recipes(id, seed, ranks, log_dir, options)]
+
+
+def _start(kind: Callable[..., _Envs], slots: list[Recipe], options: Mapping[str, Any], **more: Any) -> _Envs:
+    """Build the vector env or the pool. An option that is None is left to its default."""
+    more |= {name: options[name] for name in RunOptions.__annotations__ if options.get(name) is not None}
+    if "autoreset_mode" in more and more.get("autoreset") == "same_step":
+        del more["autoreset"]
+    if options.get("reset_options") is not None:
+        more["reset_options"] = [dict(slot.reset_options or {}) for slot in slots].__getitem__
+    try:
+        envs = kind(slots, seed=[slot.reset_seed for slot in slots], **more)
+    except Exception as error:
+        _name_tasks(error, slots)
+        raise
+    with _closing_on_error(envs):
+        _seed_actions(envs, slots[0])
+        envs.env_ids = _env_ids(envs, slots)  # type: ignore[attr-defined]
+    return envs
+
+
+def _name_tasks(error: Exception, slots: list[Recipe]) -> None:
+    """Add their ids to a message that knows envs only by their indices."""
+    if slots[0].one_of_several and error.args and isinstance(error.args[0], str):
+        first_line, newline, rest = error.args[0].partition("\n")
+        indices = sorted({int(index) for index in re.findall(r"\b[Ee]nv (\d+)", first_line)})
+        names = "".join(f" Env {index} is {slots[index].name!r}." for index in indices if index < len(slots))
+        error.args = (first_line + names + newline + rest, *error.args[1:])
+
+
+def _env_ids(envs: VecEnv | Pool, slots: list[Recipe]) -> tuple[str, ...]:
+    """Each id as it was given. A callable's env goes by its registered id, as in its log, if it has one."""
+    registered = envs.apply(_registered_id) if any(callable(slot.source) for slot in slots) else [None] * len(slots)
+    return tuple(id if id and callable(slot.source) else slot.name for slot, id in zip(slots, registered, strict=True))
+
+
+def _registered_id(env: Env) -> str | None:
+    return getattr(getattr(env.unwrapped, "spec", None), "id", None)
+
+
+@contextmanager
+def _closing_on_error(envs: VecEnv | Pool) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        envs.close()
+        raise
 
 
 def _is_light(recipe: Recipe) -> bool:

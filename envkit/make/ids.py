@@ -3,19 +3,24 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable
+import functools
+import re
+from collections.abc import Callable, Sequence
 from importlib import import_module
-from typing import Any
+from typing import Any, NamedTuple
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_id, parse_env_id
 
 from envkit import atari
 from envkit.extras import require
+from envkit.make import old_gym
 from envkit.vec.shipping import portable_spec
 
-EnvId = str | EnvSpec | Callable[..., gymnasium.Env[Any, Any]]
-Source = atari.Game | EnvSpec | Callable[..., gymnasium.Env[Any, Any]]
+# A callable may also return an old Gym env or a PettingZoo env, which are not of Gymnasium's type.
+EnvId = str | EnvSpec | Callable[..., object]
+EnvIds = EnvId | Sequence[EnvId]
+Source = atari.Game | EnvSpec | Callable[..., Any]
 
 # The library that a family of envs needs, and the extra that brings it.
 _FAMILIES = {
@@ -29,13 +34,38 @@ class UnknownEnv(gymnasium.error.NameNotFound, ValueError):
     """No env has this id."""
 
 
+class Task(NamedTuple):
+    """One entry of `id=`. `name` is the id as it was given, or the callable's name."""
+
+    source: Source
+    name: str
+
+
+def is_list(id: EnvIds) -> bool:
+    """Whether `id` is a list of tasks, be it of one."""
+    return isinstance(id, Sequence) and not isinstance(id, str | bytes)
+
+
+def tasks(id: EnvIds) -> list[Task]:
+    """Resolve one id or a list of them. Different callables of one name get their place in the list as a suffix."""
+    ids: list[Any] = list(id) if is_list(id) else [id]  # type: ignore[arg-type]
+    if not ids:
+        raise ValueError("id is an empty list. Give at least one env's id.")
+    found = [Task(resolve(entry), _name(entry)) for entry in ids]
+    for place, (entry, task) in enumerate(zip(ids, list(found), strict=True)):
+        if callable(entry) and any(other is not entry and _name(other) == task.name for other in ids):
+            found[place] = task._replace(name=f"{task.name}-{ids.index(entry)}")
+    return found
+
+
 def resolve(id: EnvId) -> Source:
     """An Atari game, a spec, or the callable that was given."""
     if not isinstance(id, str | EnvSpec):
         if callable(id):
             return id
         hint = " Give a function that builds it, such as `lambda: MyEnv()`." if isinstance(id, gymnasium.Env) else ""
-        raise TypeError(f"id must be a string, an EnvSpec or a callable that returns an env, not {id!r:.80}.{hint}")
+        kinds = "a string, an EnvSpec, a callable that returns an env, or a list of those"
+        raise TypeError(f"id must be {kinds}, not {id!r:.80}.{hint}")
     if isinstance(id, str) and (module := id.strip().rpartition(":")[0]):
         try:
             import_module(module)
@@ -54,6 +84,14 @@ def require_family(spec: EnvSpec) -> None:
             require(*needs)
 
 
+def _name(id: EnvId) -> str:
+    if isinstance(id, str | EnvSpec):
+        return id if isinstance(id, str) else id.id
+    while isinstance(id, functools.partial):
+        id = id.func
+    return re.sub(r"\W", "", getattr(id, "__name__", type(id).__name__))
+
+
 def _registered(id: str) -> EnvSpec:
     name = id.strip().rpartition(":")[2]
     registry = gymnasium.registry
@@ -68,7 +106,9 @@ def _registered(id: str) -> EnvSpec:
             if version is None:  # As in Gymnasium, no version means the latest.
                 name = get_env_id(namespace, stem, find_highest_version(namespace, stem))
     if name not in registry:
-        names = {known.lower(): known for known in (*registry, *atari.game_names())}
+        if name in (old := old_gym.registry()):
+            return old_gym.as_spec(old[name])
+        names = {known.lower(): known for known in (*old, *registry, *atari.game_names())}
         near = [names[match] for match in difflib.get_close_matches(name.lower(), names, cutoff=0.5)]
         advice = f"Did you mean {', '.join(map(repr, near))}?" if near else "Register it, or give 'module:Id-v0'."
         raise UnknownEnv(f"There is no env {id!r}. {advice}")

@@ -3,12 +3,9 @@
 from __future__ import annotations
 
 import copy
-import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
-from difflib import get_close_matches
-from importlib import import_module
 from typing import Any
 
 import gymnasium
@@ -16,21 +13,24 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from envkit import atari as games
-from envkit import wrappers as ours
-from envkit.checks import whole_number
+from envkit.checks import switch, whole_number
 from envkit.logs.relay import RelayWriter
-from envkit.make.ids import EnvId, Source, require_family, resolve
+from envkit.logs.writer import LogWriter
+from envkit.make import old_gym
+from envkit.make.debug import check_layers
+from envkit.make.ids import EnvIds, Source, is_list, require_family, tasks
+from envkit.make.options import ByRank, EnvOptions, Folder
+from envkit.make.wrapper_entries import parse_wrappers
+from envkit.wrappers.isolate_rng import build_isolated
+from envkit.wrappers.monitor import Monitor
 from envkit.wrappers.time_limit import replace_time_limit
 
 Env = gymnasium.Env[Any, Any]
-EnvKwargs = Mapping[str, Any] | Callable[[int], Mapping[str, Any]] | None
-WrapperEntry = Callable[[Any], Any] | Mapping[str, Any]
-Folder = str | os.PathLike[str] | None
 
 
 @dataclass(frozen=True)
 class Recipe:
-    """Call it to build the env. The first reset's seed is left to whoever holds the env."""
+    """Call it to build the env. The first reset's seed and `reset_options` are left to whoever holds the env."""
 
     source: Source
     atari: str | games.AtariConfig
@@ -38,7 +38,14 @@ class Recipe:
     wrappers: tuple[Callable[[Any], Any], ...]
     render_mode: str | None
     monitor: bool
+    name: str = ""
+    rank: int = 0
+    isolate_rng: bool = False
+    debug: bool = False
+    one_of_several: bool = False
+    info_keywords: tuple[str, ...] = ()
     kwargs: Mapping[str, Any] | None = None
+    reset_options: Mapping[str, Any] | None = None
     log_path: str | None = None
     reset_seed: int | None = None
     action_seed: int | None = None
@@ -50,10 +57,13 @@ class Recipe:
         return replace(self, copies=True)
 
     def __call__(self) -> Env:
+        return build_isolated(self._build, self.reset_seed) if self.isolate_rng else self._build()
+
+    def _build(self) -> Env:
         if self.copies:
             source = _copied(self.source) if callable(self.source) else self.source
             kwargs = {key: _copied(value) for key, value in (self.kwargs or {}).items()}
-            return replace(self, source=source, kwargs=kwargs, wrappers=_copied(self.wrappers), copies=False)()
+            return replace(self, source=source, kwargs=kwargs, wrappers=_copied(self.wrappers), copies=False)._build()
         monitor = self._monitor if self.monitor else None
         if isinstance(self.source, games.Game):
             env = games.build(
@@ -71,6 +81,8 @@ class Recipe:
             env = _an_env(wrapper(env), wrapper)
         if self.action_seed is not None:
             env.action_space.seed(self.action_seed)
+        if self.debug:
+            check_layers(env, f"{self.name} (rank {self.rank})")
         return env
 
     def relayed(self, index: int) -> Recipe:
@@ -78,18 +90,27 @@ class Recipe:
         return replace(self, log_path=None, relay_index=index)
 
     def _monitor(self, env: Env) -> Env:
-        monitor = ours.Monitor(env, self.log_path)
+        monitor = Monitor(env, self.log_path, self.info_keywords)
         if self.relay_index is not None:
             monitor._writer = RelayWriter(self.relay_index, getattr(env.unwrapped.spec, "id", None))
         return monitor
+
+    def _converts_itself(self) -> bool:
+        """With no Monitor in between, the first wrapper may be the user's own cure for a half-ported env."""
+        is_ported = isinstance(self.source, type) and issubclass(self.source, gymnasium.Env)
+        return is_ported and bool(self.wrappers) and not self.monitor
 
     def _plain(self, source: EnvSpec | Callable[..., Env]) -> Env:
         kwargs = dict(self.kwargs or {})
         if self.render_mode is not None:
             kwargs["render_mode"] = self.render_mode
         if not isinstance(source, EnvSpec):
-            return replace_time_limit(_an_env(source(**kwargs), source), self.max_episode_steps)
+            env = _an_env(source(**kwargs) if self._converts_itself() else old_gym.build(source, **kwargs), source)
+            if self.one_of_several and env.unwrapped.spec is None:
+                env.unwrapped.spec = EnvSpec(self.name)  # Logs of different tasks are told apart by this id.
+            return replace_time_limit(env, self.max_episode_steps)
         require_family(source)
+        source = old_gym.converting(source)
         if source.additional_wrappers:  # Gymnasium would put the limit beneath them, where it is not in agent steps.
             return replace_time_limit(gymnasium.make(source, **kwargs), self.max_episode_steps)
         if self.max_episode_steps is not None:
@@ -99,40 +120,48 @@ class Recipe:
         return gymnasium.make(source, **kwargs)
 
 
-def recipes(
-    id: EnvId,
-    seed: int | None,
-    ranks: Iterable[int],
-    log_dir: Folder,
-    *,
-    atari: str | games.AtariConfig = "deepmind",
-    max_episode_steps: int | None = None,
-    env_kwargs: EnvKwargs = None,
-    wrappers: Iterable[WrapperEntry] = (),
-    render_mode: str | None = None,
-    monitor: bool = True,
-) -> list[Recipe]:
+def recipes(id: EnvIds, seed: int | None, ranks: Iterable[int], log_dir: Folder, options: EnvOptions) -> list[Recipe]:
     """One recipe for each rank. Raises for a bad argument before anything is built or created."""
     if seed is not None:
         seed = whole_number("seed", seed, 0)
-    if max_episode_steps is not None and not (
-        max_episode_steps := whole_number("max_episode_steps", max_episode_steps, -1)
-    ):
+    limit = options.get("max_episode_steps")
+    if limit is not None and not (limit := whole_number("max_episode_steps", limit, -1)):
         raise ValueError("max_episode_steps must be at least 1, or -1 for no limit, but max_episode_steps=0 was given.")
-    if log_dir is not None and not monitor:
-        raise ValueError("log_dir needs monitor=True: it is Monitor that writes the logs.")
-    if callable(wrappers) or isinstance(wrappers, str | Mapping):
-        raise TypeError(f"wrappers must be a list. For one wrapper, write wrappers=[{wrappers!r}].")
-    games.config.as_config(atari)
-    base = Recipe(resolve(id), atari, max_episode_steps, tuple(map(_wrapper, wrappers)), render_mode, monitor)
+    monitor = switch("monitor", options.get("monitor", True))
+    isolate_rng, debug = (switch(name, options.get(name, False)) for name in ("isolate_rng", "debug"))
+    keywords = LogWriter(None, None, options.get("info_keywords", ())).info_keywords
+    if not monitor and (log_dir is not None or keywords):
+        needy = "info_keywords" if log_dir is None else "log_dir"
+        raise ValueError(f"{needy} needs monitor=True: it is Monitor that reports episodes and writes the logs.")
+    atari = options.get("atari", "deepmind")
+    config = games.config.as_config(atari)
+    if is_list(id) and config.full_action_space is None:
+        atari = replace(config, full_action_space=True)
+    chosen, wrappings = tasks(id), parse_wrappers(options.get("wrappers", ()))
     found = []
     for rank in ranks:
-        kwargs = env_kwargs(rank) if callable(env_kwargs) else env_kwargs
-        if kwargs is not None and not isinstance(kwargs, Mapping):
-            raise TypeError(f"env_kwargs must be a dict or a function from rank to dict, but it gave {kwargs!r:.80}.")
-        path = None if log_dir is None else os.path.join(os.path.abspath(log_dir), f"{rank}.monitor.csv")
+        source, name = chosen[rank % len(chosen)]
         reset_seed, action_seed = seeds_for(seed, rank)
-        found.append(replace(base, kwargs=kwargs, log_path=path, reset_seed=reset_seed, action_seed=action_seed))
+        recipe = Recipe(
+            source=source,
+            atari=atari,
+            max_episode_steps=limit,
+            wrappers=tuple(wrap for wrap, only in wrappings if only is None or rank in only),
+            render_mode=options.get("render_mode"),
+            monitor=monitor,
+            name=name,
+            rank=rank,
+            isolate_rng=isolate_rng,
+            debug=debug,
+            one_of_several=is_list(id),
+            info_keywords=keywords,
+            kwargs=_for_rank("env_kwargs", options.get("env_kwargs"), rank),
+            reset_options=_for_rank("reset_options", options.get("reset_options"), rank),
+            log_path=None if log_dir is None else os.path.join(os.path.abspath(log_dir), f"{rank}.monitor.csv"),
+            reset_seed=reset_seed,
+            action_seed=action_seed,
+        )
+        found.append(recipe)
     if log_dir is not None:
         try:
             os.makedirs(log_dir, exist_ok=True)
@@ -151,32 +180,11 @@ def seeds_for(seed: int | None, rank: int) -> tuple[int | None, int | None]:
     return reset_seed, action_seed
 
 
-def _wrapper(entry: WrapperEntry) -> Callable[[Any], Any]:
-    if callable(entry):
-        return entry
-    config = {"type": entry} if isinstance(entry, str) else entry
-    if not isinstance(config, Mapping) or "type" not in config or not set(config) <= {"type", "args"}:
-        raise TypeError(
-            f"Each wrapper must be a callable or {{'type': class or name, 'args': {{...}}}}, not {entry!r}."
-        )
-    kind, arguments = config["type"], config.get("args") or {}
-    if isinstance(kind, str):
-        kind = _named_wrapper(kind)
-    if not callable(kind) or not isinstance(arguments, Mapping):
-        raise TypeError(f"A wrapper's 'type' must be a class or a name, and its 'args' a dict, but it is {entry!r}.")
-    return functools.partial(kind, **arguments)
-
-
-def _named_wrapper(name: str) -> Any:
-    """One of envkit's wrappers, else one of Gymnasium's, or "module:Class" or "module.Class"."""
-    module, _, attribute = name.replace(":", ".").rpartition(".")
-    homes = [import_module(module)] if module else [ours, gymnasium.wrappers]
-    known = {key: home for home in reversed(homes) for key in dir(home) if module or key[0].isupper()}
-    if attribute not in known:
-        near = ", ".join(map(repr, get_close_matches(attribute, known)))
-        advice = f"Did you mean {near}?" if near else "Name one of envkit's or Gymnasium's, or 'module:Class'."
-        raise ValueError(f"There is no wrapper {name!r}. {advice}")
-    return getattr(known[attribute], attribute)
+def _for_rank(name: str, given: ByRank, rank: int) -> Mapping[str, Any] | None:
+    value = given(rank) if callable(given) else given
+    if value is not None and not isinstance(value, Mapping):
+        raise TypeError(f"{name} must be a dict or a function from rank to dict, but it gave {value!r:.80}.")
+    return value
 
 
 def _copied(value: Any) -> Any:

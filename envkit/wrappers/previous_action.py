@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, SupportsFloat
+from typing import Any, ClassVar, SupportsFloat
 
 import gymnasium
 import numpy as np
@@ -21,6 +21,8 @@ class PreviousAction(Wrapper):
     Args:
         env: An env whose actions are a Box or a discrete space, or Dicts and Tuples of those.
     """
+
+    _envkit_state: ClassVar[dict[str, str]] = {}
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
@@ -45,19 +47,14 @@ class PreviousAction(Wrapper):
         observation, reward, terminated, truncated, info = self.env.step(action)
         return self._joined(observation, taken, reward), reward, terminated, truncated, info
 
-    def envkit_snapshot(self) -> None:
-        """Save nothing: each observation is made from its own step alone."""
-
-    def envkit_restore(self, state: None) -> None:
-        """Restore nothing."""
-
     def _joined(self, observation: Any, parts: list[np.ndarray], reward: SupportsFloat) -> dict[str, Any]:
         space = self.env.action_space
         values = [
             part[()] if isinstance(leaf, spaces.Discrete) else part
             for part, (_, leaf) in zip(parts, leaves(space), strict=True)
         ]
-        return {"observation": observation, "action": assemble(space, values), "reward": np.float32([float(reward)])}
+        paid = np.array([float(reward)], np.float32)
+        return {"observation": observation, "action": assemble(space, values), "reward": paid}
 
 
 def _with_zero(leaf: Space[Any]) -> Space[Any]:

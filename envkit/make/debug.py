@@ -1,0 +1,104 @@
+"""`debug=True`: check every layer's observations and rewards."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium import Space, spaces
+
+from envkit.errors import EnvError
+from envkit.introspection.layers import layers
+from envkit.make.probes import attach
+from envkit.spaces import describe, is_array, named_leaves, numbers, split
+
+
+class BadOutput(EnvError, ValueError):
+    """A layer gave a NaN, an infinity, or an observation outside its space."""
+
+
+def check_layers(env: gymnasium.Env[Any, Any], name: str) -> None:
+    """From now on, raise `BadOutput` as soon as a layer of `env` gives one. `name` stands for the env in errors."""
+    stack = layers(env)[::-1]
+    checker = _Checker(name, stack)
+    for depth, layer in enumerate(stack):
+        attach(layer, "reset", partial(checker.reset, depth))
+        attach(layer, "step", partial(checker.step, depth))
+
+
+class _Checker:
+    """Inner layers return first, so the first bad output is the innermost. Steps are counted at the outermost."""
+
+    def __init__(self, name: str, stack: list[Any]) -> None:
+        self._name, self._stack = name, stack
+        self._episodes = self._steps = 0
+
+    def reset(self, depth: int, reset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        if depth == len(self._stack) - 1:
+            self._episodes, self._steps = self._episodes + 1, 0
+        result = reset(*args, **kwargs)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise self._error(depth, "reset", f"The result must be (observation, info), but it is {result!r:.80}.")
+        if fault := _observation_fault(self._stack[depth].observation_space, result[0]):
+            raise self._error(depth, "reset", fault)
+        return result
+
+    def step(self, depth: int, step: Callable[..., Any], /, action: Any) -> Any:
+        self._steps += depth == len(self._stack) - 1
+        result = step(action)
+        if not (isinstance(result, tuple) and len(result) == 5):
+            raise self._error(depth, "step", f"The result must be a tuple of five values, but it is {result!r:.80}.")
+        if fault := _observation_fault(self._stack[depth].observation_space, result[0]) or _reward_fault(result[1]):
+            raise self._error(depth, "step", f"{fault} Its action was {' '.join(str(action).split()):.120}.")
+        return result
+
+    def _error(self, depth: int, method: str, fault: str) -> BadOutput:
+        when = f"step {self._steps}" if self._steps else "the reset"
+        layer = f"{type(self._stack[depth]).__name__}.{method}()"
+        place = f"wrapper {depth} of {len(self._stack) - 1}, from the inside" if depth else "the env itself"
+        return BadOutput(
+            f"{self._name}, at {when} of episode {self._episodes}: bad output from {layer} ({place}). {fault}"
+        )
+
+
+def _reward_fault(reward: Any) -> str | None:
+    if np.ndim(reward) and np.asarray(reward).dtype.kind in "biuf":  # A wrapper may yet sum a vector of rewards.
+        return None if np.isfinite(reward).all() else f"The reward holds {_spelled(np.sum(reward))}."
+    try:
+        return None if math.isfinite(reward) else f"The reward is {_spelled(reward)}."
+    except TypeError:
+        return f"The reward must be a number, but it is {reward!r:.80}."
+
+
+def _observation_fault(space: Space[Any], observation: Any) -> str | None:
+    try:
+        values = split(space, observation, "observation")
+        for (name, leaf), value in zip(named_leaves(space, "observation"), values, strict=True):
+            if is_array(leaf) and (fault := _array_fault(name, leaf, numbers(value, leaf.shape, name), value)):
+                return f"The {fault}."
+    except ValueError as error:
+        return f"The {error}"
+    return None if observation in space else f"The observation {observation!r:.80} is not in its space, {space}."
+
+
+def _array_fault(name: str, leaf: Space[Any], array: np.ndarray, value: Any) -> str | None:
+    def first(mask: np.ndarray) -> tuple[int, ...]:
+        return tuple(np.argwhere(mask)[0].tolist())
+
+    if array.dtype.kind == "f" and not (finite := np.isfinite(array)).all():
+        return f"{describe(name, first(~finite))} is {_spelled(array[first(~finite)])}"
+    if isinstance(leaf, spaces.Box):
+        if (outside := (array < leaf.low) | (array > leaf.high)).any():
+            at = first(outside)
+            return f"{describe(name, at)} is {array[at]}, outside its space's bounds, {leaf.low[at]} to {leaf.high[at]}"
+        if isinstance(value, np.ndarray) and not np.can_cast(array.dtype, leaf.low.dtype):
+            return f"{name} has the dtype {array.dtype}, but its space says {leaf.dtype}"
+    return None
+
+
+def _spelled(number: Any) -> str:
+    return "NaN" if math.isnan(number) else str(float(number))
