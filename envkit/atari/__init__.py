@@ -3,5 +3,17 @@
 from envkit.atari.assembly import build
 from envkit.atari.config import PROTOCOLS, AtariConfig
 from envkit.atari.names import Game, find_game, game_names
+from envkit.atari.suites import ATARI_5, ATARI_57, ATARI_100K, human_normalized
 
-__all__ = ["PROTOCOLS", "AtariConfig", "Game", "build", "find_game", "game_names"]
+__all__ = [
+    "ATARI_5",
+    "ATARI_57",
+    "ATARI_100K",
+    "PROTOCOLS",
+    "AtariConfig",
+    "Game",
+    "build",
+    "find_game",
+    "game_names",
+    "human_normalized",
+]
