@@ -5,8 +5,9 @@ from __future__ import annotations
 import argparse
 
 from envkit.logs import plot_results
-from envkit.logs.curves import BANDS, GROUPINGS, X_AXES
+from envkit.logs.curves import BANDS, X_AXES
 from envkit.logs.figures import picture_format, save_figure
+from envkit.logs.runs import GROUPINGS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     add("--band", choices=BANDS, default="std", help="what the band around a mean shows (default: %(default)s)")
     add("--labels", nargs="+", metavar="LABEL", help="a name for each curve")
-    add("--title", help="default: the env's id")
+    add("--title", help="the figure's title (default: each panel shows its env's id)")
 
 
 def run(args: argparse.Namespace) -> None:

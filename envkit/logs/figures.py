@@ -12,19 +12,22 @@ from envkit.system.files import atomic_write
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_FORMATS = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
+PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
 
 
 def new_figure(width: float, height: float) -> Figure:
     """An empty figure of that many inches."""
-    return require("matplotlib.figure", "plot").Figure(figsize=(width, height), dpi=120, layout="constrained")
+    require("matplotlib", "plot")
+    from envkit.logs.notebook import NotebookFigure
+
+    return NotebookFigure(figsize=(width, height), dpi=120, layout="constrained")
 
 
 def picture_format(path: str | os.PathLike[str]) -> str:
     """Return the format that the file's extension asks for."""
     suffix = Path(path).suffix.lower()
-    if suffix not in _FORMATS:
-        raise ValueError(f"Cannot write a picture to {path}: its name must end in one of {', '.join(_FORMATS)}.")
+    if suffix not in PICTURES:
+        raise ValueError(f"Cannot write a picture to {path}: its name must end in one of {', '.join(PICTURES)}.")
     return suffix[1:]
 
 

@@ -1,9 +1,10 @@
-"""Loading Monitor logs into one table."""
+"""Finding Monitor logs, and loading them into one table."""
 
 from __future__ import annotations
 
 import errno
 import os
+from itertools import groupby
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -11,87 +12,133 @@ import numpy as np
 
 from envkit.extras import require
 from envkit.logs.format import COLUMNS, SUFFIX
-from envkit.logs.parsing import read_log
+from envkit.logs.parsing import Log, read_log
 
 if TYPE_CHECKING:
     import pandas
 
-_ADDED_COLUMNS = ("source", "steps")
 
+def load_results(path: str | os.PathLike[str], recursive: bool = False) -> pandas.DataFrame:
+    """Load the Monitor logs of envkit, Stable-Baselines3 or OpenAI Baselines as a table of episodes.
 
-def load_results(path: str | os.PathLike[str]) -> pandas.DataFrame:
-    """Load one Monitor log, or all that lie directly in a folder, as a table of episodes in time order.
+    A torn last row is left out, so logs can be read while they are written.
 
-    The columns are `r`, `l`, `t` (seconds since the earliest file's start), any extra ones, `source` (the file's
-    name) and `steps` (the sum of `l` so far). An extra column with one of those two names gets the prefix `info_`.
-    `attrs` holds `t_start` and `env_id`. A torn last row is left out, so logs can be read while they are written.
+    Args:
+        path: One log, or a folder with files named `*monitor.csv` or `*monitor.json`.
+        recursive: Read the folders below it too. Each folder of logs is a run, with its own `t` and `steps`.
+
+    Returns:
+        Each run's episodes in time order, with these columns:
+
+        - `r`, `l`: the return and the length, as written, to the last bit.
+        - `t`: seconds since the run's earliest `t_start`. A file with no header line starts at 0.
+        - Extra columns, missing where a file lacks them. One with a name from this list gets the prefix `info_`.
+        - `source`: the file's name.
+        - `steps`: the sum of `l` so far. It leaves out the episodes that were still going on.
+        - `run`, if `recursive`: the folder, relative to `path`.
+        - `env_id`, if `recursive` or if the logs are of different envs.
+
+        `attrs` holds the earliest `t_start`, and the `env_id` if there is only one.
 
     Raises:
         FileNotFoundError: There is no log at `path`.
         ValueError: A file cannot be read beyond doubt. The message names the file, the line and the cause.
     """
-    pd = require("pandas", "logs")
-    files = _files_at(Path(os.path.expanduser(path)))
-    logs = [read_log(file) for file in files]
-    counts = [len(log.columns["r"]) for log in logs]
-    t_start = min((log.header["t_start"] for log in logs if log.header), default=None)
-    # Adding only the difference between starts keeps t's digits, which a sum with a Unix time would round away.
-    t = np.concatenate([log.columns["t"] + (log.header["t_start"] - t_start if log.header else 0) for log in logs])
-    order = np.argsort(t, kind="stable")
+    pd, root = require("pandas", "logs"), Path(os.path.expanduser(path))
+    runs = find_runs(root, recursive)
+    if not recursive and root not in runs:
+        raise FileNotFoundError(
+            f"{root} holds no Monitor logs itself. Pass recursive=True, or load one run at a time, such as "
+            f"{next(iter(runs))}."
+        )
+    by_run = [[read_log(file) for file in files] for files in runs.values()]
+    logs, merged = [log for run in by_run for log in run], list(map(merge_logs, by_run))
+    counts, sizes = [len(log.columns["r"]) for log in logs], [len(run["r"]) for run in merged]
+    for run, start in zip(merged, np.cumsum([0, *sizes]), strict=False):
+        run["order"] += start
+    table = {
+        name: np.concatenate([run[name] for run in merged]) if recursive else merged[0][name] for name in merged[0]
+    }
+    order = table.pop("order")
 
-    table: dict[str, Any] = {name: np.concatenate([log.columns[name] for log in logs])[order] for name in ("r", "l")}
-    table["t"] = t[order]
+    def labels(names: list[Any], repeats: list[int]) -> pandas.Categorical:
+        codes, distinct = pd.factorize(np.array(names, object))
+        return pd.Categorical.from_codes(np.repeat(codes.astype(np.int32), repeats)[order], distinct)
+
+    added = {"source": labels([file.name for files in runs.values() for file in files], counts)}
+    added["steps"] = table.pop("steps")
+    if recursive:
+        added["run"] = labels([run.relative_to(root).as_posix() for run in runs], sizes)
+    stretches = [stretch for run in by_run for stretch in env_stretches(run)]
+    env_ids = {env_id for env_id, _ in stretches if env_id}
+    if recursive or len(env_ids) > 1:
+        added["env_id"] = labels(*map(list, zip(*stretches, strict=True)))
     extras = dict.fromkeys(name for log in logs for name in log.columns if name not in COLUMNS)
     for name in extras:
-        parts = [
-            pd.Series(log.columns.get(name, np.nan), range(count)).to_numpy()
-            for log, count in zip(logs, counts, strict=True)
-            if count
-        ]
+        label = name
+        while label in added or (label != name and label in extras):
+            label = f"info_{label}"
+        pairs = zip(logs, counts, strict=True)
+        parts = [pd.Series(log.columns.get(name, np.nan), range(count)).to_numpy() for log, count in pairs if count]
         kinds = {part.dtype.kind for part in parts}
         dtype = None if len(kinds) == 1 or kinds == {"i", "f"} else object  # NumPy would turn True into 1.0.
-        label = name
-        while label in _ADDED_COLUMNS or (label != name and label in extras):
-            label = f"info_{label}"
-        table[label] = np.concatenate(parts, dtype=dtype)[order] if parts else np.empty(0, object)
-    sources = np.repeat(np.arange(len(files), dtype=np.int32), counts)[order]
-    table["source"] = pd.Categorical.from_codes(sources, [file.name for file in files])
-    table["steps"] = np.cumsum(table["l"])
+        column = np.concatenate(parts, dtype=dtype)[order] if parts else np.empty(0, object)
+        if not (name == "env_id" and name in added and (pd.isna(column) | (column == np.asarray(added[name]))).all()):
+            table[label] = column
 
-    results = pd.DataFrame(table, copy=False)
-    results.attrs["t_start"] = t_start
-    results.attrs["env_id"] = next((log.header["env_id"] for log in logs if log.header.get("env_id")), None)
+    results = pd.DataFrame(table | added, copy=False)
+    results.attrs["t_start"] = min((log.header["t_start"] for log in logs if log.header), default=None)
+    results.attrs["env_id"] = env_ids.pop() if len(env_ids) == 1 else None
     return results
 
 
-def find_runs(path: Path) -> list[Path]:
-    """Return `path` if it is a file or holds logs itself; else the topmost folders under it that hold logs."""
+def merge_logs(logs: list[Log]) -> dict[str, np.ndarray]:
+    """Put one run's `r`, `l`, `t` and `steps` in time order. `order` indexes the logs' rows, end to end."""
+    t_start = min((log.header["t_start"] for log in logs if log.header), default=0)
+    # Adding only the difference between starts keeps t's digits, which a sum with a Unix time would round away.
+    t = np.concatenate([log.columns["t"] + (log.header.get("t_start", t_start) - t_start) for log in logs])
+    order = np.argsort(t, kind="stable")
+    r, lengths = (np.concatenate([log.columns[name] for log in logs])[order] for name in ("r", "l"))
+    return {"r": r, "l": lengths, "t": t[order], "steps": np.cumsum(lengths), "order": order}
+
+
+def env_stretches(logs: list[Log]) -> list[tuple[str | None, int]]:
+    """Return one run's env ids, each with its number of rows. A log that names none takes the run's only one."""
+    stretches: list[tuple[Any, int]] = []
+    for log in logs:
+        column = log.columns.get("env_id", ())
+        if not log.header.get("env_id") and set(map(type, column)) == {str}:  # One VecMonitor over several tasks.
+            stretches += [(env_id, len(list(rows))) for env_id, rows in groupby(column)]
+        else:
+            stretches += log.env_ids or [(log.header.get("env_id"), len(log.columns["r"]))]
+    # Stable-Baselines3 writes "None" for an env without an id.
+    named = {str(env_id) for env_id, _ in stretches if env_id} - {"None"}
+    only = min(named) if len(named) == 1 else None
+    return [(str(env_id) if str(env_id) in named else only, rows) for env_id, rows in stretches]
+
+
+def find_runs(path: Path, nested: bool = True) -> dict[Path, list[Path]]:
+    """Map each folder of logs at or below `path` to its logs, `nested` ones too. A file is a run by itself."""
     if not path.exists():
         raise FileNotFoundError(errno.ENOENT, "No such file or folder", str(path))
     if not path.is_dir():
-        return [path]
-    runs = []
-    for folder, subfolders, names in os.walk(path):
-        subfolders[:] = sorted(name for name in subfolders if not name.startswith("."))
-        if any(map(_is_log, names)):
-            runs.append(Path(folder))
-            subfolders.clear()
+        return {path: [path]}
+    runs, seen = {}, [path.resolve()]
+
+    def is_new(folder: Path) -> bool:  # A link such as `latest` must not count a run twice.
+        if folder.is_symlink():
+            if any(folder.resolve().is_relative_to(tree) or tree.is_relative_to(folder.resolve()) for tree in seen):
+                return False
+            seen.append(folder.resolve())
+        return not folder.name.startswith(".")
+
+    for folder, subfolders, names in os.walk(path, followlinks=True):
+        # macOS and Excel leave companions whose names end the same way.
+        logs = [n for n in names if n.lower().endswith((SUFFIX, "monitor.json")) and not n.startswith(("._", "~$"))]
+        subfolders[:] = [name for name in sorted(subfolders) if (nested or not logs) and is_new(Path(folder, name))]
+        if logs:  # Rank 2 comes before rank 10.
+            runs[Path(folder)] = [Path(folder, name) for name in sorted(logs, key=lambda name: (len(name), name))]
     if not runs:
         os.listdir(path)  # os.walk hides that a folder is unreadable.
         raise FileNotFoundError(f"{path} holds no Monitor logs (files named *{SUFFIX}).")
     return runs
-
-
-def _files_at(path: Path) -> list[Path]:
-    runs = find_runs(path)
-    if runs != [path]:
-        raise FileNotFoundError(f"{path} holds no Monitor logs itself. Load one run at a time, such as {runs[0]}.")
-    if not path.is_dir():
-        return [path]
-    files = [file for file in path.iterdir() if _is_log(file.name) and not file.is_dir()]
-    return sorted(files, key=lambda file: (len(file.name), file.name))  # Rank 2 before rank 10.
-
-
-def _is_log(name: str) -> bool:
-    # macOS and Excel leave companions whose names end the same way.
-    return name.lower().endswith((SUFFIX, "monitor.json")) and not name.startswith(("._", "~$"))

@@ -1,3 +1,5 @@
+import pickle
+
 import numpy as np
 import pytest
 
@@ -63,14 +65,63 @@ def test_a_curve_for_each_path_with_labels(tmp_path):
         plot_results(paths, group="path", labels=["X"])
 
 
-def test_what_is_left_out_or_mixed_is_said(tmp_path):
+def test_what_is_left_out_is_said(tmp_path):
     write_run(tmp_path / "0", [])
     with pytest.raises(ValueError, match="no finished episode"):
         plot_results(tmp_path)
     write_run(tmp_path / "1", [1, float("nan"), 1])
-    write_run(tmp_path / "2", [3, 3, 3], env_id="Other-v0")
+    write_run(tmp_path / "2", [3, 3, 3])
+    write_run(tmp_path / "2" / "eval", [50, 50])
     with pytest.warns(UserWarning) as caught:
         figure = plot_results(tmp_path, window=3)
-    for warning, text in zip(caught, ["no finished episode", "1 returns are NaN", "different envs"], strict=True):
+    for warning, text in zip(caught, ["inside another run", "no finished episode", "1 returns are NaN"], strict=True):
         assert text in str(warning.message)
     assert set(figure.axes[0].lines[-1].get_ydata()) == {2}
+
+
+def heights(figure):
+    return {axes.get_title(): sorted({float(line.get_ydata()[-1]) for line in axes.lines}) for axes in figure.axes}
+
+
+@pytest.mark.parametrize("group", ["seeds", "path", "all", "none"])
+@pytest.mark.parametrize("folders", [("ppo/0", "ppo/1"), ("ppo/Pong/0", "ppo/Breakout/0")])
+def test_different_envs_get_a_panel_each(tmp_path, folders, group):
+    write_run(tmp_path / folders[0], [-21, -21], "ALE/Pong-v5")
+    write_run(tmp_path / folders[1], [3, 3], "ALE/Breakout-v5")
+    figure = plot_results(tmp_path, group=group)
+    assert heights(figure) == {"ALE/Breakout-v5": [3], "ALE/Pong-v5": [-21]}
+    assert len(figure.legends) == 1 and not any(axes.get_legend() for axes in figure.axes)
+
+
+def test_different_envs_in_one_folder_get_a_panel_each(tmp_path):
+    folder = write_run(tmp_path / "run", [-21, -21], "Pong-v0")
+    (folder / "1.monitor.csv").write_text('#{"t_start": 0, "env_id": "Maze-v0"}\nr,l,t\n3,7,150\n3,7,250\n')
+    figure = plot_results(folder, title="Both")
+    assert heights(figure) == {"Maze-v0": [3], "Pong-v0": [-21]}
+    assert figure.axes[0].lines[0].get_xdata().tolist() == [7, 14]
+    assert figure.get_suptitle() == "Both"
+
+
+def test_labels_name_the_methods_or_each_curve(tmp_path):
+    paths = [write_run(tmp_path / env, [1, 2], f"{env}-v0") for env in ("Maze", "Walk")]
+    for labels in (["mine"], ["first", "second"]):
+        assert [text.get_text() for text in plot_results(paths, labels=labels).legends[0].get_texts()] == labels
+    paths = [write_run(tmp_path / name, [score]) for name, score in (("a", 1), ("b", 3))]
+    assert heights(plot_results(paths, labels=["same", "same"])) == {"Toy-v0": [1, 3]}
+
+
+def test_the_legend_of_50_runs_stands_beside_the_curves(tmp_path):
+    for run in range(50):
+        write_run(tmp_path / f"learning-rate-{run}", [0, run])
+    figure = plot_results(tmp_path)
+    figure.draw_without_rendering()
+    (axes,) = figure.axes
+    box = axes.get_legend().get_window_extent()
+    assert axes.bbox.x1 <= box.x0 and box.x1 <= figure.bbox.x1 and box.y0 >= 0
+    assert axes.bbox.width > 6 * figure.dpi
+    assert len({(line.get_color(), line.get_linestyle()) for line in axes.lines}) == 50
+
+
+def test_a_notebook_gets_a_picture_without_pyplot(tmp_path):
+    figure = plot_results(write_run(tmp_path / "a", [1, 2]))
+    assert pickle.loads(pickle.dumps(figure))._repr_png_().startswith(b"\x89PNG")
