@@ -18,6 +18,7 @@ COMMANDS = {
     "run": "play at random, and print the speed and the scores",
     "show": "print an env's wrapper stack, spaces and protocol",
     "plot": "draw learning curves from Monitor logs",
+    "report": "compare methods: scores on each task, and aggregates with intervals",
     "bench": "time the back ends and installed peers side by side",
     "profile": "print the share of a step's time that each layer takes",
     "train": "train a reference agent",

@@ -1,0 +1,94 @@
+"""The two scores of each task that normalising maps to 0 and 1."""
+
+from __future__ import annotations
+
+import math
+import os
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+from envkit.atari.suites import RANDOM_AND_HUMAN, suite_game
+from envkit.logs import tables
+from envkit.logs.format import decode_cell
+from envkit.logs.numbers import decimal_mark, read_number
+
+Reference = Mapping[str, Sequence[float]] | str | os.PathLike[str]
+Scale = tuple[float, float]
+
+_COLUMNS = {
+    "task": ("task", "game", "env", "envid", "environment"),
+    "low": ("low", "random", "min"),
+    "high": ("high", "human", "expert", "max"),
+}
+_MOST_BYTES = 1_000_000
+
+
+def load_reference(reference: Reference | None) -> dict[str, Scale]:
+    """Check the user's reference scores, and key them by `spelling`."""
+    if isinstance(reference, str | os.PathLike):
+        entries = _read_file(Path(os.path.expanduser(reference)))
+    elif isinstance(reference, Mapping | None):
+        entries = [("reference", task, pair) for task, pair in (reference or {}).items()]
+    else:
+        raise TypeError(f"reference must be a CSV file or a dict of task: (low, high), not {reference!r:.60}.")
+    scales: dict[str, Scale] = {}
+    for place, task, pair in entries:
+        try:
+            low, high = map(float, () if isinstance(pair, str) else pair)
+        except (TypeError, ValueError):
+            raise ValueError(f"{place}: {task!r} needs two scores, (low, high), not {pair!r:.60}.") from None
+        if not (math.isfinite(high - low) and low < high):
+            raise ValueError(f"{place}: {task!r} needs finite scores with low below high, not {low:g} and {high:g}.")
+        if scales.setdefault(spelling(str(task)), (low, high)) != (low, high):
+            raise ValueError(f"{place}: {task!r} is given twice, with different scores. Delete one.")
+    return scales
+
+
+def spelling(task: str) -> str:
+    """What the spellings of one task have in common."""
+    return suite_game(task) or re.sub(r"[\s_-]", "", task.casefold())
+
+
+def own_scale(task: str, scales: Mapping[str, Scale]) -> Scale | None:
+    """Return the user's scores for the task, given under its id with or without the version."""
+    return scales.get(spelling(task)) or scales.get(spelling(re.sub(r"-v\d+$", "", task)))
+
+
+def human_scale(task: str) -> Scale | None:
+    """Return an Atari game's random and human scores."""
+    return RANDOM_AND_HUMAN.get(suite_game(task) or "")
+
+
+def _read_file(path: Path) -> list[tuple[str, str, Sequence[float]]]:
+    if path.stat().st_size > _MOST_BYTES:
+        raise ValueError(f"{path} is larger than 1 MB, so it is not a table of reference scores.")
+    text = tables.decode(path.read_bytes(), path)
+    for number, match in enumerate(tables.LINE.finditer(text), 1):
+        if heading := tables.read_heading(match[1], number, path, _column_names):
+            break
+    else:
+        raise ValueError(f"{path} must be a CSV file with the column names task,low,high (or game,random,human).")
+    cells = tables.read_cells(dict(tables.records(text[match.end() :], heading)), heading, path)
+    if cells.empty:
+        raise tables.fault(path, heading.line, "no scores stand under the column names")
+    mark = decimal_mark({*cells["low"], *cells["high"]}, heading.delimiter)
+    entries: list[tuple[str, str, Sequence[float]]] = []
+    for line, row in cells.iterrows():
+        task, pair = row["task"].strip(), []
+        if not task:
+            raise tables.fault(path, line, "task is empty")
+        for name in ("low", "high"):
+            try:
+                pair.append(read_number(row[name], mark))
+            except ValueError as error:
+                raise tables.fault(path, line, f"the {name} score of {task!r} {error}") from None
+        entries.append((f"{path}, line {line}", str(decode_cell(task)) if task[0] == "'" else task, pair))
+    return entries
+
+
+def _column_names(cells: list[str]) -> list[str] | None:
+    """Name the three columns, each by the first of its usual names that is there. The others get no name."""
+    words = [re.sub(r"[\W_]|scores?", "", cell.lower()) for cell in cells]
+    chosen = {next((word for word in usual if word in words), None): name for name, usual in _COLUMNS.items()}
+    return None if None in chosen else [chosen.get(word, "") for word in words]
