@@ -1,43 +1,71 @@
-"""Taking one env's share out of a vector env's infos. What is returned shares no array with the batch."""
+"""Reading infos in Gymnasium's batched layout, where each `key` has a mask `_key`.
+
+What is returned shares no array with the batch.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
 from envkit.spaces import detached
 
+NUMBERS = "biuf"
 
-def info_row(infos: Mapping[str, Any], index: int | np.integer[Any]) -> dict[str, Any]:
-    """Return env `index`'s own info dict from infos in Gymnasium's layout."""
-    return {
-        key: info_row(values, index) if isinstance(values, Mapping) else detached(values[index])
-        for key, values, mask in _columns(infos)
-        if mask is None or mask[index]
-    }
+
+def info_row(infos: Mapping[str, Any], index: int | np.integer[Any], as_python: str = "") -> dict[str, Any]:
+    """Return env `index`'s own info dict. Scalars whose dtype's kind is in `as_python` get Python's own types."""
+    info = {}
+    for name, key, mask in _columns(tuple(infos)):
+        if mask is None or infos[mask][index]:
+            values = infos[key]
+            if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in as_python:
+                info[name] = values.item(index)
+            elif isinstance(values, (dict, Mapping)):
+                info[name] = info_row(values, index, as_python)
+            elif _has_rows(values):
+                info[name] = detached(values[index])
+    return info
 
 
 def info_rows(infos: Mapping[str, Any], n: int) -> list[dict[str, Any]]:
     """Return the info dicts of all `n` envs, with Python's numbers for NumPy's. Much faster than `n` `info_row`s."""
     rows: list[dict[str, Any]] = [{} for _ in range(n)]
-    for key, values, mask in _columns(infos):
-        if isinstance(values, Mapping):
-            column = info_rows(values, n)
-        elif isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf":
+    for name, key, mask in _columns(tuple(infos)):
+        values = infos[key]
+        if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in NUMBERS:
             column = values.tolist()
-        else:
+        elif isinstance(values, (dict, Mapping)):
+            column = info_rows(values, n)
+        elif _has_rows(values):
             column = [detached(value) for value in values]
-        for info, value, present in zip(rows, column, [True] * n if mask is None else mask.tolist(), strict=True):
-            if present:
-                info[key] = value
+        else:
+            continue
+        for info, value, has in zip(rows, column, [True] * n if mask is None else infos[mask].tolist(), strict=True):
+            if has:
+                info[name] = value
     return rows
 
 
-def _columns(infos: Mapping[str, Any]) -> Iterator[tuple[str, Any, np.ndarray | None]]:
-    """Yield each key that has an entry per env, with its values and mask. ALE and EnvPool give no masks."""
-    for key, values in infos.items():
-        is_mask = isinstance(key, str) and key[:1] == "_" and key[1:] in infos
-        if not is_mask and (isinstance(values, (Mapping, list, tuple)) or getattr(values, "shape", ()) != ()):
-            yield key, values, infos.get(f"_{key}")
+def _has_rows(values: Any) -> bool:
+    return isinstance(values, (list, tuple)) or getattr(values, "shape", ()) != ()
+
+
+@lru_cache(maxsize=256)
+def _columns(keys: tuple[Any, ...]) -> tuple[tuple[Any, Any, str | None], ...]:
+    """Tell columns from masks. For each column: the env's name for it, its key, and its mask's key.
+
+    An env's keys may start with `_` too, so a key is a mask only if it belongs to a column. An env's `_x` is batched
+    as `env__x` where it would collide with the mask of its `x`. ALE and EnvPool give no masks.
+    """
+    masks = set()
+    for key in sorted(keys, key=lambda key: len(str(key))):
+        if key not in masks:
+            masks.add(f"_{key}")
+    names = {f"env_{mask}": mask for mask in masks}
+    return tuple(
+        (names.get(key, key), key, f"_{key}" if f"_{key}" in keys else None) for key in keys if key not in masks
+    )

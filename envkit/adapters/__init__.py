@@ -1,23 +1,34 @@
-"""One line from an envkit env to each trainer. A trainer is imported only when its adapter is called."""
+"""One line from an envkit env to each trainer. A trainer is imported only when its adapter is used."""
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
 
 from envkit.extras import require
 
 if TYPE_CHECKING:
+    import os
+
     import dm_env
     import gymnasium
     from gymnasium.vector import VectorEnv
     from stable_baselines3.common.vec_env import VecEnv
     from tianshou.env import BaseVectorEnv
 
-__all__ = ["to_cleanrl", "to_dm_env", "to_sb3", "to_tianshou"]
+    from envkit.adapters._sb3 import SB3SubprocVecEnv
+    from envkit.make.ids import EnvId
+
+__all__ = ["to_cleanrl", "to_dm_env", "to_rllib", "to_sb3", "to_tianshou"]
+if TYPE_CHECKING or find_spec("stable_baselines3"):  # `import *` must work without it.
+    __all__ += ["SB3SubprocVecEnv"]
 
 
 def to_sb3(envs: VectorEnv) -> VecEnv:
-    """Return `envs` as a Stable-Baselines3 `VecEnv`. Closing it closes `envs`, which it keeps as `vector_env`."""
+    """Return `envs` as a Stable-Baselines3 `VecEnv`, which behaves as a `DummyVecEnv` over the same envs would.
+
+    The result keeps `envs` as `vector_env`, passes on its `envs`, `backend` and `workers`, and closes it on `close()`.
+    """
     require("stable_baselines3", "sb3")
     from envkit.adapters._sb3 import SB3VecEnv
 
@@ -25,7 +36,7 @@ def to_sb3(envs: VectorEnv) -> VecEnv:
 
 
 def to_cleanrl(envs: VectorEnv) -> VectorEnv:
-    """Return `envs` with the infos that CleanRL's scripts read.
+    """Return `envs` in same-step mode, with the infos that CleanRL's scripts read.
 
     On a step that ends an episode, `final_info` and `final_observation` are lists with None for the other envs.
     """
@@ -35,7 +46,11 @@ def to_cleanrl(envs: VectorEnv) -> VectorEnv:
 
 
 def to_tianshou(envs: VectorEnv) -> BaseVectorEnv:
-    """Return `envs` as a Tianshou vector env. Closing it closes `envs`, which it keeps as `vector_env`."""
+    """Return `envs` as a Tianshou vector env. Closing it closes `envs`, which it keeps as `vector_env`.
+
+    Its `step(actions, ids)` moves only those envs, and answers in their order. An env whose episode has ended must be
+    reset first. `seed(s)` seeds the envs and their action spaces and resets the envs, as Tianshou's own does.
+    """
     require("tianshou", "tianshou")
     from envkit.adapters._tianshou import TianshouVectorEnv
 
@@ -43,8 +58,49 @@ def to_tianshou(envs: VectorEnv) -> BaseVectorEnv:
 
 
 def to_dm_env(env: gymnasium.Env, seed: int | None = None) -> dm_env.Environment:
-    """Return the single `env` as a `dm_env.Environment`, for Acme and the like. `seed` is for its first reset."""
+    """Return the single `env` as a `dm_env.Environment`, for Acme and the like. `seed` is for its first reset.
+
+    Box, Discrete, MultiDiscrete, MultiBinary and Text spaces become specs, nested as their Dicts and Tuples are.
+    `get_info()` returns the latest info.
+    """
     require("dm_env", "dm-env")
     from envkit.adapters._dm_env import DmEnv
 
     return DmEnv(env, seed)
+
+
+def to_rllib(
+    id: EnvId,
+    *,
+    seed: int | None = None,
+    log_dir: str | os.PathLike[str] | None = None,
+    start_rank: int = 0,
+    **options: Any,
+) -> str:
+    """Register `make_env(id, ...)` with RLlib, and return the name that `config.environment(...)` takes.
+
+    Every env has its own rank, and so its own seed and log. With `k` envs in each env runner, the first runner has the
+    ranks 0 to `k - 1`, and the next goes on from there. Evaluation runners count from 1,000,000. If there are remote
+    runners, the envs of a local one come 500,000 later.
+
+    Args:
+        id: As for `make_env`.
+        seed: Gives each rank its own stream. The seed of RLlib's config is mixed in. With None, RLlib seeds the envs.
+        log_dir: The folder for `<rank>.monitor.csv`, on each runner's machine. Evaluation runners use its subfolder
+            `evaluation`.
+        start_rank: Added to every rank.
+        options: The other arguments of `make_env`. RLlib's `env_config` is added to `env_kwargs`.
+    """
+    require("ray.rllib", "rllib")
+    from envkit.adapters._rllib import register
+
+    return register(id, seed, log_dir, start_rank, options)
+
+
+def __getattr__(name: str) -> Any:
+    if name != "SB3SubprocVecEnv":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    require("stable_baselines3", "sb3")
+    from envkit.adapters._sb3 import SB3SubprocVecEnv
+
+    return SB3SubprocVecEnv

@@ -7,9 +7,14 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from envkit.adapters._source import Source
+from envkit.adapters._source import Outcome, Source
+from envkit.infos import info_row
+from envkit.logs.episodes import set_aside
 from envkit.spaces import copied
+from envkit.vec.infos import batch_infos
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
+
+_KEYS = ("final_observation", "final_obs", "final_info")
 
 
 class CleanRLEnvs(VecWrapper):
@@ -21,7 +26,7 @@ class CleanRLEnvs(VecWrapper):
         self._autoreset_mode = self.metadata["autoreset_mode"] = AutoresetMode.SAME_STEP
 
     def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
-        return copied(self.single_observation_space, observations), infos
+        return copied(self.single_observation_space, observations), self._with_keys_free(infos)
 
     def after_step(
         self,
@@ -32,12 +37,27 @@ class CleanRLEnvs(VecWrapper):
         infos: Infos,
         mask: np.ndarray,
     ) -> Step:
-        infos = dict(infos)
-        outcome = self._source.outcome_after_resets((observations, rewards, terminations, truncations, infos))
+        outcome = self._source.outcome((observations, rewards, terminations, truncations, infos))
+        if outcome.last_observations and not self._source.same_step:
+            infos = self._reset_ended(outcome, infos)
+        infos = self._with_keys_free(infos)
         if outcome.last_observations:
-            ended = outcome.terminated | outcome.truncated
+            ended = outcome.dones
             infos["final_info"] = [info if over else None for info, over in zip(outcome.infos, ended, strict=True)]
             infos["final_observation"] = [outcome.last_observations.get(i) for i in range(self.num_envs)]
             infos["final_obs"] = infos["final_observation"]
-            infos.update({f"_{key}": ended.copy() for key in ("final_info", "final_observation", "final_obs")})
+            infos.update({f"_{key}": ended.copy() for key in _KEYS})
         return outcome.observations, outcome.rewards, outcome.terminated, outcome.truncated, infos
+
+    def _reset_ended(self, outcome: Outcome, infos: Infos) -> Infos:
+        """Return the infos of same-step mode, in which each row describes the observation that is returned."""
+        resets = self._source.reset_ended(outcome)
+        rows = [(i, info_row(resets if over else infos, i, as_python="b")) for i, over in enumerate(outcome.dones)]
+        monitored = any(each.monitored for each in self._source.scoring)
+        signals = ["restarted", "_restarted", *(["episode", "_episode"] if monitored else [])]
+        return batch_infos(rows, self.num_envs) | {key: infos[key] for key in signals if key in infos}
+
+    def _with_keys_free(self, infos: Infos) -> Infos:
+        for key in _KEYS[:1] if self._source.same_step else _KEYS:  # In same-step mode, the others are not the env's.
+            infos = set_aside(set_aside(infos, key, batched=True), f"_{key}", batched=True)
+        return infos

@@ -11,7 +11,7 @@ from dm_env import specs
 from gymnasium import spaces
 
 from envkit.checks import whole_number
-from envkit.spaces import Path, assemble, copied, describe, leaves, pick
+from envkit.spaces import Path, assemble, copied, describe, leaves, split
 
 
 class DmEnv(dm_env.Environment):
@@ -42,7 +42,8 @@ class DmEnv(dm_env.Environment):
         if self._needs_reset:
             return self.reset()
         space = self.env.action_space
-        action = assemble(space, (_plain(leaf, pick(action, path)) for path, leaf in leaves(space)))
+        parts = zip(leaves(space), split(space, action, "action"), strict=True)
+        action = assemble(space, (_plain(leaf, part) for (_, leaf), part in parts))
         observation, reward, terminated, truncated, self._info = self.env.step(action)
         observation = copied(self.env.observation_space, observation)
         self._needs_reset = terminated or truncated

@@ -3,112 +3,207 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from copy import deepcopy
 from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
+from gymnasium import spaces
 from gymnasium.vector import VectorEnv
-from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from envkit.adapters._source import Source, is_wrapped
-from envkit.introspection.layers import layers
-from envkit.introspection.monitors import MONITORS
-from envkit.vec import VecMonitor
+from envkit.errors import EnvError
+from envkit.infos import info_rows
+from envkit.logs.episodes import set_aside
+from envkit.spaces import is_array
+from envkit.vec import SubprocVecEnv
+from envkit.vec.wrappers.base import Step
+
+_TRUNCATED, _TERMINAL = "TimeLimit.truncated", "terminal_observation"
 
 
 class SB3VecEnv(VecEnv):
-    """A Gymnasium vector env that behaves as Stable-Baselines3's `DummyVecEnv` over the same envs would."""
+    """A Gymnasium vector env that behaves as Stable-Baselines3's `DummyVecEnv` over the same envs would.
+
+    Attributes:
+        vector_env: The Gymnasium vector env inside.
+        waiting: Whether `step_async` has been called, and `step_wait` has not.
+    """
 
     def __init__(self, envs: VectorEnv) -> None:
         self.vector_env = envs
+        self.waiting = False
         self._source = Source(envs, "to_sb3")
         self._has_been_reset = False
+        self._array_actions = is_array(envs.single_action_space)
+        self._plain_steps = self._source.same_step and self._source.returns_new_arrays
+        # With no worker to run meanwhile, a step can wait for step_wait, so that reset() cancels it without a trace.
+        self._postpones = hasattr(envs.unwrapped, "envs") or not hasattr(envs, "step_async")
+        self._postponed: Any = None
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         self.metadata = {**(envs.metadata or {}), **self.metadata}
 
+    @property
+    def envs(self) -> list[gymnasium.Env]:
+        """The envs themselves, if they all run in the caller."""
+        return self.vector_env.unwrapped.envs  # type: ignore[attr-defined]
+
+    @property
+    def backend(self) -> str:
+        """Where envkit runs the envs."""
+        return self.vector_env.unwrapped.backend  # type: ignore[attr-defined]
+
+    @property
+    def workers(self) -> int:
+        """How many processes step the envs."""
+        return self.vector_env.unwrapped.workers  # type: ignore[attr-defined]
+
+    @property
+    def closed(self) -> bool:
+        """Whether the envs have been closed."""
+        return self.vector_env.unwrapped.closed
+
     def reset(self) -> VecEnvObs:
-        """Reset every env, with the seeds and options given since the last reset."""
+        """Reset every env, with the seeds and options given since the last reset. A pending step is cancelled."""
+        if self.waiting:
+            self.waiting = False
+            if not self._postpones:
+                self.vector_env.step_wait()  # type: ignore[attr-defined]
+        if len(self._options) != self.num_envs:
+            raise ValueError(f"set_options got {len(self._options)} dicts for {self.num_envs} envs. Give one each.")
         if not any(self._options) or all(options is self._options[0] for options in self._options):
-            observations, self.reset_infos = self._source.reset_some(None, self._seeds, self._options[0] or None)
+            observations, infos = self._source.reset_some(None, self._seeds, self._options[0] or None)
+            self.reset_infos = info_rows(infos, self.num_envs)
         else:
             # One reset carries one dict of options, and a vector env resets single envs only after a whole reset.
             if not self._has_been_reset:
                 self._source.reset()
             for i, options in enumerate(self._options):
                 observations, infos = self._source.reset_some(np.arange(self.num_envs) == i, self._seeds, options)
-                self.reset_infos[i] = infos[i]
+                self.reset_infos[i] = info_rows(infos, self.num_envs)[i]
         self._has_been_reset = True
         self._reset_seeds()
         self._reset_options()
         return observations
 
-    def step(self, actions: np.ndarray) -> VecEnvStepReturn:
-        return self._convert(self._source.step(actions))
-
     def step_async(self, actions: np.ndarray) -> None:
-        self._source.step_async(actions)
+        """Start a step. Envs in workers move while the caller does something else."""
+        if self.waiting:
+            raise RuntimeError("A step is under way. Call step_wait() first, or reset() to cancel it.")
+        batch = actions if self._array_actions else self._batch(actions)
+        if self._postpones:
+            self._postponed = batch.copy() if type(batch) is np.ndarray else deepcopy(batch)
+        else:
+            self.vector_env.step_async(batch)  # type: ignore[attr-defined]
+        self.waiting = True
 
     def step_wait(self) -> VecEnvStepReturn:
-        return self._convert(self._source.step_wait())
-
-    def _convert(self, step: Any) -> VecEnvStepReturn:
-        outcome = self._source.outcome_after_resets(step)
-        for info in outcome.infos:
-            info["TimeLimit.truncated"] = False
-        for i, observation in outcome.last_observations.items():
-            outcome.infos[i]["TimeLimit.truncated"] = not outcome.terminated[i]
-            outcome.infos[i]["terminal_observation"] = observation
-            self.reset_infos[i] = outcome.reset_infos[i]
-        dones = outcome.terminated | outcome.truncated
-        return outcome.observations, outcome.rewards.astype(np.float32), dones, outcome.infos
+        """Finish the step that `step_async` started."""
+        if not self.waiting:
+            raise RuntimeError("No step is under way. Call step_async(actions) before step_wait().")
+        self.waiting = False
+        envs: Any = self.vector_env
+        return self._convert(envs.step(self._postponed) if self._postpones else envs.step_wait())
 
     def close(self) -> None:
+        """Close the envs. Calling it again does nothing."""
+        self.waiting = False
         self._source.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
+        """Return a frame of each env."""
         if self.render_mode != "rgb_array":
             warnings.warn("There are no images. Build the envs with render_mode='rgb_array'.", stacklevel=2)
             return [None] * self.num_envs
         return list(self.vector_env.render() or ())  # type: ignore[arg-type]
 
     def has_attr(self, attr_name: str) -> bool:
-        return all(self._have(attr_name, None))
+        """Whether every env has the attribute, on any of its layers."""
+        return self._source.have(attr_name, self._source.indices(None))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
+        """Return an attribute of each chosen env, from the outermost layer that has it."""
         chosen = self._source.indices(indices)
-        if all(self._have(attr_name, chosen)):
-            return list(self._source.get_attr(attr_name, chosen))
-        if attr_name == "render_mode":  # Of a vector env with no separate envs inside, such as ALE's.
+        if attr_name == "render_mode" and not self.has_attr(attr_name):  # No separate envs inside, as in ALE's.
             return [self.vector_env.render_mode] * len(chosen)
-        raise AttributeError(f"Not every one of the envs {chosen} has an attribute {attr_name!r}.")
+        return self._source.read(attr_name, chosen)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Set the attribute on the layer that has it. A list is one value here, and every chosen env gets it."""
-        chosen = self._source.indices(indices)
-        self._source.set_attr(attr_name, [value] * len(chosen), chosen)
+        self._source.write(attr_name, value, self._source.indices(indices))
 
-    def env_method(self, method_name: str, *args: Any, indices: VecEnvIndices = None, **kwargs: Any) -> list[Any]:
-        return list(self._source.call(method_name, *args, indices=self._source.indices(indices), **kwargs))
+    def env_method(
+        self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
+    ) -> list[Any]:
+        """Call a method of each chosen env."""
+        chosen = self._source.indices(indices)
+        try:
+            return self._source.ask(partial(self._source.call, method_name, *method_args, **method_kwargs), chosen)
+        except EnvError as error:
+            if "AttributeError" in str(error):
+                self._source.require(method_name, chosen)
+            raise
 
     def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
-        """For Stable-Baselines3's `Monitor`, anything that reports `info["episode"]` counts.
+        """Whether each chosen env has such a wrapper. For `Monitor`, anything that reports `info["episode"]` counts.
 
         That is what `evaluate_policy` means by the question. Told no, it would sum clipped rewards life by life.
         """
         chosen = self._source.indices(indices)
-        if wrapper_class is not Monitor:
-            check = partial(is_wrapped, wrapper_class.__module__, wrapper_class.__name__)
-            return list(self._source.apply(check, chosen))
-        if any(isinstance(layer, (VecMonitor, RecordEpisodeStatistics)) for layer in layers(self.vector_env)):
-            return [True] * len(chosen)
-        return np.any([self._have(monitor.mark, chosen) for monitor in MONITORS], axis=0).tolist()
+        if wrapper_class is Monitor:
+            return [self._source.scoring[i].monitored for i in chosen]
+        check = partial(is_wrapped, wrapper_class.__module__, wrapper_class.__name__)
+        return self._source.ask(partial(self._source.apply, check), chosen)
 
-    def _have(self, name: str, indices: VecEnvIndices) -> list[bool]:
-        chosen = self._source.indices(indices)
-        if not hasattr(self.vector_env.unwrapped, "call"):
-            return [False] * len(chosen)
-        return list(self._source.call("has_wrapper_attr", name, indices=chosen))
+    def _batch(self, actions: Any) -> Any:
+        """Gymnasium's own form of a batch is taken too, where it cannot be one action for each env."""
+        is_tuple = isinstance(actions, tuple) and isinstance(self.action_space, spaces.Tuple)
+        if isinstance(actions, Mapping) or (is_tuple and len(actions) != self.num_envs):
+            return actions
+        return self._source.batch_actions(actions)
+
+    def _convert(self, step: Step) -> VecEnvStepReturn:
+        observations, rewards, terminated, truncated, batch = step
+        if self._plain_steps and not batch:  # No infos, and so no endings.
+            infos = [{_TRUNCATED: False} for _ in range(self.num_envs)]
+            return observations, rewards.astype(np.float32), terminated | truncated, infos
+        outcome = self._source.outcome(step)
+        if outcome.last_observations and not self._source.same_step:
+            self._source.reset_ended(outcome)
+        for i, info in enumerate(outcome.infos):
+            if _TRUNCATED in info or _TERMINAL in info:
+                info = outcome.infos[i] = set_aside(set_aside(info, _TRUNCATED), _TERMINAL)
+            info[_TRUNCATED] = False
+        for i, observation in outcome.last_observations.items():
+            info = outcome.infos[i]
+            info[_TRUNCATED], info[_TERMINAL] = not outcome.terminated[i], observation
+            self.reset_infos[i] = outcome.reset_infos[i]
+        return outcome.observations, outcome.rewards.astype(np.float32), outcome.dones, outcome.infos
+
+
+class SB3SubprocVecEnv(SB3VecEnv):
+    """A replacement for Stable-Baselines3's `SubprocVecEnv`, also as the `vec_env_cls` of its `make_vec_env`.
+
+    Each worker process steps several envs. Pass `workers=len(env_fns)` if every env needs a process of its own.
+
+    Args:
+        env_fns: One function for each env, which builds it.
+        start_method: "spawn" (the default), "forkserver", which means the same, or "fork".
+        options: Those of `envkit.vec.SubprocVecEnv`, such as `workers`, `timeout` and `on_error`.
+    """
+
+    def __init__(
+        self, env_fns: Iterable[Callable[[], gymnasium.Env]], start_method: str | None = None, **options: Any
+    ) -> None:
+        if start_method is not None:
+            options["start_method"] = start_method
+        envs = SubprocVecEnv(env_fns, **options)
+        try:
+            super().__init__(envs)
+        except BaseException:
+            envs.close()
+            raise

@@ -2,18 +2,22 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
+from tianshou.data import Batch
 from tianshou.env import BaseVectorEnv
 
 from envkit.adapters._source import Source
 from envkit.checks import whole_number
+from envkit.infos import info_rows
 from envkit.introspection.layers import layers
-from envkit.spaces import assemble, leaves, pick, row
+from envkit.logs.episodes import set_aside
+from envkit.spaces import assemble, detached, is_array, leaves, pick, row
 
 Ids = int | list[int] | np.ndarray | None
 
@@ -61,7 +65,7 @@ class TianshouVectorEnv(BaseVectorEnv):
         self._reset([i for i in ids if not (plain and i in self._kept_back)], seeds, options)
         self._ended.difference_update(ids)
         observations, infos = zip(*(self._kept_back.pop(i) for i in ids), strict=True)
-        return np.stack(observations), np.array(infos)
+        return _stack(observations), np.array([set_aside(info, "env_id") for info in infos])
 
     def step(self, action: Any, id: Ids = None) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Give `action[k]` to env `id[k]`, and return the results in that order. No other env moves."""
@@ -81,8 +85,8 @@ class TianshouVectorEnv(BaseVectorEnv):
                 self._kept_back[i] = observation, outcome.reset_infos[i]
             observations.append(outcome.last_observations.get(i, observation))
         self._ended.update(outcome.last_observations)
-        infos = np.array([{**outcome.infos[i], "env_id": i} for i in ids])
-        return np.stack(observations), outcome.rewards[ids], outcome.terminated[ids], outcome.truncated[ids], infos
+        infos = np.array([set_aside(outcome.infos[i], "env_id") | {"env_id": i} for i in ids])
+        return _stack(observations), outcome.rewards[ids], outcome.terminated[ids], outcome.truncated[ids], infos
 
     def seed(self, seed: int | list[int] | None = None) -> list[Any]:
         """Seed the envs and their action spaces. As in Tianshou's own vector envs, this resets the envs."""
@@ -101,13 +105,10 @@ class TianshouVectorEnv(BaseVectorEnv):
             return [self._action_spaces[i] for i in ids]
         if key == "observation_space":
             return [self._source.single_observation_space] * len(ids)
-        if not all(self._source.call("has_wrapper_attr", key, indices=ids)):
-            raise AttributeError(f"Not every one of the envs {ids} has an attribute {key!r}.")
-        return list(self._source.get_attr(key, ids))
+        return self._source.read(key, ids)
 
     def set_env_attr(self, key: str, value: Any, id: Ids = None) -> None:
-        ids = self._source.indices(id)
-        self._source.set_attr(key, [value] * len(ids), ids)
+        self._source.write(key, value, self._source.indices(id))
 
     def render(self, **kwargs: Any) -> list[Any]:
         return list(self._source.call("render", **kwargs))
@@ -119,8 +120,8 @@ class TianshouVectorEnv(BaseVectorEnv):
     def _reset(self, ids: list[int], seeds: list[int | None] | None, options: dict[str, Any] | None) -> None:
         if ids:
             observations, infos = self._source.reset_some(self._mask(ids), seeds, options)
-            space = self._source.single_observation_space
-            self._kept_back.update({i: (row(space, observations, i), infos[i]) for i in ids})
+            space, rows = self._source.single_observation_space, info_rows(infos, self.env_num)
+            self._kept_back.update({i: (row(space, observations, i), rows[i]) for i in ids})
             self._has_been_reset = True
 
     def _spread(self, actions: Any, ids: list[int]) -> Any:
@@ -128,9 +129,9 @@ class TianshouVectorEnv(BaseVectorEnv):
         order = np.zeros(self.env_num, int)
         order[ids] = np.arange(len(ids))
         space = self._source.single_action_space
-        if space.shape is not None:
-            return np.asarray(actions)[order]
-        return assemble(space, (np.array([pick(actions[k], path) for k in order]) for path, _ in leaves(space)))
+        if is_array(space):
+            return np.asarray(detached(actions))[order]
+        return self._source.batch_actions([_plain(space, actions[k]) for k in order])
 
     def _ids(self, chosen: Ids) -> list[int]:
         ids = self._source.indices(chosen)
@@ -149,3 +150,18 @@ class TianshouVectorEnv(BaseVectorEnv):
         if isinstance(seed, (list, tuple)):
             return list(seed)
         return [whole_number("seed", seed, minimum=0) + i for i in range(self.env_num)]
+
+
+def _plain(space: spaces.Space, action: Any) -> Any:
+    """Policies give a Dict's action as a `Batch`, and may give tensors."""
+    if isinstance(action, Batch):
+        return assemble(space, (detached(pick(action, path)) for path, _ in leaves(space)))
+    return detached(action)
+
+
+def _stack(observations: Sequence[Any]) -> np.ndarray:
+    """One array, or an array of objects if their shapes differ."""
+    try:
+        return np.stack(observations)
+    except ValueError:
+        return np.fromiter(observations, object, len(observations))

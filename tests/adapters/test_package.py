@@ -7,7 +7,7 @@ import pytest
 from envkit import adapters
 from envkit.testing.envs import Count
 
-TRAINERS = {"stable_baselines3", "sb3_contrib", "tianshou", "torchrl", "skrl", "dm_env", "torch"}
+TRAINERS = {"stable_baselines3", "sb3_contrib", "tianshou", "torchrl", "skrl", "dm_env", "torch", "ray"}
 
 
 def test_importing_adapters_and_using_one_loads_no_other_trainer():
@@ -29,6 +29,8 @@ to_sb3(envs); loaded()
         ("to_sb3", "stable_baselines3", "sb3"),
         ("to_tianshou", "tianshou", "tianshou"),
         ("to_dm_env", "dm_env", "dm-env"),
+        ("to_rllib", "ray.rllib", "rllib"),
+        ("SB3SubprocVecEnv", "stable_baselines3", "sb3"),
     ],
 )
 def test_a_missing_trainer_names_its_extra(monkeypatch, adapter, module, extra):
@@ -43,3 +45,8 @@ def test_envs_that_cannot_give_real_transitions_are_refused(adapter):
         adapter(Count())
     with pytest.raises(ValueError, match="CartPoleVectorEnv in NEXT_STEP"):
         adapter(gymnasium.make_vec("CartPole-v1", 2, vectorization_mode="vector_entry_point"))
+
+
+def test_everything_can_be_imported_without_the_trainers():
+    code = "import sys; sys.modules['stable_baselines3'] = None; from envkit.adapters import *; to_sb3"
+    subprocess.run([sys.executable, "-c", code], check=True)

@@ -1,0 +1,124 @@
+"""RLlib."""
+
+from __future__ import annotations
+
+import collections
+import inspect
+import itertools
+import multiprocessing
+import os
+import traceback
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+import numpy as np
+from ray.rllib.env.env_context import EnvContext
+from ray.rllib.env.env_runner import EnvRunner
+from ray.tune.registry import register_env
+
+from envkit.checks import whole_number
+from envkit.logs.episodes import set_aside
+from envkit.make import make_env
+from envkit.make.ids import EnvId, resolve
+from envkit.make.recipe import Folder, recipes
+
+_EVALUATION_RANKS = 1_000_000
+_LOCAL_RANKS = 500_000
+_RANKS_OF_AN_UNKNOWN_RUNNER = 1000
+# Names follow the order of the calls, so that a script that is run again finds the env of its checkpoints.
+_NUMBERS = itertools.count()
+
+
+def register(id: EnvId, seed: int | None, log_dir: Folder, start_rank: int, options: dict[str, Any]) -> str:
+    """Check the arguments here, where an error is easy to read, and register the creator."""
+    if "rank" in options:
+        raise TypeError("to_rllib gives each env its own rank. To shift them all, pass start_rank.")
+    try:
+        inspect.signature(make_env).bind(id, **options)
+    except TypeError as error:
+        raise TypeError(
+            f"to_rllib() {error}. It takes make_env's arguments: RLlib itself decides how many envs run, and where."
+        ) from None
+    recipes(id, seed, [whole_number("start_rank", start_rank, 0)], log_dir, **options)
+    folder = None if log_dir is None else os.path.abspath(log_dir)  # Runners have working folders of their own.
+    name = f"envkit-{next(_NUMBERS)}"
+    register_env(name, _Creator(_portable(id), seed, folder, start_rank, options))
+    return name
+
+
+def _portable(id: Any) -> Any:
+    """Look ids up now, since runners do not see what the script registered."""
+    if isinstance(id, (list, tuple)):
+        return [_portable(one) for one in id]
+    source = resolve(id)
+    return source if isinstance(source, gymnasium.envs.registration.EnvSpec) else id
+
+
+@dataclass
+class _Creator:
+    """RLlib unpickles a fresh copy each time that a runner builds its envs, and calls it once for each env."""
+
+    id: EnvId
+    seed: int | None
+    log_dir: str | None
+    start_rank: int
+    options: dict[str, Any]
+    built: collections.Counter[int] = field(default_factory=collections.Counter)
+
+    def __call__(self, context: EnvContext) -> gymnasium.Env:
+        if not isinstance(context, EnvContext):
+            raise ValueError("to_rllib builds single envs. Set RLlib's gym_env_vectorize_mode to 'sync' or 'async'.")
+        # The context says neither how many envs a runner has, nor whether it evaluates.
+        config = _runner_config()
+        size = _RANKS_OF_AN_UNKNOWN_RUNNER if config is None else config.num_envs_per_env_runner
+        evaluates = config is not None and config.in_evaluation
+        runner = context.worker_index or 0
+        first = (runner - 1) * size if runner else _LOCAL_RANKS * bool(context.num_workers)
+        rank = self.start_rank + _EVALUATION_RANKS * evaluates + first + self._index(context) % size
+
+        log_dir = os.path.join(self.log_dir, "evaluation") if self.log_dir and evaluates else self.log_dir
+        kwargs = self.options.get("env_kwargs")
+        options = self.options | {"env_kwargs": {**((kwargs(rank) if callable(kwargs) else kwargs) or {}), **context}}
+        return _RunnerEnv(make_env(self.id, self.seed, rank, log_dir, **options), self.seed, rank)
+
+    def _index(self, context: EnvContext) -> int:
+        """The env's place in its runner. RLlib's new API stack leaves `vector_index` at 0."""
+        process, _, number = multiprocessing.current_process().name.rpartition("-")
+        if process == "Worker<AsyncVectorEnv>":  # Each has a copy of the count.
+            return int(number)
+        self.built[context.worker_index] += 1
+        return context.vector_index or self.built[context.worker_index] - 1
+
+
+def _runner_config() -> Any:
+    """The config of the env runner that is calling, if one is."""
+    callers = (frame.f_locals.get("self") for frame, _ in traceback.walk_stack(inspect.currentframe()))
+    return next((caller.config for caller in callers if isinstance(caller, EnvRunner)), None)
+
+
+class _RunnerEnv(gymnasium.Wrapper):
+    """Keeps each env's stream its own, and its info keys out of the way of the masks that RLlib drops."""
+
+    def __init__(self, env: gymnasium.Env, seed: int | None, rank: int) -> None:
+        super().__init__(env)
+        self._seed, self._rank = seed, rank
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        # RLlib gives env i of runner w the seed s + w + i, so that neighbouring runners would share streams.
+        if seed is not None and self._seed is not None:
+            seed = np.random.SeedSequence((self._seed, seed), spawn_key=(self._rank,)).generate_state(1).item()
+        observation, info = self.env.reset(seed=seed, options=options)
+        return observation, _without_underscores(info)
+
+    def step(self, action: Any) -> tuple[Any, Any, bool, bool, dict[str, Any]]:
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        return observation, reward, terminated, truncated, _without_underscores(info)
+
+
+def _without_underscores(info: Mapping[str, Any]) -> dict[str, Any]:
+    info = {key: _without_underscores(value) if isinstance(value, dict) else value for key, value in info.items()}
+    for key in [key for key in info if isinstance(key, str) and key.startswith("_")]:
+        info = set_aside(info, key)
+    return info
