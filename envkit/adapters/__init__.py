@@ -6,18 +6,18 @@ from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
 from envkit.extras import require
+from envkit.make.options import EnvOptions, Folder, with_advice
 
 if TYPE_CHECKING:
-    import os
-
     import dm_env
     import gymnasium
     from gymnasium.vector import VectorEnv
     from stable_baselines3.common.vec_env import VecEnv
     from tianshou.env import BaseVectorEnv
+    from typing_extensions import Unpack
 
     from envkit.adapters._sb3 import SB3SubprocVecEnv
-    from envkit.make.ids import EnvId
+    from envkit.make.ids import EnvIds
 
 __all__ = ["to_cleanrl", "to_dm_env", "to_rllib", "to_sb3", "to_tianshou"]
 if TYPE_CHECKING or find_spec("stable_baselines3"):  # `import *` must work without it.
@@ -28,6 +28,15 @@ def to_sb3(envs: VectorEnv) -> VecEnv:
     """Return `envs` as a Stable-Baselines3 `VecEnv`, which behaves as a `DummyVecEnv` over the same envs would.
 
     The result keeps `envs` as `vector_env`, passes on its `envs`, `backend` and `workers`, and closes it on `close()`.
+    `envs` may also be Gymnasium's `SyncVectorEnv` or `AsyncVectorEnv`, or any other vector env in same-step mode, such
+    as ALE's. Others, such as EnvPool's, are refused, because the trainer would store resets as transitions.
+
+    It differs from `DummyVecEnv` in these ways:
+
+    - `set_attr` sets the attribute on the layer that has it, not on the outermost wrapper.
+    - `env_is_wrapped(Monitor)` is True for anything that reports `info["episode"]`.
+    - `reset()` after `step_async` discards the step, but envs in workers will have made it.
+    - If `set_options` differs between envs that have never been reset, a plain reset comes first.
     """
     require("stable_baselines3", "sb3")
     from envkit.adapters._sb3 import SB3VecEnv
@@ -39,6 +48,7 @@ def to_cleanrl(envs: VectorEnv) -> VectorEnv:
     """Return `envs` in same-step mode, with the infos that CleanRL's scripts read.
 
     On a step that ends an episode, `final_info` and `final_observation` are lists with None for the other envs.
+    `final_obs` is there too. It takes the same vector envs as `to_sb3`, and closing it closes them.
     """
     from envkit.adapters._cleanrl import CleanRLEnvs
 
@@ -69,13 +79,14 @@ def to_dm_env(env: gymnasium.Env, seed: int | None = None) -> dm_env.Environment
     return DmEnv(env, seed)
 
 
+@with_advice(*EnvOptions.__annotations__)
 def to_rllib(
-    id: EnvId,
+    id: EnvIds,
     *,
     seed: int | None = None,
-    log_dir: str | os.PathLike[str] | None = None,
+    log_dir: Folder = None,
     start_rank: int = 0,
-    **options: Any,
+    **options: Unpack[EnvOptions],
 ) -> str:
     """Register `make_env(id, ...)` with RLlib, and return the name that `config.environment(...)` takes.
 

@@ -21,8 +21,9 @@ from ray.tune.registry import register_env
 from envkit.checks import whole_number
 from envkit.logs.episodes import set_aside
 from envkit.make import make_env
-from envkit.make.ids import EnvId, resolve
-from envkit.make.recipe import Folder, recipes
+from envkit.make.ids import EnvIds, is_list, resolve
+from envkit.make.options import EnvOptions, Folder
+from envkit.make.recipe import recipes
 
 _EVALUATION_RANKS = 1_000_000
 _LOCAL_RANKS = 500_000
@@ -31,17 +32,9 @@ _RANKS_OF_AN_UNKNOWN_RUNNER = 1000
 _NUMBERS = itertools.count()
 
 
-def register(id: EnvId, seed: int | None, log_dir: Folder, start_rank: int, options: dict[str, Any]) -> str:
+def register(id: EnvIds, seed: int | None, log_dir: Folder, start_rank: int, options: EnvOptions) -> str:
     """Check the arguments here, where an error is easy to read, and register the creator."""
-    if "rank" in options:
-        raise TypeError("to_rllib gives each env its own rank. To shift them all, pass start_rank.")
-    try:
-        inspect.signature(make_env).bind(id, **options)
-    except TypeError as error:
-        raise TypeError(
-            f"to_rllib() {error}. It takes make_env's arguments: RLlib itself decides how many envs run, and where."
-        ) from None
-    recipes(id, seed, [whole_number("start_rank", start_rank, 0)], log_dir, **options)
+    recipes(id, seed, [whole_number("start_rank", start_rank, 0)], log_dir, options)
     folder = None if log_dir is None else os.path.abspath(log_dir)  # Runners have working folders of their own.
     name = f"envkit-{next(_NUMBERS)}"
     register_env(name, _Creator(_portable(id), seed, folder, start_rank, options))
@@ -50,7 +43,7 @@ def register(id: EnvId, seed: int | None, log_dir: Folder, start_rank: int, opti
 
 def _portable(id: Any) -> Any:
     """Look ids up now, since runners do not see what the script registered."""
-    if isinstance(id, (list, tuple)):
+    if is_list(id):
         return [_portable(one) for one in id]
     source = resolve(id)
     return source if isinstance(source, gymnasium.envs.registration.EnvSpec) else id
@@ -60,11 +53,11 @@ def _portable(id: Any) -> Any:
 class _Creator:
     """RLlib unpickles a fresh copy each time that a runner builds its envs, and calls it once for each env."""
 
-    id: EnvId
+    id: EnvIds
     seed: int | None
     log_dir: str | None
     start_rank: int
-    options: dict[str, Any]
+    options: EnvOptions
     built: collections.Counter[int] = field(default_factory=collections.Counter)
 
     def __call__(self, context: EnvContext) -> gymnasium.Env:
@@ -80,7 +73,8 @@ class _Creator:
 
         log_dir = os.path.join(self.log_dir, "evaluation") if self.log_dir and evaluates else self.log_dir
         kwargs = self.options.get("env_kwargs")
-        options = self.options | {"env_kwargs": {**((kwargs(rank) if callable(kwargs) else kwargs) or {}), **context}}
+        options = self.options.copy()
+        options["env_kwargs"] = {**((kwargs(rank) if callable(kwargs) else kwargs) or {}), **context}
         return _RunnerEnv(make_env(self.id, self.seed, rank, log_dir, **options), self.seed, rank)
 
     def _index(self, context: EnvContext) -> int:

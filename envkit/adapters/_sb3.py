@@ -19,6 +19,7 @@ from envkit.adapters._source import Source, is_wrapped
 from envkit.errors import EnvError
 from envkit.infos import info_rows
 from envkit.logs.episodes import set_aside
+from envkit.make import old_gym
 from envkit.spaces import is_array
 from envkit.vec import SubprocVecEnv
 from envkit.vec.wrappers.base import Step
@@ -201,6 +202,8 @@ class SB3SubprocVecEnv(SB3VecEnv):
     ) -> None:
         if start_method is not None:
             options["start_method"] = start_method
+        if isinstance(env_fns, (list, tuple)):  # Stable-Baselines3 takes envs of the old Gym too.
+            env_fns = [partial(old_gym.build, fn) if callable(fn) else fn for fn in env_fns]
         envs = SubprocVecEnv(env_fns, **options)
         try:
             super().__init__(envs)

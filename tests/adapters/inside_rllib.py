@@ -98,7 +98,7 @@ def test_env_config_reaches_an_env_that_only_the_script_registered():
 def test_bad_arguments_are_refused_in_the_script():
     with pytest.raises(ValueError, match="Did you mean 'CartPole-v1'"):
         to_rllib("CartPole-v9")
-    with pytest.raises(TypeError, match=r"'n'.*RLlib itself decides"):
+    with pytest.raises(TypeError, match="no argument 'n'"):
         to_rllib("CartPole-v1", n=4)
     with pytest.raises(TypeError, match="start_rank"):
         to_rllib("CartPole-v1", rank=4)
