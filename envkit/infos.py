@@ -7,6 +7,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from functools import lru_cache
+from itertools import compress
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,8 @@ def info_row(infos: Mapping[str, Any], index: int | np.integer[Any], as_python: 
 
 def info_rows(infos: Mapping[str, Any], n: int) -> list[dict[str, Any]]:
     """Return the info dicts of all `n` envs, with Python's numbers for NumPy's. Much faster than `n` `info_row`s."""
-    rows: list[dict[str, Any]] = [{} for _ in range(n)]
+    everyone = range(n)
+    rows: list[dict[str, Any]] = [{} for _ in everyone]
     for name, key, mask in _columns(tuple(infos)):
         values = infos[key]
         if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in NUMBERS:
@@ -44,9 +46,8 @@ def info_rows(infos: Mapping[str, Any], n: int) -> list[dict[str, Any]]:
             column = [detached(value) for value in values]
         else:
             continue
-        for info, value, has in zip(rows, column, [True] * n if mask is None else infos[mask].tolist(), strict=True):
-            if has:
-                info[name] = value
+        for index in everyone if mask is None else compress(everyone, infos[mask].tolist()):
+            rows[index][name] = column[index]
     return rows
 
 

@@ -16,7 +16,6 @@ from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from envkit.adapters._source import Source, is_wrapped
-from envkit.errors import EnvError
 from envkit.infos import info_rows
 from envkit.logs.episodes import set_aside
 from envkit.make import old_gym
@@ -141,13 +140,8 @@ class SB3VecEnv(VecEnv):
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
         """Call a method of each chosen env."""
-        chosen = self._source.indices(indices)
-        try:
-            return self._source.ask(partial(self._source.call, method_name, *method_args, **method_kwargs), chosen)
-        except EnvError as error:
-            if "AttributeError" in str(error):
-                self._source.require(method_name, chosen)
-            raise
+        call = partial(self._source.call, method_name, *method_args, **method_kwargs)
+        return self._source.ask(call, self._source.indices(indices))
 
     def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         """Whether each chosen env has such a wrapper. For `Monitor`, anything that reports `info["episode"]` counts.

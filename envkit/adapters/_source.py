@@ -88,7 +88,8 @@ class Source(VecWrapper):
             last = {i: row(self.single_observation_space, observations, i) for i in ended}
             rows = info_rows(infos, len(dones))
             return Outcome(observations, rewards, terminated, truncated, dones, rows, last, {})
-        rows = info_rows({key: infos[key] for key in infos if key not in _FINALS}, len(dones))
+        others = {} if _FINALS.issuperset(infos) else {key: infos[key] for key in infos if key not in _FINALS}
+        rows = info_rows(others, len(dones))
         outcome = Outcome(observations, rewards, terminated, truncated, dones, rows, {}, {})
         for i in ended:
             outcome.last_observations[i] = self._observation(infos["final_obs"][i])
@@ -181,7 +182,7 @@ class Source(VecWrapper):
 
     def _observation(self, value: Any) -> Any:
         """A copy of one env's observation, in its space's dtypes."""
-        space = self.single_observation_space
+        space = self.env.single_observation_space
         if type(space) is spaces.Box:
             return np.array(value, space.dtype)
         value = copied(space, value)
