@@ -1,95 +1,18 @@
-"""Recording one env of a vector env to a file that a browser plays."""
+"""Recording all that one env does to a single file, for `--video`."""
 
 from __future__ import annotations
 
 import os
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-from fractions import Fraction
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from envkit.checks import whole_number
-from envkit.cli.screens import frame_rate, screen
-from envkit.extras import require
-from envkit.system.files import atomic_write
+from envkit.system.video import VideoFile, check_video_path
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
+from envkit.vec.wrappers.video import camera_for
 
-# For each extension: the container's options, the codec, and the codec's options.
-_FORMATS = {
-    ".mp4": ({"movflags": "+faststart"}, "libx264", {"preset": "veryfast", "crf": "20"}),
-    ".webm": ({}, "libvpx-vp9", {"deadline": "realtime", "cpu-used": "6", "crf": "28", "b": "0"}),
-}
-_SMALLEST_SIDE = 320
-
-
-def check_video_path(path: str | os.PathLike[str]) -> None:
-    """Raise if this kind of file cannot be written, before any time is spent on envs."""
-    if Path(path).suffix.lower() not in _FORMATS:
-        raise ValueError(f"Cannot write a video to '{path}': its name must end in {' or '.join(_FORMATS)}.")
-    if Path(path).is_dir():
-        raise ValueError(f"Cannot write a video to '{path}': it is a folder.")
-    require("av", "video")
-
-
-class VideoFile:
-    """Encodes RGB frames as they come, so memory does not hold them. `close` puts the file in place.
-
-    Small frames are enlarged by a whole factor, which keeps pixels sharp. With no frames, no file is written.
-    """
-
-    def __init__(self, path: str | os.PathLike[str], fps: float) -> None:
-        check_video_path(path)
-        self._av = require("av", "video")
-        self._path = path
-        self._stack = ExitStack()
-        self._frames = 0
-        suffix = Path(path).suffix.lower()
-        container_options, codec, codec_options = _FORMATS[suffix]
-        with self._failing_cleanly():
-            # FFmpeg needs the name, because it reads the file again to move the index to the front.
-            partial = os.path.abspath(self._stack.enter_context(atomic_write(path)).name)
-            self._container = self._stack.enter_context(self._av.open(partial, "w", suffix[1:], container_options))
-            self._stream = self._container.add_stream(codec, Fraction(fps).limit_denominator(1001), codec_options)
-            self._stream.codec_context.pix_fmt = "yuv420p"  # The only one that every browser decodes.
-
-    def add(self, frame: np.ndarray) -> None:
-        """Append a uint8 frame of shape (height, width, 3). One of another size is stretched to the first's."""
-        scale = -(-_SMALLEST_SIDE // min(frame.shape[:2]))
-        scale = max(1, min(scale, 4 * _SMALLEST_SIDE // max(frame.shape[:2])))
-        frame = frame.repeat(scale, axis=0).repeat(scale, axis=1)
-        frame = np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")  # yuv420p is even.
-        if not self._frames:
-            self._stream.codec_context.height, self._stream.codec_context.width = frame.shape[:2]
-        picture = self._av.VideoFrame.from_ndarray(np.ascontiguousarray(frame), "rgb24")
-        picture.pts = self._frames
-        with self._failing_cleanly():
-            self._container.mux(self._stream.encode(picture))
-        self._frames += 1
-
-    def close(self) -> None:
-        """Finish the file. Closing again does nothing."""
-        if not self._frames:
-            self._stack.__exit__(GeneratorExit, GeneratorExit(), None)  # Any exception makes atomic_write discard.
-            return
-        with self._failing_cleanly():
-            self._container.mux(self._stream.encode())
-            self._stack.close()
-        self._frames = 0
-
-    @contextmanager
-    def _failing_cleanly(self) -> Iterator[None]:
-        try:
-            yield
-        except (OSError, ValueError, self._av.FFmpegError) as error:
-            self._frames = 0
-            self.close()
-            raise OSError(
-                f"Cannot write the video {self._path}: {getattr(error, 'strerror', None) or error}"
-            ) from error
+__all__ = ["RecordVideo", "VideoFile", "check_video_path"]
 
 
 class RecordVideo(VecWrapper):
@@ -100,8 +23,8 @@ class RecordVideo(VecWrapper):
 
     def __init__(self, envs: VectorEnv, path: str | os.PathLike[str], index: int = 0) -> None:
         super().__init__(envs)
-        self._index = whole_number("index", index, 0, self.num_envs - 1)
-        self._video = VideoFile(path, self.apply(frame_rate, [self._index])[0])
+        self._camera, self._row = camera_for(self, index)
+        self._video = VideoFile(path, self._camera.fps)
 
     def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
         self._capture(mask)
@@ -126,8 +49,5 @@ class RecordVideo(VecWrapper):
             super().close(**kwargs)
 
     def _capture(self, mask: np.ndarray) -> None:
-        if mask[self._index]:
-            (frame,) = self.apply(screen, [self._index])
-            if isinstance(frame, str):
-                raise ValueError(f"Cannot record a video. {frame}")
-            self._video.add(frame)
+        if mask[self._row]:
+            self._video.add(self._camera.frame())

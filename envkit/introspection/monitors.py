@@ -7,6 +7,7 @@ from enum import Enum
 from numbers import Real
 from typing import Any, NamedTuple
 
+import numpy as np
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 
@@ -82,6 +83,14 @@ class Scoring(NamedTuple):
 def is_report(value: Any) -> bool:
     """Return whether `value` has the form of a monitor's report."""
     return isinstance(value, Mapping) and "r" in value and "l" in value
+
+
+def lives_in(infos: Info, before: np.ndarray) -> np.ndarray:
+    """Return each row's `info["lives"]` from a vector env's infos, or its entry in `before` if it has none."""
+    lives = infos.get("lives")
+    if isinstance(lives, np.ndarray) and lives.shape == before.shape and lives.dtype.kind in "iuf":
+        return np.where(infos.get("_lives", True), lives, before)
+    return before
 
 
 def counts_episode(layer: Any) -> bool:

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from numbers import Integral
 from typing import Any
@@ -36,16 +38,36 @@ def sub_envs(envs: Any) -> Any:
     )
 
 
+def rows_per_env(envs: Any) -> int:
+    """How many rows of a Gymnasium vector env each env inside has: one, or one for each of its agents."""
+    agents = getattr(envs.unwrapped, "agents", None)
+    return 1 if agents is None else len(set(agents))
+
+
 def task_ids(envs: Any) -> tuple[str | None, ...]:
     """The id of each row's task in any Gymnasium vector env, with None for an env that has none."""
     base = envs.unwrapped
     if (ids := getattr(base, "env_ids", None)) is not None and all(isinstance(each, str | None) for each in ids):
         return tuple(ids)
+    ids: Sequence[str | None] = [getattr(envs.spec, "id", None)]
+    if envs.spec is None:
+        with suppress(NotImplementedError):
+            ids = spec_ids(sub_envs(envs))
+    return tuple(each for each in ids for _ in range(envs.num_envs // len(ids)))
+
+
+def spec_ids(inside: Any) -> Sequence[str | None]:
+    """The id in each env's spec, given an object with `apply` and `call` for the envs."""
     try:
-        specs = [envs.spec] if envs.spec is not None else sub_envs(envs).get_attr("spec")
+        return inside.apply(_spec_id, None)
     except NotImplementedError:
-        specs = [None]
-    return tuple(getattr(spec, "id", None) for spec in specs for _ in range(envs.num_envs // len(specs)))
+        # A spec can hold a wrapper's lambda, and other libraries' workers die of a result that does not pickle.
+        found = [re.fullmatch(r"<.+<([\w:./-]+)>+", text) for text in inside.call("__str__")]
+        return [match and match[1] for match in found]
+
+
+def _spec_id(env: Any) -> str | None:
+    return getattr(getattr(env.unwrapped, "spec", None), "id", None)
 
 
 class _Foreign:

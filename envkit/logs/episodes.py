@@ -47,7 +47,8 @@ def _reported_rows(infos: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
     rows: dict[int, dict[str, Any]] = {}
     final = infos.get("final_info")
     if isinstance(final, list | np.ndarray):  # CleanRL's layout: a dict or None for each env.
-        rows = {i: report for i, info in enumerate(final) for report in _reported_rows(info or {}).values()}
+        each = {i: _reported_rows(info) for i, info in enumerate(final) if isinstance(info, Mapping)}
+        rows = {i: report for i, found in each.items() for report in found.values()}
     for place in (infos, final):
         report = place.get("episode") if isinstance(place, Mapping) else None
         if place is None or report is None or not is_report(report):

@@ -2,20 +2,24 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium import spaces
+from gymnasium.vector import VectorEnv
 
-from envkit.rollout.drivers import drive
-from envkit.rollout.episodes import Player, Policy
+from envkit.rollout.episodes import Player, drive
+from envkit.rollout.policies import Policy
 from envkit.rollout.trajectories import Trajectories, Trajectory
 from envkit.spaces import assemble, leaves, pick
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv as SB3VecEnv
 
 
 def collect(
     policy: Policy,
-    envs: Any,
+    envs: VectorEnv | SB3VecEnv,
     episodes: int,
     seed: int | None = None,
     *,
@@ -26,7 +30,11 @@ def collect(
 
     The arguments and the sharing of episodes between envs are those of `evaluate`. Unlike there, an episode is one
     life where the env makes it so, and normalisation statistics go on updating unless you have frozen them. An
-    episode that reaches `max_episode_steps` is marked as truncated.
+    episode that reaches `max_episode_steps` is marked as truncated. With several agents, a trajectory holds the steps
+    in which one agent acted. All of it is held in memory.
+
+    Raises:
+        TypeError: A space's values have no fixed shape, as with Sequence, Graph and OneOf.
     """
     driver = drive(envs)
     _check_stackable(driver.observation_space)
@@ -57,4 +65,6 @@ def _check_stackable(space: spaces.Space) -> None:
 
 
 def _stack(space: spaces.Space, values: list[Any]) -> Any:
+    if not values:  # The actions of an agent that never appeared.
+        return assemble(space, (np.empty((0, *(leaf.shape or ())), leaf.dtype) for _, leaf in leaves(space)))
     return assemble(space, (np.array([pick(value, path) for value in values]) for path, _ in leaves(space)))

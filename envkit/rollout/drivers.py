@@ -1,31 +1,45 @@
-"""One way to step the vector envs of envkit, Gymnasium, ALE, EnvPool and Stable-Baselines3."""
+"""One way to step the vector envs of envkit, Gymnasium, ALE and EnvPool. `sb3_driver` adds Stable-Baselines3's."""
 
 from __future__ import annotations
 
-import sys
-import warnings
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field
-from functools import partial
-from numbers import Real
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.wrappers.vector import DictInfoToList, NormalizeReward, RecordEpisodeStatistics
+from gymnasium.wrappers.vector import DictInfoToList, NormalizeReward
 
 from envkit.infos import info_row
+from envkit.introspection import games
 from envkit.introspection.freezing import frozen
 from envkit.introspection.layers import layers
-from envkit.introspection.monitors import MONITORS, MonitorKind
-from envkit.spaces import copied, row
+from envkit.introspection.monitors import Info, Resumes, Scoring, is_vector_monitor, lives_in, scoring
+from envkit.introspection.sub_envs import Indices, rows_per_env, sub_envs, task_ids
+from envkit.spaces import copied, detached, row
 from envkit.vec.wrappers.base import VecWrapper
-from envkit.vec.wrappers.monitor import VecMonitor
+from envkit.vec.wrappers.to_torch import VecToTorch
 
-_SB3 = "stable_baselines3.common.vec_env"
+
+class Ending(NamedTuple):
+    """How one env's episode ended.
+
+    Attributes:
+        observation: The last one.
+        info: The last one.
+        report: A monitor's, if this was the end of a game.
+        failed: The env crashed and was restarted, so this is no real ending.
+        goes_on: Whether only a life has ended, if the vector env says so itself.
+    """
+
+    observation: Any
+    info: dict[str, Any]
+    report: Info | None
+    failed: bool = False
+    goes_on: bool | None = None
 
 
 @dataclass
@@ -37,9 +51,11 @@ class Step:
         rewards: As the agent gets them.
         unscaled_rewards: As they were before a vector wrapper normalised them.
         moved: False for an env that was held still or that spent this step on its reset.
-        endings: For each env whose episode ended, its last observation and last info.
+        acted: The rows that moved and whose agent was present.
+        endings: For each env whose episode ended.
         lives_before: Each env's `info["lives"]` before this step. Infinite if it has given none.
-        reset_infos: The info of each env that spent this step on its reset.
+        late_reports: For each env that spent this step on a reset inside which its game ended.
+        restarted: The envs that were rebuilt outside a step of theirs, which loses a game that was between lives.
     """
 
     observations: Any
@@ -48,20 +64,36 @@ class Step:
     terminated: np.ndarray
     truncated: np.ndarray
     moved: np.ndarray
-    endings: dict[int, tuple[Any, dict[str, Any]]]
+    acted: np.ndarray
+    endings: dict[int, Ending]
     lives_before: np.ndarray
-    reset_infos: dict[int, dict[str, Any]] = field(default_factory=dict)
+    late_reports: dict[int, Info] = field(default_factory=dict)
+    restarted: set[int] = field(default_factory=set)
 
 
 class Driver(ABC):
-    """Steps `envs` and reaches the envs inside."""
+    """Steps `envs` and reaches the envs inside.
+
+    Attributes:
+        scoring: How each row is scored.
+        agents: Each row's agent, or None for single-agent envs.
+        episode_start: For each row, whether the latest observation is an episode's first.
+        infos: Those of the latest step or reset. With `merges_infos`, those that came with each row's observation.
+        watch: If set, it is called whenever env 0 has stepped and has not been reset since.
+    """
 
     observation_space: spaces.Space
     action_space: spaces.Space
+    scoring: list[Scoring]
+    infos: Any
+    agents: tuple[Any, ...] | None = None
+    merges_infos = False
+    watch: Callable[[], None] | None = None
 
     def __init__(self, envs: Any) -> None:
         self.envs = envs
         self.n: int = envs.num_envs
+        self.episode_start = np.ones(self.n, bool)
         self._lives = np.full(self.n, np.inf)
 
     @abstractmethod
@@ -73,28 +105,40 @@ class Driver(ABC):
         """Step the `wanted` envs. The others are held still if the vector env can do that."""
 
     @abstractmethod
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any] | None:
-        """Call a method of every env. None means that this vector env has no Python envs inside."""
+    def call(self, name: str, /, *args: Any, indices: Indices = None, **kwargs: Any) -> Sequence[Any]:
+        """Call a method of the chosen envs. Raise NotImplementedError if there are no separate envs inside."""
+
+    @abstractmethod
+    def apply(self, fn: Callable[[Any], Any], indices: list[int] | None) -> Sequence[Any]:
+        """Return `fn(env)` for the chosen envs, or raise NotImplementedError."""
+
+    @abstractmethod
+    def info(self, index: int) -> dict[str, Any]:
+        """Return one row of `infos`."""
+
+    @abstractmethod
+    def env_ids(self) -> tuple[str | None, ...]:
+        """Return each row's task."""
 
     @abstractmethod
     def frozen(self) -> AbstractContextManager[None]:
         """Stop every normaliser, around the vector env or inside it, from updating until the block ends."""
 
+    def as_arrays(self, value: Any) -> Any:
+        """Return a value that the envs gave, with NumPy's arrays for any tensors."""
+        return value
+
+    def as_given(self, array: np.ndarray) -> Any:
+        """Return an array in the form in which the envs give theirs."""
+        return array
+
     def start_games(self, seed: int | None) -> Any:
         """Reset every env to a new game, even one whose wrappers would take the reset for the next life."""
-        # The flags of envkit's EpisodicLife, and of the one in Stable-Baselines3 and CleanRL.
-        for name, value in [("between_lives", False), ("was_real_done", True)]:
-            if self.has(name).any():
+        if any(each.resumes is not Resumes.NEVER for each in self.scoring):
+            for name, value in games.NEW_GAME.items():
                 self.call("set_wrapper_attr", name, value, force=False)
+        self.episode_start = np.ones(self.n, bool)
         return self.reset(seed)
-
-    def monitor(self) -> MonitorKind | None:
-        """The kind of monitor that every env has inside, if there is one."""
-        return next((kind for kind in MONITORS if self.has(kind.mark).all()), None)
-
-    def has(self, name: str) -> np.ndarray:
-        """For each env, whether some layer of its wrapper stack has the attribute."""
-        return np.array(self.call("has_wrapper_attr", name) or [False] * self.n, bool)
 
 
 class GymnasiumDriver(Driver):
@@ -102,172 +146,151 @@ class GymnasiumDriver(Driver):
 
     def __init__(self, envs: VectorEnv) -> None:
         super().__init__(envs)
-        self._layers = layers(envs)
+        stack, self._base = layers(envs), envs.unwrapped
         self.observation_space, self.action_space = envs.single_observation_space, envs.single_action_space
         self._mode = VecWrapper(envs).autoreset_mode
-        self._can_hold = all(hasattr(layer, "step_masked") for layer in self._layers)
+        self._can_hold = all(hasattr(layer, "step_masked") for layer in stack)
         self._resetting = np.zeros(self.n, bool)
-        self._envpool = hasattr(self._layers[-1], "all_env_ids")
-        if self._envpool and self._layers[-1].is_async:
+        self._envpool = hasattr(self._base, "all_env_ids")
+        if self._envpool and stack[-1].is_async:
             raise ValueError("This EnvPool returns only some of its envs at each step. Build it without batch_size.")
-        if any(isinstance(layer, DictInfoToList) for layer in self._layers):
+        if any(isinstance(layer, DictInfoToList) for layer in stack):
             raise TypeError("The infos must be in Gymnasium's own layout. Give the envs inside DictInfoToList.")
-        self._monitored = self.monitor() is not None
-        self._ignores_outer_reports = self._outer_reports_mislead()
+        self._to_torch = next((layer for layer in stack if isinstance(layer, VecToTorch)), None)
+        self.scoring, self._rows_per_env = raw_scoring(envs), rows_per_env(envs)
+        self.agents = getattr(self._base, "agents", None)
+        self._alive = None if self.agents is None else np.ones(self.n, bool)
 
     def reset(self, seed: int | None) -> Any:
         self._resetting[:] = False
-        observations, infos = self.envs.reset(seed=seed)
-        self._note_lives(infos)
+        observations, self.infos = self.envs.reset(seed=seed)
+        self._note(self.infos, np.ones(self.n, bool))
         return observations
 
     def step(self, actions: Any, wanted: np.ndarray) -> Step:
-        hold = self._can_hold and not wanted.all()
-        result = self.envs.step_masked(actions, wanted) if hold else self.envs.step(actions)
-        observations, rewards, terminated, truncated, infos = result
-        rewards, terminated, truncated = np.array(rewards, float), np.array(terminated, bool), np.array(truncated, bool)
-        unscaled = infos["reward"] if self._envpool and "reward" in infos else _unscaled(self.envs, rewards)
-        unscaled = np.array(unscaled, float)
-        ended = terminated | truncated
-        endings = {int(i): self._ending(observations, infos, int(i)) for i in np.flatnonzero(ended)}
-        lives_before = self._lives
-        self._note_lives(infos)
-        moved = wanted & ~self._resetting
-        reset_infos = {i: info_row(infos, i) for i in np.flatnonzero(wanted & self._resetting).tolist()}
+        stepped = np.ones(self.n, bool)
+        if self._can_hold and not wanted.all():
+            stepped = wanted.reshape(-1, self._rows_per_env).any(axis=1).repeat(self._rows_per_env)
+            observations, *results, infos = self.envs.step_masked(actions, stepped)
+        else:
+            observations, *results, infos = self.envs.step(actions)
+        rewards = np.array(detached(results[0]), float)
+        terminated, truncated = (np.array(detached(flags), bool) for flags in results[1:])
+        unscaled = infos["reward"] if self._envpool and "reward" in infos else unscaled_rewards(self.envs, rewards)
+        ended, moved, alive = terminated | truncated, wanted & ~self._resetting, self._alive
+        acted = moved if alive is None else moved & alive
+        step = Step(
+            observations, rewards, np.array(unscaled, float), terminated, truncated, moved, acted, {}, self._lives
+        )
+        failed = self._note_restarts(step, infos)
+        step.endings = {i: self._ending(observations, infos, i, i in failed) for i in np.flatnonzero(ended).tolist()}
+        for index in np.flatnonzero(wanted & self._resetting).tolist():
+            if (report := self.scoring[index].report(info_row(infos, index), None)) is not None:
+                step.late_reports[index] = report
+        if self.watch and moved[0] and 0 not in failed and not (ended[0] and self._mode is AutoresetMode.SAME_STEP):
+            self.watch()
+        self._take(infos, stepped)
+        self.episode_start = ended
         if self._mode is AutoresetMode.NEXT_STEP:
-            self._resetting = ended
-        elif self._mode is AutoresetMode.DISABLED and endings:
-            observations, infos = self.envs.reset(options={"reset_mask": ended})
-            self._note_lives(infos)
-            endings = {i: (last, {**info_row(infos, i), **info}) for i, (last, info) in endings.items()}
-        return Step(observations, rewards, unscaled, terminated, truncated, moved, endings, lives_before, reset_infos)
+            self.episode_start, self._resetting = self._resetting & ~ended, ended
+        elif self._mode is AutoresetMode.DISABLED and step.endings:
+            self._reset_ended(step, ended)
+        if alive is not None and self._alive is not None:
+            self.episode_start = self.episode_start | (self._alive & ~alive)  # An agent that has just joined.
+        return step
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any] | None:
-        base = self._layers[-1]
-        return list(base.call(name, *args, **kwargs)) if hasattr(base, "call") else None
+    def call(self, name: str, /, *args: Any, indices: Indices = None, **kwargs: Any) -> Sequence[Any]:
+        return sub_envs(self.envs).call(name, *args, indices=indices, **kwargs)
 
-    def _ending(self, observations: Any, infos: dict[str, Any], index: int) -> tuple[Any, dict[str, Any]]:
-        info = info_row(infos, index)
-        if self._ignores_outer_reports:
-            info.pop("episode", None)
-            if not self._monitored:  # VecMonitor reports in both places.
-                info.get("final_info", {}).pop("episode", None)
-        if self._mode is not AutoresetMode.SAME_STEP:
-            return row(self.observation_space, observations, index), info
-        # Vector wrappers report at the top level, the envs themselves under final_info.
-        return copied(self.observation_space, info.pop("final_obs")), {**info, **info.get("final_info", {})}
+    def apply(self, fn: Callable[[Any], Any], indices: list[int] | None) -> Sequence[Any]:
+        return sub_envs(self.envs).apply(fn, indices)
 
-    def _note_lives(self, infos: dict[str, Any]) -> None:
-        lives = infos.get("lives")
-        if isinstance(lives, np.ndarray) and lives.shape == (self.n,) and lives.dtype.kind in "iuf":
-            self._lives = np.where(infos.get("_lives", True), lives, self._lives)
+    def info(self, index: int) -> dict[str, Any]:
+        return info_row(self.infos, index)
 
-    def _outer_reports_mislead(self) -> bool:
-        """Whether a monitor around the vector env reports single lives, or rewards that were shaped or normalised."""
-        outer = [i for i, layer in enumerate(self._layers) if isinstance(layer, VecMonitor | RecordEpisodeStatistics)]
-        if not outer:
-            return False
-        if self._monitored:  # VecMonitor passes their reports on.
-            counts = [layer for layer in self._layers if isinstance(layer, RecordEpisodeStatistics)]
-            return any(layer._stats_key == "episode" for layer in counts)
-        inside = self._layers[outer[-1] :]
-        return any(hasattr(layer, "raw_rewards") or isinstance(layer, NormalizeReward) for layer in inside)
+    def env_ids(self) -> tuple[str | None, ...]:
+        return task_ids(self.envs)
 
     def frozen(self) -> AbstractContextManager[None]:
         return frozen(self.envs, raw_rewards=True)
 
+    def as_arrays(self, value: Any) -> Any:
+        return value if self._to_torch is None else self._to_torch._arrays(value)
 
-class SB3Driver(Driver):
-    """Drives a Stable-Baselines3 `VecEnv`."""
+    def as_given(self, array: np.ndarray) -> Any:
+        return array if self._to_torch is None else self._to_torch._tensors(array)
 
-    def __init__(self, envs: Any) -> None:
-        super().__init__(envs)
-        self._normalisers = []
-        overwrites_reports = self._ignores_reports = False
-        while "venv" in vars(envs):  # vars, because these wrappers forward every attribute.
-            if hasattr(type(envs), "get_original_reward"):
-                self._normalisers.append(envs)
-                self._ignores_reports = overwrites_reports  # They would be sums of normalised rewards.
-            overwrites_reports |= isinstance(envs, sys.modules[_SB3].VecMonitor)
-            envs = envs.venv
-        self._base, envs = envs, self.envs
-        self._adapted = getattr(self._base, "vector_env", None)  # What to_sb3 was given.
-        self.observation_space, self.action_space = envs.observation_space, envs.action_space
-        if overwrites_reports and self.monitor() is not None:
-            warnings.warn(
-                "Stable-Baselines3's VecMonitor overwrites the reports of the envs' own monitors, so the scores may be "
-                "per life, clipped or shaped. Give the envs inside it.",
-                stacklevel=4,
-            )
+    def _ending(self, observations: Any, infos: dict[str, Any], index: int, failed: bool) -> Ending:
+        last = info = info_row(infos, index)
+        if self._mode is AutoresetMode.SAME_STEP:
+            observation = copied(self.observation_space, self.as_arrays(info.pop("final_obs")))
+            last = info.get("final_info", {} if "_final_obs" in infos else info)  # ALE gives no last info.
+        else:
+            observation = row(self.observation_space, observations, index)
+        goes_on = None
+        if self._envpool and "terminated" in info:  # Its flag for the real end of an Atari game.
+            goes_on = bool(info.get("lives", 0) > 0 and not info["terminated"])
+        return Ending(observation, last, self.scoring[index].report(info, last), failed, goes_on)
 
-    def reset(self, seed: int | None) -> Any:
-        if seed is not None:
-            self.envs.seed(seed)
-        observations = self.envs.reset()
-        self._lives = _lives_in(self._base.reset_infos)
-        return observations
+    def _reset_ended(self, step: Step, ended: np.ndarray) -> None:
+        step.observations, infos = self.envs.reset(options={"reset_mask": ended})
+        self._note_restarts(step, infos)
+        self._take(infos, ended)
+        for index, ending in step.endings.items():
+            if ending.report is None:
+                step.endings[index] = ending._replace(report=self.scoring[index].report(info_row(infos, index), None))
 
-    def step(self, actions: Any, wanted: np.ndarray) -> Step:
-        observations, rewards, ended, infos = self.envs.step(actions)
-        rewards = np.array(rewards, float)
-        unscaled = self._normalisers[-1].get_original_reward() if self._normalisers else rewards
-        unscaled = np.array(unscaled if self._adapted is None else _unscaled(self._adapted, unscaled), float)
-        truncated = ended & np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
-        endings = {
-            int(i): (copied(self.observation_space, infos[i]["terminal_observation"]), infos[i])
-            for i in np.flatnonzero(ended)
-        }
-        if self._ignores_reports:
-            for _, info in endings.values():
-                info.pop("episode", None)
-        lives_before, self._lives = self._lives, np.where(ended, _lives_in(self._base.reset_infos), _lives_in(infos))
-        terminated = ended & ~truncated
-        return Step(observations, rewards, unscaled, terminated, truncated, wanted.copy(), endings, lives_before)
+    def _note_restarts(self, step: Step, infos: dict[str, Any]) -> list[int]:
+        """Return the rows that hold no real transition."""
+        return np.flatnonzero(infos.get("restarted", False)).tolist()
 
-    def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any] | None:
-        if self._adapted is not None and not hasattr(self._adapted.unwrapped, "call"):
-            return None
-        return list(self.envs.env_method(name, *args, **kwargs))
+    def _take(self, infos: dict[str, Any], rows: np.ndarray) -> None:
+        """Take in the infos of a step or a reset that concerned `rows`."""
+        self.infos = _merged(self.infos, infos, rows) if self.merges_infos and not rows.all() else infos
+        self._note(infos, rows)
 
-    @contextmanager
-    def frozen(self) -> Iterator[None]:
-        with ExitStack() as stack:
-            for normaliser in self._normalisers:
-                stack.callback(setattr, normaliser, "training", normaliser.training)
-                normaliser.training = False
-            within_reach = getattr(self._base, "envs", []) if self._adapted is None else [self._adapted]
-            for env in within_reach:
-                stack.enter_context(frozen(env, raw_rewards=True))
-            # SubprocVecEnv's workers run only named methods, and those find each env's outermost normaliser.
-            for index in [] if within_reach else np.flatnonzero(self.has("update_running_mean")).tolist():
-                switch = partial(self.envs.env_method, "set_wrapper_attr", "update_running_mean", indices=index)
-                stack.callback(switch, *self.envs.get_attr("update_running_mean", index))
-                switch(False)
-            yield
+    def _note(self, infos: dict[str, Any], rows: np.ndarray) -> None:
+        self._lives = lives_in(infos, self._lives)
+        if self._alive is not None:
+            self._alive = np.where(rows, infos.get("alive", False), self._alive)
 
 
-def drive(envs: Any) -> Driver:
-    """Return the driver that fits `envs`."""
-    if isinstance(envs, VectorEnv):
-        return GymnasiumDriver(envs)
-    sb3 = sys.modules.get(_SB3)  # Whoever holds a VecEnv has imported it.
-    if sb3 is not None and isinstance(envs, sb3.VecEnv):
-        return SB3Driver(envs)
-    raise TypeError(
-        f"envs must be a Gymnasium VectorEnv or a Stable-Baselines3 VecEnv, not {type(envs).__name__}. "
-        "For a single env, use envkit.make_vec(id) in place of make_env(id)."
-    )
+def raw_scoring(envs: VectorEnv) -> list[Scoring]:
+    """Return `scoring(envs)`, without a vector monitor that sums normalised rewards."""
+    stack = layers(envs)
+    monitors = [depth for depth, layer in enumerate(stack) if is_vector_monitor(layer)]
+    inside = stack[monitors[-1] :] if monitors else []
+    if any(hasattr(layer, "raw_rewards") or isinstance(layer, NormalizeReward) for layer in inside):
+        return [each._replace(vector_monitor=False) for each in scoring(envs)]
+    return scoring(envs)
 
 
-def _lives_in(infos: list[dict[str, Any]]) -> np.ndarray:
-    return np.array([lives if isinstance(lives := info.get("lives"), Real) else np.inf for info in infos], float)
-
-
-def _unscaled(envs: VectorEnv, rewards: np.ndarray) -> np.ndarray:
+def unscaled_rewards(envs: VectorEnv, rewards: np.ndarray) -> np.ndarray:
     """Undo what the normalisers around `envs` did to the last step's `rewards`."""
+    if isinstance(envs, VecToTorch) and envs._exact_rewards is not None:
+        rewards = envs._exact_rewards
     for layer in layers(envs):
         if hasattr(layer, "raw_rewards"):
             rewards = layer.raw_rewards
         elif isinstance(layer, NormalizeReward):
             rewards = rewards * np.sqrt(layer.return_rms.var + layer.epsilon)
     return rewards
+
+
+def _merged(old: Any, new: Any, rows: np.ndarray) -> Any:
+    """Return batched infos, or one column of them, with `rows` from `new` and the others from `old`."""
+    if isinstance(old, Mapping | None) and isinstance(new, Mapping | None):
+        old, new = old or {}, new or {}
+        return {key: _merged(old.get(key), new.get(key), rows) for key in {**old, **new}}
+    if not (isinstance(old, np.ndarray | None) and isinstance(new, np.ndarray | None)):
+        return old if new is None else new
+    if old is None or new is None:
+        known = new if old is None else old
+        blank = np.full_like(known, None if known.dtype == object else 0)
+        old, new = (blank, known) if old is None else (known, blank)
+    if old.shape == new.shape:
+        return np.where(rows.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+    merged = np.empty(len(rows), object)
+    for index, fresh in enumerate(rows.tolist()):
+        merged[index] = (new if fresh else old)[index]
+    return merged

@@ -8,6 +8,7 @@ from envkit.vec.wrappers.monitor import VecMonitor
 from envkit.vec.wrappers.normalize import VecNormalize
 from envkit.vec.wrappers.to_torch import VecToTorch
 from envkit.vec.wrappers.transform_observation import VecTransformObservation
+from envkit.vec.wrappers.video import VecVideo
 
 __all__ = [
     "DummyVecEnv",
@@ -19,5 +20,6 @@ __all__ = [
     "VecNormalize",
     "VecToTorch",
     "VecTransformObservation",
+    "VecVideo",
     "VecWrapper",
 ]

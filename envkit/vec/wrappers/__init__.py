@@ -6,5 +6,14 @@ from envkit.vec.wrappers.monitor import VecMonitor
 from envkit.vec.wrappers.normalize import VecNormalize
 from envkit.vec.wrappers.to_torch import VecToTorch
 from envkit.vec.wrappers.transform_observation import VecTransformObservation
+from envkit.vec.wrappers.video import VecVideo
 
-__all__ = ["VecFrameStack", "VecMonitor", "VecNormalize", "VecToTorch", "VecTransformObservation", "VecWrapper"]
+__all__ = [
+    "VecFrameStack",
+    "VecMonitor",
+    "VecNormalize",
+    "VecToTorch",
+    "VecTransformObservation",
+    "VecVideo",
+    "VecWrapper",
+]

@@ -15,6 +15,7 @@ from envkit.introspection.freezing import TrainingSwitch
 from envkit.introspection.layers import layers
 from envkit.introspection.sub_envs import Indices, sub_envs
 from envkit.spaces import detached
+from envkit.vec.wrappers.finals import final_observations
 
 Infos = dict[str, Any]
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos]
@@ -257,6 +258,12 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
             self.ended = ended
             if alive is not None:
                 self._alive = alive
+
+    def _finals(self, infos: Infos, terminations: np.ndarray, truncations: np.ndarray) -> dict[int, Any]:
+        """The last observations in `infos`, by row. Outside same-step mode, "final_obs" is the env's own key."""
+        if "final_obs" not in infos or self._autoreset_mode is not _SAME_STEP:
+            return {}
+        return final_observations(self.env.single_observation_space, infos, terminations, truncations)
 
     def _check_idle(self) -> None:
         kind = "step" if self._postponed else self._pending and self._pending[0]

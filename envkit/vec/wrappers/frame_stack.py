@@ -12,7 +12,7 @@ from gymnasium.vector.utils import batch_space
 from envkit.preprocessing.stacking import FrameStacker
 from envkit.spaces import leaves, pick, row
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
-from envkit.vec.wrappers.finals import final_observations, with_final_observations
+from envkit.vec.wrappers.finals import with_final_observations
 
 
 class VecFrameStack(VecWrapper, RecordConstructorArgs):
@@ -49,7 +49,7 @@ class VecFrameStack(VecWrapper, RecordConstructorArgs):
         mask: np.ndarray,
     ) -> Step:
         done = mask & np.logical_or(terminations, truncations)
-        frames = final_observations(self.env.single_observation_space, infos, done)
+        frames = self._finals(infos, terminations, truncations)
         finals = {index: self._stacker.peek(index, frame) for index, frame in frames.items()}
         started = done if self.autoreset_mode is AutoresetMode.SAME_STEP else mask & self.ended
         if "restarted" in infos:
@@ -58,7 +58,9 @@ class VecFrameStack(VecWrapper, RecordConstructorArgs):
             for index in np.flatnonzero(infos["restarted"] & truncations).tolist():
                 stack = row(space, stacks, index)
                 if self._ends_with(stack, frames[index] if index in frames else row(space, observations, index)):
-                    mask[index], finals[index] = False, stack
+                    mask[index] = False
+                    if index in finals:
+                        finals[index] = stack
         self._stacker.push(observations, None if mask.all() else mask)
         if started.any():
             self._stacker.reset(observations, started)

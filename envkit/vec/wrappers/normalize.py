@@ -7,14 +7,14 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from envkit.errors import EnvError
 from envkit.preprocessing.normalizer import Normalizer
-from envkit.spaces import pick
+from envkit.spaces import leaves, pick
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
-from envkit.vec.wrappers.finals import final_observations, with_final_observations
+from envkit.vec.wrappers.finals import with_final_observations
 
 
 class _BadValue(EnvError, ValueError):
@@ -25,7 +25,8 @@ class VecNormalize(Normalizer, VecWrapper):
     """Standardises observations, and divides rewards by the standard deviation of the discounted return.
 
     The arithmetic is Stable-Baselines3's. The statistics update until `training` is set to False, and only from envs
-    that moved. A NaN or an infinity raises `EnvError` with the env's index and leaves them unharmed.
+    that moved. A NaN or an infinity raises `EnvError` with the env's index and leaves them unharmed. With several
+    agents, the rows of absent ones do not enter the statistics, and still show zeros.
 
     Args:
         envs: Any vector env that observes a Box, or Dicts and Tuples that hold some. Other parts pass unchanged.
@@ -62,8 +63,11 @@ class VecNormalize(Normalizer, VecWrapper):
 
     def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
         self._returns[mask] = 0
-        self._learn(observations, mask, mask, None)
-        return self._scaled(observations), infos
+        self._learn(observations, mask, mask if self._alive is None else mask & self._alive, None)
+        scaled = self._scaled(observations)
+        if self._alive is not None:
+            self._keep_zeros(observations, scaled, ~self._alive)
+        return scaled, infos
 
     def after_step(
         self,
@@ -74,22 +78,40 @@ class VecNormalize(Normalizer, VecWrapper):
         infos: Infos,
         mask: np.ndarray,
     ) -> Step:
-        done = mask & np.logical_or(terminations, truncations)
-        finals = final_observations(self._space, infos, done)
-        paid = mask & ~self.ended  # The 0 of an autoreset or a restart is a placeholder.
+        done, finals = np.logical_or(terminations, truncations), self._finals(infos, terminations, truncations)
+        same_step, acted = self._autoreset_mode is AutoresetMode.SAME_STEP, self._alive
+        # An episode's last observation does not count, and the 0 of an autoreset or a restart is no reward.
+        counted, paid = (mask, mask) if same_step else (mask & ~done, mask & ~self.ended)
         if "restarted" in infos:
-            paid &= ~(infos["restarted"] & (rewards == 0))
+            paid = paid & ~(infos["restarted"] & (rewards == 0))
+        if acted is not None:
+            alive = np.where(mask, infos.get("alive", False), acted)
+            counted, paid = counted & alive, paid & acted
         try:
             for index, final in finals.items():
                 for path, name in self._names.items():
                     self._check_row(pick(final, path), index, f"last {name}")
-            self._learn(observations, mask, mask if finals else mask & ~done, (rewards, paid))
+            self._learn(observations, mask, counted, (rewards, paid))
         finally:
             self._returns[done] = 0
         self.raw_rewards = np.array(rewards)
-        scaled = {index: self.normalize_observation(final) for index, final in finals.items()}
-        infos = with_final_observations(infos, scaled, self.num_envs)
-        return self._scaled(observations), self.normalize_reward(rewards), terminations, truncations, infos
+        scaled = self._scaled(observations)
+        lasts = {index: self.normalize_observation(final) for index, final in finals.items()} if finals else finals
+        if acted is not None:
+            self._keep_zeros(observations, scaled, ~alive & ~(paid & ~done if same_step else paid))
+            for index in np.flatnonzero(done & ~acted).tolist() if finals else ():
+                self._keep_zeros(finals[index], lasts[index], np.True_)
+        if finals:
+            infos = with_final_observations(infos, lasts, len(mask))
+        return scaled, self.normalize_reward(rewards), terminations, truncations, infos
+
+    def _keep_zeros(self, raw: Any, scaled: Any, absent: np.ndarray | np.bool_) -> None:
+        """Put zeros back into `scaled` for the `absent` agents whose `raw` rows are blank. One bool means no batch."""
+        for path, leaf in leaves(self._space):
+            if leaf.shape is not None:
+                absent = absent & ~np.any(np.reshape(pick(raw, path), (*absent.shape, -1)), axis=-1)
+        for path in self._names:
+            pick(scaled, path)[absent] = 0
 
     def _refusal(self, row: int, problem: str) -> Exception:
         return _BadValue(f"Cannot normalise env {row}: {problem}. The statistics are unchanged.", row)

@@ -6,11 +6,11 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from envkit.extras import require
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
-from envkit.vec.wrappers.finals import final_observations, with_final_observations
+from envkit.vec.wrappers.finals import with_final_observations
 
 if TYPE_CHECKING:
     import torch
@@ -76,8 +76,7 @@ class VecToTorch(VecWrapper):
         mask: np.ndarray,
     ) -> Step:
         convert = self._tensors
-        if "final_obs" in infos and self._autoreset_mode is AutoresetMode.SAME_STEP:
-            finals = final_observations(self.single_observation_space, infos, np.logical_or(terminations, truncations))
+        if finals := self._finals(infos, terminations, truncations):
             infos = with_final_observations(infos, {i: convert(final) for i, final in finals.items()}, len(mask))
         self._exact_rewards = rewards
         rewards = np.asarray(rewards, np.float32)

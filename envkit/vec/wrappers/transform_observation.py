@@ -14,7 +14,7 @@ from gymnasium.vector.utils import batch_space
 from envkit.checks import switch
 from envkit.spaces import assemble, describe, leaves, pick, row
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
-from envkit.vec.wrappers.finals import final_observations, with_final_observations
+from envkit.vec.wrappers.finals import with_final_observations
 
 _ADVICE = "Give VecTransformObservation the observation_space of what func returns for one env."
 
@@ -66,7 +66,7 @@ class VecTransformObservation(VecWrapper, RecordConstructorArgs):
         mask: np.ndarray,
     ) -> Step:
         inner = self.env.single_observation_space
-        finals = final_observations(inner, infos, np.logical_or(terminations, truncations))
+        finals = self._finals(infos, terminations, truncations)
         if finals:
             batch = self._transformed(_batch(inner, list(finals.values())), len(finals))
             finals = {index: row(self.single_observation_space, batch, i) for i, index in enumerate(finals)}
