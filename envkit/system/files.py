@@ -4,10 +4,15 @@ from __future__ import annotations
 
 import os
 import secrets
+import shutil
+import sys
+import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO
+
+_PAUSES = (0.01, 0.02, 0.05, 0.1, 0.2, 0.5, 1.0)
 
 
 @contextmanager
@@ -21,8 +26,30 @@ def atomic_write(path: str | os.PathLike[str]) -> Iterator[BinaryIO]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        os.replace(partial, target)
+        _replace(partial, target)
     except OSError as error:
         raise OSError(error.errno, f"Cannot write the file: {error.strerror or error}", str(target)) from error
     finally:
         partial.unlink(missing_ok=True)
+
+
+def _replace(partial: Path, target: Path) -> None:
+    """`os.replace`, which Windows refuses while anybody has `target` open: a virus scanner, or `np.load`."""
+    for pause in _PAUSES:
+        with suppress(PermissionError):
+            return os.replace(partial, target)
+        time.sleep(pause)
+    if sys.platform != "win32" or not target.is_file():
+        return os.replace(partial, target)
+    # An open file can still be overwritten. Until that is done, a whole copy of the new one lies beside it.
+    whole = partial.replace(partial.with_suffix(".new"))
+    try:
+        with whole.open("rb") as source, target.open("r+b") as file:
+            shutil.copyfileobj(source, file)
+            file.truncate()
+            file.flush()
+            os.fsync(file.fileno())
+    except OSError as error:
+        advice = f"Close the program that has it open. The new contents are in {whole.name}"
+        raise OSError(error.errno, f"{error.strerror}. {advice}") from error
+    whole.unlink()
