@@ -5,16 +5,18 @@ from __future__ import annotations
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
+from functools import partial
 from typing import Any
 
 import gymnasium
+import numpy as np
 
-from envkit.atari.config import AtariConfig, as_config, limit
+from envkit.atari.config import LARGEST_INT, MOST_FRAMES, AtariConfig, as_config, limit
 from envkit.atari.fused import FusedFrames, FusedStack
 from envkit.atari.games import Scoreboard, WholeGames
-from envkit.atari.names import Game
-from envkit.checks import one_of, whole_number
-from envkit.errors import SnapshotError
+from envkit.atari.names import Game, import_ale
+from envkit.checks import one_of, switch, whole_number
+from envkit.extras import opencv
 from envkit.wrappers.clip_reward import ClipReward
 from envkit.wrappers.episodic_life import EpisodicLife
 from envkit.wrappers.fire_on_life_loss import FireOnLifeLoss
@@ -35,6 +37,8 @@ _PROTOCOL_DECIDES = {
     "continuous_action_threshold": (0.5, "use atari='raw'"),
     "sound_obs": (False, "use atari='raw'"),
 }
+# The releases of ale-py on which the fused path is known to equal the chain. Another is tried once in each process.
+_exact_on = dict.fromkeys(("0.10.0", "0.10.1", "0.10.2", "0.11.0", "0.11.1", "0.11.2", "0.12.0", "0.12.1"), True)
 
 
 def build(
@@ -71,11 +75,10 @@ def build(
         steps = limit("max_episode_steps", max_episode_steps)
         config = replace(config, max_frames=config.max_frames or -1)
 
-    env = _console(game, config, kwargs, render_mode and render_mode.removesuffix("_list"))
+    console = partial(_console, game, config, kwargs, render_mode and render_mode.removesuffix("_list"))
+    env = _fused_frames(console, config) if switch("fused", fused) else _frames(console(), config)
     actions = env.unwrapped.get_action_meanings()  # type: ignore[attr-defined]
-    noop_max = config.noop_max if "NOOP" in actions else 0
-    quick = _fused_frames(env, config, noop_max) if fused else None
-    env = quick or _frames(env, config, noop_max)
+    stack = FusedStack if isinstance(env, FusedFrames) else FrameStack
     if config.episodic_life:
         env = EpisodicLife(env)
     if config.fire_on_life_loss and "FIRE" in actions:
@@ -85,31 +88,59 @@ def build(
     if config.clip_reward:
         env = ClipReward(env)
     if config.frame_stack is not None:
-        env = (FusedStack if quick else FrameStack)(env, config.frame_stack, padding=config.padding)
+        env = stack(env, config.frame_stack, padding=config.padding)
     env = WholeGames(env, asdict(config), None if steps == -1 else steps)
     if render_mode == "rgb_array_list":
         env = gymnasium.wrappers.RenderCollection(env)
     return env if monitor is None else monitor(env)
 
 
-def _fused_frames(env: gymnasium.Env, config: AtariConfig, noop_max: int) -> gymnasium.Env | None:
-    """Add the fused layer, or return None where it does not apply."""
-    if config.observation != "grayscale" or config.frame_skip is None or env.render_mode == "human":
-        return None
-    if env.unwrapped.ale.game_over():  # type: ignore[attr-defined]
-        return None  # A limit of a few frames was spent on choosing the mode, and the console will not run.
+def _fused_frames(console: Callable[[], gymnasium.Env], config: AtariConfig) -> gymnasium.Env:
+    """Make a console with the fused layer on it, or with the plain wrappers where that does not apply."""
+    env: Any = console()
+    # A limit of a few frames may have been spent on choosing the mode, and the console will then not run.
+    if config.observation != "grayscale" or env.render_mode == "human" or env.ale.game_over():
+        return _frames(env, config)
+
+    def fuse(env: gymnasium.Env) -> FusedFrames:
+        skip = config.frame_skip or 1
+        return FusedFrames(env, _noop_max(env, config), skip, config.width, config.height, config.grayscale)
+
+    opencv()  # The plain wrappers need it too, so its absence is no reason to fall back.
     try:
-        return FusedFrames(env, noop_max, config.frame_skip, config.width, config.height, config.grayscale)
-    except SnapshotError as error:
+        version = import_ale().__version__
+        if any(method.__globals__["__name__"] != "ale_py.env" for method in (env.step, env.reset, env._get_obs)):
+            raise RuntimeError("AtariEnv has been patched.")
+        if version not in _exact_on:
+            _exact_on[version] = _rehearsal(fuse(console())) == _rehearsal(_frames(console(), config))
+        if not _exact_on[version]:
+            raise RuntimeError("It plays otherwise than envkit's fast path expects.")
+        return fuse(env)
+    except Exception as error:
         warnings.warn(f"Atari runs on the slower, plain wrappers with this ale-py: {error}", stacklevel=3)
-        return None
+        return _frames(console(), config)  # A probe that failed may have left the first console in any state.
 
 
-def _frames(env: gymnasium.Env, config: AtariConfig, noop_max: int) -> gymnasium.Env:
+def _rehearsal(env: gymnasium.Env) -> list[Any]:
+    """Play the starts of two games, and return all that an agent would see."""
+    seen = []
+    for seed in (0, None):
+        results: list[Any] = [env.reset(seed=seed)]
+        results[0][1].pop("seeds", None)
+        results += [env.step(step % env.action_space.n) for step in range(20)]  # type: ignore[attr-defined]
+        seen += [(np.asarray(frame).tobytes(), rest) for frame, *rest in results]
+    return seen
+
+
+def _noop_max(env: gymnasium.Env, config: AtariConfig) -> int:
+    return config.noop_max if "NOOP" in env.unwrapped.get_action_meanings() else 0  # type: ignore[attr-defined]
+
+
+def _frames(env: gymnasium.Env, config: AtariConfig) -> gymnasium.Env:
     """Add the wrappers that work frame by frame. These are what the fused path replaces."""
     pictures = config.observation in ("grayscale", "rgb")
     env = Scoreboard(env)
-    if noop_max:
+    if noop_max := _noop_max(env, config):
         env = NoopReset(env, noop_max)
     if config.frame_skip is not None:
         env = MaxAndSkip(env, config.frame_skip, pool=pictures)
@@ -128,6 +159,11 @@ def _with_kwargs(config: AtariConfig, kwargs: dict[str, Any]) -> AtariConfig:
                 raise ValueError(f"env_kwargs cannot set {key}={value!r} under the protocol {config}: {cure}.")
         elif key not in _ALWAYS_ALLOWED:
             raise TypeError(f"An Atari game takes no env_kwargs {key!r}. It takes {', '.join(_ALWAYS_ALLOWED)}.")
+    for key in kwargs.keys() & {"continuous", "sound_obs"}:
+        kwargs[key] = switch(key, kwargs[key])
+    skip = kwargs.get("frameskip", 1)
+    for frames in skip if isinstance(skip, tuple) else [skip]:  # A tuple is a range to draw from.
+        whole_number("frameskip", frames, 1, MOST_FRAMES)
     changes = {key: kwargs.pop(key) for key in _ALSO_SETTINGS if key in kwargs}
     if "max_num_frames_per_episode" in kwargs:
         changes["max_frames"] = kwargs.pop("max_num_frames_per_episode") or -1
@@ -136,8 +172,7 @@ def _with_kwargs(config: AtariConfig, kwargs: dict[str, Any]) -> AtariConfig:
 
 def _console(game: Game, config: AtariConfig, kwargs: dict[str, Any], render_mode: str | None) -> gymnasium.Env:
     """Make ALE's own env with no wrapper on it."""
-    import ale_py
-
+    ale_py = import_ale()
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # The env does this too, but after the banner.
     kwargs = {**game.spec.kwargs, **kwargs, "render_mode": render_mode}
     if config.observation != "raw":
@@ -152,7 +187,8 @@ def _console(game: Game, config: AtariConfig, kwargs: dict[str, Any], render_mod
             kwargs[key] = getattr(config, key)
     if config.max_frames is not None:
         kwargs["max_num_frames_per_episode"] = None if config.max_frames == -1 else config.max_frames
-    chosen = {key: whole_number(key, kwargs[key], 0) for key in ("mode", "difficulty") if kwargs.get(key) is not None}
+    given = [key for key in ("mode", "difficulty") if kwargs.get(key) is not None]
+    chosen = {key: whole_number(key, kwargs[key], 0, LARGEST_INT) for key in given}
 
     spec = replace(game.spec, kwargs={}, max_episode_steps=None, order_enforce=False, disable_env_checker=True)
     try:

@@ -1,4 +1,4 @@
-"""The settings of an Atari protocol, and the five named ones."""
+"""The settings of an Atari protocol, and the named protocols."""
 
 from __future__ import annotations
 
@@ -9,14 +9,19 @@ from typing import Any
 import numpy as np
 
 from envkit.checks import one_of, real_number, whole_number
+from envkit.wrappers.noop_reset import MOST_NOOPS
 from envkit.wrappers.warp_frame import LARGEST_SIDE
 
-_MOST_FRAMES = 2**31 - 1  # The emulator counts frames in a C int.
+LARGEST_INT = 2**31 - 1  # The emulator counts in C ints.
+MOST_FRAMES = 108_000  # In a step or a stack: a whole game.
 
 
 @dataclass(frozen=True, kw_only=True)
 class AtariConfig:
     """How an Atari game is played and observed. The defaults are the `deepmind` protocol.
+
+    A config is frozen, and checked when it is made. `frame_skip`, `frame_stack` and `noop_max` may be at most 108,000,
+    and a side at most 4,096.
 
     Attributes:
         observation: "grayscale" or "rgb" (pooled and resized), "ram", or "raw" (what the id observes, untouched).
@@ -29,7 +34,7 @@ class AtariConfig:
         noop_max: A game starts after 1 to this many idle frames. 0 for none.
         episodic_life: A lost life terminates the episode.
         fire_reset: Each episode starts with FIRE, in games that have that action.
-        fire_on_life_loss: FIRE follows a lost life, in games that have that action, when lives are not episodes.
+        fire_on_life_loss: FIRE follows a lost life, in games that have that action, and needs `episodic_life=False`.
         clip_reward: Pay the sign of the score.
         repeat_action_probability: The chance, each frame, that the last action sticks. None keeps the id's.
         full_action_space: All 18 actions, or only the game's own. None keeps the id's.
@@ -63,9 +68,9 @@ class AtariConfig:
         check("padding", one_of, ("zero", "reset"))
         check("width", whole_number, 1, LARGEST_SIDE)
         check("height", whole_number, 1, LARGEST_SIDE)
-        check("frame_skip", whole_number, optional=self.observation == "raw")
-        check("frame_stack", whole_number, optional=True)
-        check("noop_max", whole_number, 0)
+        check("frame_skip", whole_number, 1, MOST_FRAMES, optional=self.observation == "raw")
+        check("frame_stack", whole_number, 1, MOST_FRAMES, optional=True)
+        check("noop_max", whole_number, 0, MOST_NOOPS)
         for flag in ("episodic_life", "fire_reset", "fire_on_life_loss", "clip_reward"):
             check(flag, _flag)
         check("repeat_action_probability", real_number, 0, 1, optional=True)
@@ -109,7 +114,7 @@ def as_config(atari: str | AtariConfig) -> AtariConfig:
 
 def limit(name: str, value: Any) -> int:
     """Return `value`, if it is a positive count or -1 for no limit."""
-    number = whole_number(name, value, -1, _MOST_FRAMES)
+    number = whole_number(name, value, -1, LARGEST_INT)
     if number == 0:
         raise ValueError(f"{name} must be at least 1, or -1 for no limit, but {name}=0 was given.")
     return number
@@ -128,5 +133,8 @@ _PRESETS = {
     "machado": replace(_GYMNASIUM, noop_max=0, repeat_action_probability=0.25, full_action_space=True),
     "ram": replace(_GYMNASIUM, observation="ram", frame_stack=None),
     "raw": replace(_GYMNASIUM, observation="raw", frame_skip=None, frame_stack=None, noop_max=0),
+    "dopamine": replace(
+        _GYMNASIUM, padding="zero", noop_max=0, repeat_action_probability=0.25, full_action_space=False
+    ),
 }
 PROTOCOLS = tuple(_PRESETS)

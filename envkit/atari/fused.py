@@ -2,22 +2,35 @@
 
 from __future__ import annotations
 
+import warnings
 from collections import deque
-from typing import Any, SupportsFloat
+from operator import attrgetter
+from typing import Any, ClassVar, SupportsFloat
 
 import gymnasium
 import numpy as np
 from gymnasium import spaces
 
+from envkit.atari.games import Scoreboard
 from envkit.atari.kernel import shrinker_for
 from envkit.atari.screens import grey_table
 from envkit.atari.starts import FirstLoad, Starts, starts_for
 from envkit.preprocessing.stacking import FrameStacker
+from envkit.snapshots.ale_state import cartridge, serialized
 from envkit.wrappers._base import Wrapper
+from envkit.wrappers._console import button
+from envkit.wrappers.max_and_skip import MaxAndSkip
+from envkit.wrappers.noop_reset import NoopReset
+from envkit.wrappers.warp_frame import WarpFrame
+
+# What the fused step stands in for, or takes for granted, in ALE's env.
+_CONSOLE_PARTS = attrgetter("step", "reset", "_get_obs", "ale", "_game", "_frameskip", "_obs_type", "continuous")
 
 
 class FusedFrames(Wrapper):
     """Gives the results of `WarpFrame(MaxAndSkip(NoopReset(Scoreboard(env))))`, bit for bit, with less work.
+
+    If the env or its emulator is changed in a way that this does not follow, it warns and runs those wrappers.
 
     Args:
         env: A new, bare `ale_py.AtariEnv` with `frameskip=1` and discrete actions. Its `step` is never called.
@@ -39,24 +52,31 @@ class FusedFrames(Wrapper):
         self.game_score = 0.0
         self.final_scores: list[float] = []
         self._console, self._ale = env, env.ale
-        self._actions = [action.value for action in env._action_set]
+        self._noop = button(env, "NOOP", 0) if noop_max else 0
+        self._idle = env._action_set[self._noop]
         table = grey_table(env.ale, env._game, grayscale)
         self._shrinker = shrinker_for(table, env.ale.getScreenDims(), (height, width))
-        self._first_load: FirstLoad | None = FirstLoad(env.ale)
+        self._first_load: FirstLoad | None = FirstLoad(env)
         self._starts: Starts | None = starts_for(env)
+        self._parts, self._cartridge = _CONSOLE_PARTS(env), _cartridge(env.ale)
+        self._frame_number = env.ale.getFrameNumber()  # As this layer left it.
+        self._chain: tuple[gymnasium.Env, Scoreboard] | None = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if self._was_changed():
+            return self._on_chain("reset", seed=seed, options=options)
         ale, first_load, self._first_load = self._ale, self._first_load, None
         if seed is not None:
             self._seed(seed, first_load)
         noops = int(self.np_random.integers(1, self.noop_max + 1)) if self.noop_max else 0
-        starts, done, self.game_score = self._starts, 0, 0.0
+        idle = self._console._action_set[self._noop]  # NOOP, unless someone has changed the actions.
+        starts, done, self.game_score = self._starts if idle == self._idle else None, 0, 0.0
         if starts is None or not noops:
             ale.reset_game()
         else:
             done, self.game_score = starts.begin(ale, noops, played=seed is None and first_load is None)
         for count in range(done + 1, noops + 1):
-            self.game_score += ale.act(0)
+            self.game_score += ale.act(idle)
             if ale.game_over():
                 self.final_scores.append(self.game_score)
                 if seed is not None:
@@ -67,14 +87,20 @@ class FusedFrames(Wrapper):
                 starts.record(ale, count, self.game_score)
         for screen in self._shrinker.scratch.screens:
             ale.getScreen(screen)
+        self._frame_number = ale.getFrameNumber()
         return self._shrinker.shrink(), self._console._get_info()
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        ale, button, reward = self._ale, self._actions[action], 0.0
+        ale, console = self._ale, self._console
+        # Loading a cartridge sets the frame number to 0, and restoring a state changes it too.
+        untouched = 0 < ale.getFrameNumber() == self._frame_number and _CONSOLE_PARTS(console) == self._parts
+        if not (untouched and self.env is console) and self._was_changed():
+            return self._on_chain("step", action)
+        pressed, reward = console._action_set[action], 0.0
         screen, other = self._shrinker.scratch.screens
         # Every screen is copied, for about a microsecond, since any frame may turn out to be the last but one.
         for frame in range(self.frame_skip):  # noqa: B007
-            reward += ale.act(button)
+            reward += ale.act(pressed)
             ale.getScreen(screen)
             screen, other = other, screen
             if over := ale.game_over():
@@ -82,11 +108,12 @@ class FusedFrames(Wrapper):
         if frame == 0:
             ale.getScreen(screen)
         self.game_score += reward
+        self._frame_number = ale.getFrameNumber()
         terminated = truncated = False
         if over:
-            terminated, truncated = ale.game_over(False), ale.game_truncated()
+            terminated, truncated = ale.game_over(with_truncation=False), ale.game_truncated()
             self.final_scores.append(self.game_score)
-        return self._shrinker.shrink(), reward, terminated, truncated, self._console._get_info()
+        return self._shrinker.shrink(), reward, terminated, truncated, console._get_info()
 
     def envkit_snapshot(self) -> dict[str, Any]:
         """Save the scores. All else here only saves work, and is right whatever state the emulator is put in."""
@@ -96,6 +123,34 @@ class FusedFrames(Wrapper):
         """Take over the saved scores."""
         self.game_score, self.final_scores = state["game_score"], state["final_scores"]
         self._first_load = None
+        if self._chain is None:
+            self._starts, self._frame_number = starts_for(self._console), self._ale.getFrameNumber()
+
+    def _was_changed(self) -> bool:
+        """Look closely at the console, give up the shortcuts that no longer hold, and say if the chain must run."""
+        console, ale = self._console, self._ale
+        if self._chain is not None:
+            return True
+        if self.env is console and _CONSOLE_PARTS(console) == self._parts and _cartridge(ale) == self._cartridge:
+            if ale.getFrameNumber() != self._frame_number or starts_for(console) is not self._starts:
+                self._starts = None
+            return False
+        warnings.warn("This Atari env was changed after its build, and goes on more slowly.", stacklevel=2)
+        board = Scoreboard(self.env)
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "This env skips frames already")
+            chain = MaxAndSkip(NoopReset(board, self.noop_max) if self.noop_max else board, self.frame_skip)
+        height, width = self.observation_space.shape  # type: ignore[misc]
+        self._chain, self._frame_number = (WarpFrame(chain, width, height), board), -1
+        return True
+
+    def _on_chain(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        assert self._chain is not None
+        chain, board = self._chain
+        board.env, board.game_score, board.final_scores = self.env, self.game_score, self.final_scores
+        result = getattr(chain, method)(*arguments, **keywords)
+        self.game_score = board.game_score
+        return result
 
     def _seed(self, seed: int, first_load: FirstLoad | None) -> None:
         """Do what `AtariEnv.reset` does with a seed before it resets the game."""
@@ -107,8 +162,15 @@ class FusedFrames(Wrapper):
             self._starts = starts_for(console)  # A load is when changed settings take effect.
 
 
+def _cartridge(ale: Any) -> tuple[bytes, str]:
+    """What the table of greys depends on."""
+    return cartridge(serialized(ale.cloneState())), ale.getString("palette")
+
+
 class FusedStack(Wrapper):
     """Gives the results of `FrameStack(env, k, padding=padding)` for frames that are known to be uint8 arrays."""
+
+    _envkit_state: ClassVar[dict[str, str]] = {"frames": "_stored_frames"}
 
     def __init__(self, env: gymnasium.Env, k: int, padding: str) -> None:
         super().__init__(env, k=k, padding=padding)
@@ -125,6 +187,14 @@ class FusedStack(Wrapper):
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         frame, reward, terminated, truncated, info = self.env.step(action)
         return self._push(frame), reward, terminated, truncated, info
+
+    @property
+    def _stored_frames(self) -> list[bytes]:
+        return list(self._frames)
+
+    @_stored_frames.setter
+    def _stored_frames(self, frames: list[bytes]) -> None:
+        self._frames = deque(frames, self._frames.maxlen)
 
     def _push(self, frame: np.ndarray) -> np.ndarray:
         self._frames.append(frame.tobytes())

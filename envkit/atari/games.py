@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, SupportsFloat
+from typing import Any, ClassVar, SupportsFloat
 
 import gymnasium
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
 from envkit.atari.config import AtariConfig
+from envkit.introspection.games import abandon_game, resumes_game
 from envkit.wrappers._base import Wrapper
 
 
@@ -20,6 +21,8 @@ class Scoreboard(Wrapper):
         game_score: The score of the game on the console.
         final_scores: The scores of the games that have ended, until `WholeGames` takes them away.
     """
+
+    _envkit_state: ClassVar[dict[str, str]] = {"game_score": "game_score", "final_scores": "final_scores"}
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
@@ -50,6 +53,8 @@ class WholeGames(Wrapper):
         finished_game: The (score, steps) of a game that ended in the latest step or reset, else None.
     """
 
+    _envkit_state: ClassVar[dict[str, str]] = {"steps": "_steps", "finished_game": "finished_game"}
+
     def __init__(self, env: gymnasium.Env, config: dict[str, Any], max_episode_steps: int | None = None) -> None:
         super().__init__(env, config=config, max_episode_steps=max_episode_steps)
         self.max_episode_steps = max_episode_steps
@@ -73,7 +78,7 @@ class WholeGames(Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         env = self.env
-        goes_on = seed is None and env.has_wrapper_attr("between_lives") and env.get_wrapper_attr("between_lives")
+        goes_on = resumes_game(env, seed)
         final_scores = env.get_wrapper_attr("final_scores")
         final_scores.clear()
         result = env.reset(seed=seed, options=options)
@@ -102,7 +107,7 @@ class WholeGames(Wrapper):
         self.finished_game = None
         if self.max_episode_steps is not None and self._steps >= self.max_episode_steps:
             truncated = True
-            self.env.set_wrapper_attr("between_lives", False, force=False)
+            abandon_game(self.env)
         if truncated or (terminated and self.env.get_wrapper_attr("final_scores")):
             self.finished_game = self.current_game
         return observation, reward, terminated, truncated, info

@@ -14,6 +14,8 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
 
+from envkit.atari.suites import ATARI_57
+
 _ENTRY_POINTS = ("ale_py.env:AtariEnv", "ale_py:AtariEnv")
 _TWO_PLAYERS_ONLY = ("combat", "joust", "maze_craze", "warlords")  # ale-py ships these but cannot play them.
 _SPELLING = re.compile(
@@ -43,6 +45,7 @@ def find_game(id: Any) -> Game | None:
 
     Raises:
         ValueError: The game exists, but not in that version or variant.
+        ModuleNotFoundError: `id` names a game, and ale-py is not installed.
     """
     if isinstance(id, EnvSpec):
         return Game(id) if _is_plain_game(id) else None
@@ -59,10 +62,16 @@ def find_game(id: Any) -> Game | None:
 
     match = _SPELLING.fullmatch(name)
     title = _titles().get(_letters(match["name"])) if match else None
-    if match is None or title is None:
-        return None
     stem = re.sub(r"-v\d+$", "", name)
     if any(spec.id.startswith(f"{stem}-v") and not _is_plain_game(spec) for spec in gymnasium.registry.values()):
+        return None
+    if (
+        match
+        and not _titles()
+        and (match["ale"] or match["skip"] or _letters(match["name"]) in map(_letters, ATARI_57))
+    ):
+        import_ale()
+    if match is None or title is None:
         return None
     return _registered(id, title, match)
 
@@ -72,8 +81,19 @@ def game_names() -> list[str]:
     return sorted(_titles().values())
 
 
+def import_ale() -> Any:
+    """Import ale-py, which registers its games, or say how to install it."""
+    try:
+        return import_module("ale_py")
+    except ModuleNotFoundError as error:
+        if error.name not in ("ale_py", None):
+            raise
+        message = "Atari games need ale-py, which is not installed: pip install ale-py"
+        raise ModuleNotFoundError(message, name="ale_py") from None
+
+
 def _registered(id: str, title: str, match: re.Match[str]) -> Game:
-    import_module("ale_py")
+    import_ale()
     skip, version = (match["skip"] or "").lower(), match["version"]
     if match["ram"]:
         raise ValueError(f"ale-py no longer registers {id!r}. Use {title!r} with atari='ram'.")
@@ -99,7 +119,10 @@ def _is_plain_game(spec: EnvSpec) -> bool:
 @cache
 def _titles() -> dict[str, str]:
     """Map each game's bare letters to its registered name, from the list of cartridges in ale-py's wheel."""
-    package = find_spec("ale_py")
+    try:
+        package = find_spec("ale_py")
+    except ImportError:
+        package = None
     if package is None or package.origin is None:
         return {}
     files = json.loads((Path(package.origin).parent / "roms" / "md5.json").read_text(encoding="utf-8"))

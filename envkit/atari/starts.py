@@ -5,9 +5,15 @@ from __future__ import annotations
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
-from envkit.snapshots.stella import comparable, with_frame_number, with_generator
+from envkit.snapshots import ale_settings, twister
+from envkit.snapshots.ale_state import (
+    comparable,
+    console_generator,
+    serialized,
+    with_console_generator,
+    with_frame_number,
+    with_generator,
+)
 
 # A reset keeps the console's RAM and draws a random timer. These cartridges start the same whatever both hold, in
 # their default mode and difficulty. `python benchmarks/all_games.py` checks each of them.
@@ -21,11 +27,7 @@ SAME_START = {
 }  # fmt: skip
 REPAINT = 2  # A state holds no picture, so this many frames are always emulated: one for each frame buffer.
 _MOST_STATES = 32
-_LOAD_SETTINGS = (
-    *("repeat_action_probability", "frame_skip", "max_num_frames_per_episode", "truncate_on_loss_of_life"),
-    *("color_averaging", "system_random_seed", "reward_min", "reward_max", "paddle_min", "paddle_max", "cpu"),
-    *("display_screen", "sound", "sound_obs", "record_screen_dir", "record_sound_filename"),
-)
+_RECORDING = ("display_screen", "sound", "sound_obs", "record_screen_dir", "record_sound_filename")
 
 
 class FirstLoad:
@@ -35,28 +37,27 @@ class FirstLoad:
     nothing has happened to the emulator since.
     """
 
-    def __init__(self, ale: Any) -> None:
-        self._ale, self._seed = ale, ale.getInt("random_seed")
+    def __init__(self, console: Any) -> None:
+        self._console, self._seed = console, console.ale.getInt("random_seed")
         self._loaded = self._describe()
 
     def reseed(self) -> bool:
         """Take over the emulator's `random_seed` setting, or return False if only a real load will do."""
-        ale, now = self._ale, self._describe()
+        ale, now = self._console.ale, self._describe()
         seed = ale.getInt("random_seed")  # -1 would mean the clock.
         # In a few games the load itself draws numbers. The generator is then no longer as it was seeded.
-        if now != self._loaded or _seeded(self._seed) not in now[0] or seed == -1:
-            return False
         state = ale.cloneState()
-        ale.restoreState(type(state)(with_generator(state.serialize(), _seeded(seed) + b" 624")))
+        words = twister.seeded(self._seed)
+        unused = [with_generator(serialized(state), text) for text in (words, words.rpartition(b" ")[0])]
+        if now != self._loaded or now[0] not in unused or seed == -1:
+            return False
+        ale.restoreState(type(state)(with_generator(serialized(state), twister.seeded(seed))))
         return True
 
     def _describe(self) -> tuple[Any, ...]:
-        return self._ale.cloneState(include_rng=True).serialize(), *map(self._ale.getString, _LOAD_SETTINGS)
-
-
-def _seeded(seed: int) -> bytes:
-    """Return the words of C++'s Mersenne Twister just after seeding. NumPy's old generator seeds the same way."""
-    return " ".join(map(str, np.random.RandomState(seed % 2**32).get_state()[1].tolist())).encode()  # type: ignore[index]
+        console, ale = self._console, self._console.ale
+        settings = ale_settings.reported(ale), *map(ale.getString, _RECORDING)
+        return serialized(ale.cloneState(include_rng=True)), settings, console._game_mode, console._game_difficulty
 
 
 class Starts:
@@ -75,17 +76,20 @@ class Starts:
         """Reset the game, and return how many of the `noops` are already behind it, and their score."""
         now, done = ale.cloneState(), min(noops - REPAINT, len(self._states) - 1)
         self._refuted |= _variant(now) != self._variant  # Someone has called setMode or setDifficulty.
+        # A reset draws one number. These games ignore it, but a mode that is chosen later may not ignore the next.
+        generator = twister.advanced(console_generator(serialized(now)))
         if self._confirmed and not self._refuted and done >= 0:
             state, score = self._states[done]
-            frames = now.getFrameNumber() + state.getEpisodeFrameNumber()
-            ale.restoreState(type(state)(with_frame_number(state.serialize(), frames)))
+            data = with_frame_number(serialized(state), now.getFrameNumber() + state.getEpisodeFrameNumber())
+            ale.restoreState(type(state)(with_console_generator(data, generator)))
             return done, score
         ale.reset_game()
+        real = serialized(ale.cloneState())
         if not self._states:
             self.record(ale, 0, 0.0)
-        elif comparable(ale.cloneState().serialize()) != comparable(self._states[0][0].serialize()):
+        elif comparable(real) != comparable(serialized(self._states[0][0])):
             self._refuted = True
-        elif played:
+        elif played and generator.startswith(console_generator(real)):
             self._confirmed = True
         return 0, 0.0
 
@@ -98,10 +102,14 @@ class Starts:
 def starts_for(console: Any) -> Starts | None:
     """Return the shared starts that suit this `AtariEnv`, or None if its resets must be real."""
     ale = console.ale
-    usual = console._game in SAME_START and console._game_mode is None and console._game_difficulty is None
-    if not usual or ale.getFloat("repeat_action_probability"):  # Sticky actions draw numbers during the no-ops.
+    if console._game not in SAME_START or console._game_mode is not None or console._game_difficulty is not None:
         return None
-    return _shared(_variant(ale.cloneState()), console._game, *map(ale.getString, _LOAD_SETTINGS))
+    settings = ale_settings.reported(ale)
+    if settings != ale_settings.as_built(console) or ale.getString("record_screen_dir"):
+        return None
+    if float(settings[ale_settings.STICKY]):  # Sticky actions draw numbers during the no-ops.
+        return None
+    return _shared(_variant(ale.cloneState()), console._game, *settings.values())
 
 
 @lru_cache(maxsize=16)

@@ -17,15 +17,14 @@ from typing import Any
 import numpy as np
 
 from envkit.errors import SnapshotError
+from envkit.snapshots import ale_state, twister
+from envkit.snapshots.ale_state import FALSE, PADDLE, after, serialized
 
-# A serialised state is a row of little-endian words and length-prefixed strings. These count words.
-_HEADER_WORDS, _FOOTER_WORDS = 7, 2
-_PADDLE, _FRAME_NUMBER = 0, 2
+# Words in the processor's part of a state, and then in the video chip's.
 _A, _X, _Y, _PC = 0, 1, 2, 5
 _FRAME_START, _DISPLAY_START, _DISPLAY_STOP, _DRAWN_UNTIL, _LEFT_IN_LINE = range(5)
 _LINES_LAST_FRAME, _LINES_SO_FAR, _VSYNC_ENDS, _OBJECTS, _VBLANK, _BACKGROUND, _CTRLPF = 5, 6, 7, 8, 10, 16, 17
-_MOTIONS, _FIRST_UNUSED = range(30, 35), 48
-_TRUE, _FALSE = b"\xb2\xfa\xb1\xfa", b"\xd2\xba\xd1\xba"
+_MOTIONS, _HMOVE_BLANK = range(30, 35), 49
 
 _RAM = 0x80
 _END = b"\x85\x00"  # STA VSYNC, with A = 0: the frame ends here.
@@ -38,9 +37,8 @@ _WAIT = b"\x3e\xff\x00" * 15 + b"\x88\xd0\xd0" + _END  # 15 times ROL $00FF,X; D
 _WIDTH, _LINE_CLOCKS, _BLANK_CLOCKS = 160, 228, 68
 _PADDLE_MIDDLE, _PADDLE_STRIDE = 300_000, 23_000
 
-# States of a Mersenne Twister whose next draw is the least (the old action sticks) or the greatest (it cannot).
-_STICK = b"0 " * 624 + b"624"
-_OBEY = b"0 " * 397 + b"316513203 " * 227 + b"624"
+# After the least draw the old action sticks, and after the greatest it cannot.
+_STICK, _OBEY = twister.about_to_draw(0), twister.about_to_draw(2**32 - 1)
 
 Controls = tuple[int, int, int, int]
 
@@ -58,16 +56,15 @@ class Probe:
     def __init__(self, ale: Any) -> None:
         self._ale = ale
         state = ale.cloneState()
-        self._new_state = type(state)
-        # The console's own generator is slow to parse, and no program here draws from it.
-        self._state = with_console_generator(state.serialize(), b"")
+        self._new_state, data = type(state), serialized(state)
+        ale_state.check_layout(data)
+        # The console's own generator is slow to parse, and no program here draws from it. GNU's C++ accepts none.
+        optional = twister.has_position(ale_state.console_generator(data))
+        self._state = ale_state.with_console_generator(data, b"" if optional else _STICK)
         self._cycles, self._cpu, self._ram, self._tia = (
-            _after(self._state, name) for name in (b"System", b"M6502Low", b"M6532", b"TIA")
+            after(self._state, name) for name in (b"System", b"M6502Low", b"M6532", b"TIA")
         )
         self._ram += 4
-        self._hmove_blank = min(
-            self._state.find(flag, self._tia + 4 * _FIRST_UNUSED) % 2**31 for flag in (_TRUE, _FALSE)
-        )
         self._display_start = self._word(_DISPLAY_START) - self._word(_FRAME_START)
 
     @property
@@ -107,6 +104,11 @@ class Probe:
                 return action + 1
         raise SnapshotError("The emulator did not take the snapshot's last action.")
 
+    def obeys(self, draw: int) -> bool:
+        """Whether a new action is taken when the sticky-action generator gives `draw`. This spoils the hidden parts."""
+        idle, generator = self._controls(_OBEY), twister.about_to_draw(draw)
+        return any(self._controls(generator, action) != idle for action in (1, 2, 3))  # Each game allows one of them.
+
     def set_masks(self) -> None:
         """Work out the object masks from the positions and sizes in the state. This swaps the buffers."""
         state = self._loaded(_SET_MASKS)
@@ -136,7 +138,8 @@ class Probe:
         """Return the state with `program` about to run, and only the background on show."""
         state = self._loaded(program)
         _put(state, self._tia, {_OBJECTS: 0, _VBLANK: 0})
-        state[self._hmove_blank : self._hmove_blank + 8] = _FALSE * 2  # It, and the Cosmic Ark effect after it.
+        flag = self._tia + 4 * _HMOVE_BLANK
+        state[flag : flag + 8] = FALSE * 2  # It, and the Cosmic Ark effect after it.
         return state
 
     def _draw(self, state: bytearray, colour: int, pixels: int) -> None:
@@ -154,11 +157,11 @@ class Probe:
 
     def _controls(self, generator: bytes, action: int = 0, strength: float = 1.0) -> Controls:
         state = self._loaded(_READ_CONTROLS)
-        _put(state, 0, {_PADDLE: _PADDLE_MIDDLE})
+        _put(state, 0, {PADDLE: _PADDLE_MIDDLE})
         self._run(state, generator, action, strength)
-        after = self._ale.cloneState().serialize()
-        right_button, left_button, stick = struct.unpack_from("<3i", after, _after(after, b"M6502Low"))
-        return stick, left_button >> 7, right_button >> 7, struct.unpack_from("<i", after)[0] - _PADDLE_MIDDLE
+        result = serialized(self._ale.cloneState())
+        right_button, left_button, stick = struct.unpack_from("<3i", result, after(result, b"M6502Low"))
+        return stick, left_button >> 7, right_button >> 7, struct.unpack_from("<i", result)[0] - _PADDLE_MIDDLE
 
     def _loaded(self, program: bytes) -> bytearray:
         """Return the state with `program` about to run, at the start of a line, with nothing left to draw."""
@@ -170,50 +173,12 @@ class Probe:
         return state
 
     def _run(self, state: bytearray, generator: bytes | None = None, action: int = 0, strength: float = 1.0) -> None:
-        data = bytes(state) if generator is None else with_generator(bytes(state), generator)
+        data = bytes(state) if generator is None else ale_state.with_generator(bytes(state), generator)
         self._ale.restoreState(self._new_state(data))
         self._ale.act(action, strength)
 
     def _word(self, index: int) -> int:
         return struct.unpack_from("<i", self._state, self._tia + 4 * index)[0]
-
-
-def with_generator(state: bytes, generator: bytes) -> bytes:
-    """Add the text of the sticky-action generator to a serialised state that was cloned without it."""
-    end = len(state) - 4 * _FOOTER_WORDS
-    return _sized(state[: end - 4] + _TRUE + struct.pack("<i", len(generator)) + generator + state[end:])
-
-
-def with_frame_number(state: bytes, number: int) -> bytes:
-    """Return a serialised state with another count of frames since the cartridge was loaded."""
-    changed = bytearray(state)
-    _put(changed, 0, {_FRAME_NUMBER: number})
-    return bytes(changed)
-
-
-def comparable(state: bytes) -> bytes:
-    """Return a serialised state less what only counts the past: the frames so far, and the console's generator."""
-    return with_console_generator(with_frame_number(state, 0), b"")
-
-
-def with_console_generator(state: bytes, generator: bytes) -> bytes:
-    """Replace the text of the generator from which a reset draws the console's timer."""
-    start = _after(state, b"System") + 4
-    (length,) = struct.unpack_from("<i", state, start)
-    return _sized(state[:start] + struct.pack("<i", len(generator)) + generator + state[start + 4 + length :])
-
-
-def _sized(state: bytes) -> bytes:
-    """Correct the length of the string that holds everything between the header and the footer."""
-    start = 4 * _HEADER_WORDS
-    return state[: start - 4] + struct.pack("<i", len(state) - start - 4 * _FOOTER_WORDS) + state[start:]
-
-
-def _after(state: bytes, name: bytes) -> int:
-    label = struct.pack("<i", len(name)) + name
-    if label not in state:
-        raise SnapshotError(f"envkit cannot read this version of ale-py's states: they have no {name.decode()} part.")
-    return state.index(label) + len(label)
 
 
 def _put(state: bytearray, start: int, words: dict[int, int]) -> None:

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium
 
 from envkit.checks import whole_number
 from envkit.wrappers._base import Wrapper
 from envkit.wrappers._console import button
+
+MOST_NOOPS = 108_000  # The frames in a whole game of Atari.
 
 
 class NoopReset(Wrapper):
@@ -19,11 +21,13 @@ class NoopReset(Wrapper):
 
     Args:
         env: An env with Discrete actions. NOOP is action 0 unless the env names its actions.
-        noop_max: The most steps. 0 takes none and draws no number.
+        noop_max: The most steps, up to 108,000. 0 takes none and draws no number.
     """
 
+    _envkit_state: ClassVar[dict[str, str]] = {}
+
     def __init__(self, env: gymnasium.Env, noop_max: int = 30) -> None:
-        self.noop_max = whole_number("noop_max", noop_max, minimum=0)
+        self.noop_max = whole_number("noop_max", noop_max, 0, MOST_NOOPS)
         super().__init__(env, noop_max=self.noop_max)
         self._noop = button(env, "NOOP", 0)
 

@@ -15,7 +15,8 @@ from gymnasium.wrappers import AtariPreprocessing, FrameStackObservation
 import envkit
 from envkit.atari import build, find_game
 from envkit.atari.starts import REPAINT
-from envkit.snapshots import stella
+from envkit.snapshots import ale_state
+from envkit.snapshots.ale_state import serialized
 from envkit.wrappers import Monitor
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
@@ -63,6 +64,11 @@ class Twins:
     def _agreed(self, ours, theirs):
         assert_same(ours, theirs)
         return ours
+
+
+def set_setting(env, name, value):
+    ale = env.unwrapped.ale
+    {bool: ale.setBool, int: ale.setInt, float: ale.setFloat, str: ale.setString}[type(value)](name, value)
 
 
 def random_actions(env, steps, seed=0):
@@ -151,7 +157,7 @@ def starts_the_same(game):
     """
     env = gymnasium.make(f"ALE/{game}-v5", repeat_action_probability=0.0).unwrapped
     ale, rng = env.ale, np.random.default_rng(0)
-    if re.search(rb"Cartridge(\w+)", ale.cloneState().serialize())[1] not in (b"2K", b"4K", b"F8", b"F6"):
+    if re.search(rb"Cartridge(\w+)", serialized(ale.cloneState()))[1] not in (b"2K", b"4K", b"F8", b"F6"):
         return False  # The other kinds have memory of their own, which this does not scramble.
 
     def play(frames):
@@ -159,7 +165,7 @@ def starts_the_same(game):
             ale.act(env._action_set[action])
 
     def look():
-        return stella.comparable(ale.cloneState().serialize()), ale.getScreen().tobytes(), ale.lives()
+        return ale_state.comparable(serialized(ale.cloneState())), ale.getScreen().tobytes(), ale.lives()
 
     ale.reset_game()
     states, looks = [ale.cloneState()], [look()]
@@ -173,7 +179,7 @@ def starts_the_same(game):
         if look() != looks[0]:
             return False
     for timer, generator in enumerate(_timer_generators()):
-        ale.restoreState(ale_py.ALEState(stella.with_console_generator(ale.cloneState().serialize(), generator)))
+        ale.restoreState(ale_py.ALEState(ale_state.with_console_generator(serialized(ale.cloneState()), generator)))
         for address, value in enumerate([0] * 128 if timer == 0 else rng.integers(256, size=128).tolist()):
             ale.setRAM(address, 255 if timer == 1 else value)
         ale.reset_game()

@@ -4,15 +4,18 @@ import subprocess
 import sys
 from pathlib import Path
 
+import ale_py
 import gymnasium
 import numpy as np
 import pytest
 
 import envkit
 from envkit.snapshots import ale
+from envkit.snapshots.ale_state import serialized
 from tests.atari.references import make
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "ale-v1.pickle"
+needs_the_samples_ale = pytest.mark.skipif(ale_py.__version__ != "0.12.1", reason="The sample is of ale-py 0.12.1.")
 
 
 def console(game, **options):
@@ -30,7 +33,7 @@ def play(env, actions):
             env.reset()
         screen, *rest = env.step(action)
         # The cartridge's part is left out, because ALE rounds the clock of Pitfall2's music chip.
-        state = env.ale.cloneState().serialize().partition(b"Cartridge")[0]
+        state = serialized(env.ale.cloneState()).partition(b"Cartridge")[0]
         frames.append((hashlib.sha256(screen).hexdigest(), hashlib.sha256(state).hexdigest(), *rest))
     return frames
 
@@ -127,6 +130,7 @@ def test_a_snapshot_replays_in_a_new_process():
     assert any(step[1] for run in expected for step in run)
 
 
+@needs_the_samples_ale
 def test_a_stored_state_still_loads():
     expected, loaded = console("Breakout"), console("Breakout")
     play(expected, [1] * 20 + [3] * 20)
@@ -134,6 +138,7 @@ def test_a_stored_state_still_loads():
     assert play(loaded, [0] * 30) == play(expected, [0] * 30)
 
 
+@needs_the_samples_ale
 def test_another_games_state_is_refused_and_changes_nothing():
     pong = console("Pong")
     before = ale.save(pong)

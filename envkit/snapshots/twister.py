@@ -1,0 +1,70 @@
+"""The text in which C++ stores a Mersenne Twister, as it stands in ALE's saved states.
+
+The C++ standard's form, used on Windows and macOS, is the last 624 words generated. GNU's form, used on Linux, is a
+block of 624 words and then the position in it. The standard form followed by position 624 is read rightly by all.
+"""
+
+from __future__ import annotations
+
+import random
+from collections.abc import Iterable
+
+import numpy as np
+
+_WORDS, _SHIFT, _MATRIX, _TOP_BIT = 624, 397, 0x9908B0DF, 0x80000000
+
+
+def is_readable(text: bytes) -> bool:
+    """Whether `text` has one of the two forms."""
+    return text.count(b" ") in (_WORDS - 1, _WORDS) and text.replace(b" ", b"").isdigit()
+
+
+def has_position(text: bytes) -> bool:
+    """Whether `text` has GNU's form."""
+    return text.count(b" ") == _WORDS
+
+
+def portable(text: bytes) -> bytes:
+    """Return the same generator in the form that every system reads."""
+    *words, position = _parse(text)
+    # The words that the block has replaced follow from running the recurrence backwards.
+    stream = [0] * (_WORDS + 1) + words
+    for index in range(_WORDS, position - 1, -1) if position < _WORDS else ():
+        mixed = stream[index + _WORDS] ^ stream[index + _SHIFT]
+        joined = (mixed ^ _MATRIX) << 1 | 1 if mixed & _TOP_BIT else mixed << 1
+        stream[index] = joined & _TOP_BIT
+        if index < _WORDS:
+            stream[index + 1] |= joined & (_TOP_BIT - 1)
+    return _text([*stream[position + 1 :][:_WORDS], _WORDS])
+
+
+def advanced(text: bytes) -> bytes:
+    """Return the generator after one more draw, in a form that the system which wrote `text` reads."""
+    generator = random.Random(0)
+    generator.setstate((3, tuple(_parse(text)), None))
+    generator.getrandbits(32)
+    result = _text(generator.getstate()[1])
+    return result if has_position(text) else portable(result)
+
+
+def seeded(seed: int) -> bytes:
+    """Return the generator just after seeding. NumPy's old generator seeds the same way."""
+    return _text([*np.random.RandomState(seed % 2**32).get_state()[1].tolist(), _WORDS])  # type: ignore[index]
+
+
+def about_to_draw(number: int) -> bytes:
+    """Return a generator whose next draw is `number`."""
+    word = number
+    for shift, mask in ((-18, -1), (15, 0xEFC60000), (7, 0x9D2C5680), (-11, -1)):  # Undo the tempering.
+        tempered = word
+        for _ in range(4):
+            word = tempered ^ ((word << shift if shift > 0 else word >> -shift) & mask)
+    return _text([0] * _SHIFT + [word] * (_WORDS - _SHIFT) + [_WORDS])
+
+
+def _parse(text: bytes) -> list[int]:
+    return [*map(int, text.split()), _WORDS][: _WORDS + 1]
+
+
+def _text(numbers: Iterable[int]) -> bytes:
+    return " ".join(map(str, numbers)).encode()
