@@ -4,6 +4,8 @@
  * in the same order as OpenCV's INTER_AREA, and must be built without fast or fused arithmetic.
  */
 
+#define Py_LIMITED_API 0x030A0000
+#include <Python.h>
 #include <stdint.h>
 #include <string.h>
 
@@ -36,7 +38,9 @@ static void redo_tile(const uint8_t *screens, const uint8_t *greys, uint8_t *fra
         for (int column = 0; column < COLUMNS; column++)
             grey[column][row] = greys[other[column] << 8 | one[column]];
     }
+#ifdef __GNUC__
 #pragma GCC unroll 21
+#endif
     for (int column = 0; column < NEW_COLUMNS; column++) {
         int first = column * COLUMNS / NEW_COLUMNS;
         float sums[LANES] = {0};
@@ -63,7 +67,7 @@ static inline int tile_differs(const uint8_t *screen, const uint8_t *last)
 
 /* Bring `frame`, which was made from the two screens in `last`, up to date with the two in `screens`.
  * `greys` has an entry for each pair of palette indices. */
-void shrink(const uint8_t *screens, uint8_t *last, const uint8_t *greys, uint8_t *frame)
+static void shrink(const uint8_t *screens, uint8_t *last, const uint8_t *greys, uint8_t *frame)
 {
     const size_t band = ROWS * WIDTH;
     for (int top = 0; top < HEIGHT; top += ROWS, screens += band, last += band, frame += NEW_ROWS * SIDE) {
@@ -75,4 +79,29 @@ void shrink(const uint8_t *screens, uint8_t *last, const uint8_t *greys, uint8_t
         memcpy(last, screens, band);
         memcpy(last + SCREEN, screens + SCREEN, band);
     }
+}
+
+/* shrink(screens, last, greys, frame), on bytearrays from screens.aligned: each is used from its first cache line. */
+static PyObject *call_shrink(PyObject *module, PyObject *const *arguments, Py_ssize_t count)
+{
+    static const Py_ssize_t sizes[] = {2 * SCREEN, 2 * SCREEN, 256 * 256, SIDE * SIDE};
+    uint8_t *starts[4];
+    for (int at = 0; at < 4; at++) {
+        if (count != 4 || !PyByteArray_Check(arguments[at]) || PyByteArray_Size(arguments[at]) != sizes[at] + 64) {
+            PyErr_SetString(PyExc_TypeError, "shrink() takes four bytearrays of fixed sizes.");
+            return NULL;
+        }
+        uint8_t *memory = (uint8_t *)PyByteArray_AsString(arguments[at]);
+        starts[at] = memory + (64 - (uintptr_t)memory % 64) % 64;
+    }
+    shrink(starts[0], starts[1], starts[2], starts[3]);
+    return Py_NewRef(Py_None); /* Py_RETURN_NONE of newer headers would miscount on Python 3.10. */
+}
+
+static PyMethodDef methods[] = {{"shrink", (PyCFunction)(void (*)(void))call_shrink, METH_FASTCALL, NULL}, {NULL}};
+static PyModuleDef definition = {PyModuleDef_HEAD_INIT, "_kernel", NULL, 0, methods};
+
+PyMODINIT_FUNC PyInit__kernel(void)
+{
+    return PyModuleDef_Init(&definition);
 }

@@ -1,32 +1,28 @@
-"""The optional compiled shrinker. `hatch_build.py` builds it from `kernel.c` where the install finds a C compiler."""
+"""The optional compiled shrinker. `setup.py` builds it from `kernel.c` where the install finds a C compiler."""
 
 from __future__ import annotations
 
-import ctypes
-import zlib
 from collections.abc import Callable
 from functools import cache
-from pathlib import Path
+from importlib import import_module
 
 import numpy as np
 
-from envkit.atari.screens import Shrinker
+from envkit.atari.screens import Shrinker, aligned
 from envkit.extras import opencv
 
 _SCREEN, _FRAME = (210, 160), (84, 84)
-_SOURCE = Path(__file__).with_suffix(".c")
 
 
 class CompiledShrinker(Shrinker):
     """A `Shrinker` for the usual sizes that does its work in one call of `kernel`."""
 
     def __init__(self, table: np.ndarray, kernel: Callable[..., None]) -> None:
-        super().__init__(_for_pairs(table.tobytes()), _SCREEN, _FRAME)
-        self._kernel = kernel
-        self._addresses = [ctypes.c_void_p(array.ctypes.data) for array in (self._last, self._table, self._frame)]
+        super().__init__(table, _SCREEN, _FRAME)
+        self._kernel, self._greys = kernel, _for_pairs(table.tobytes())
 
     def shrink(self) -> np.ndarray:
-        self._kernel(self.scratch.address, *self._addresses)
+        self._kernel(self.scratch.memory, self._last_memory, self._greys, self._frame_memory)
         return self._frame.copy()
 
 
@@ -40,16 +36,14 @@ def shrinker_for(table: np.ndarray, screen: tuple[int, int], frame: tuple[int, i
 def installed_kernel() -> Callable[..., None] | None:
     """Return the kernel that came with this install, if there is one and it is exact here."""
     try:
-        # With its source's checksum in the name, a library left from another commit of a checkout is never loaded.
-        return load(_SOURCE.with_name(f"kernel-{zlib.crc32(_SOURCE.read_bytes()):08x}.so"))
-    except OSError:
+        return checked(import_module("envkit.atari._kernel").shrink)
+    except (ImportError, TypeError):  # The second comes from a build of another commit's source.
         return None
 
 
-def load(library: Path) -> Callable[..., None] | None:
-    """Return a library's kernel, or None if it rounds otherwise than this build of OpenCV."""
-    kernel, cv2 = ctypes.PyDLL(str(library)).shrink, opencv()
-    kernel.restype = None
+def checked(kernel: Callable[..., None]) -> Callable[..., None] | None:
+    """Return `kernel`, or None if it rounds otherwise than this build of OpenCV."""
+    cv2 = opencv()
     shrinker = CompiledShrinker(np.arange(256, dtype=np.uint8), kernel)
     # In noise, one average in 200 falls on a half.
     for picture in np.random.default_rng(0).integers(256, size=(16, *_SCREEN), dtype=np.uint8):
@@ -61,6 +55,7 @@ def load(library: Path) -> Callable[..., None] | None:
 
 
 @cache
-def _for_pairs(table: bytes) -> np.ndarray:
-    greys = np.frombuffer(table, np.uint8)
-    return np.maximum.outer(greys, greys).ravel() if len(greys) == 256 else greys
+def _for_pairs(table: bytes) -> bytearray:
+    greys, (memory, pairs) = np.frombuffer(table, np.uint8), aligned(256 * 256)
+    pairs[:] = np.maximum.outer(greys, greys).ravel() if len(greys) == 256 else greys
+    return memory

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import ctypes
 import threading
 from functools import cache
 from typing import Any, NamedTuple
@@ -91,10 +90,9 @@ class _Scratch(threading.local):
     """The two newest screens. A thread's envs share them, which keeps them in the CPU's cache."""
 
     def __init__(self, screen: tuple[int, int]) -> None:
-        pair = _aligned(2 * screen[0] * screen[1])
+        self.memory, pair = aligned(2 * screen[0] * screen[1])
         self.screens = tuple(each.data for each in pair.reshape(2, *screen))
-        self.arrays = pair, pair.view(np.uint64), _aligned(pair.size // 8).view(bool)
-        self.address = ctypes.c_void_p(pair.ctypes.data)
+        self.arrays = pair, pair.view(np.uint64), aligned(pair.size // 8)[1].view(bool)
 
 
 _scratch = cache(_Scratch)
@@ -115,9 +113,10 @@ class Shrinker:
     def __init__(self, table: np.ndarray, screen: tuple[int, int], frame: tuple[int, int]) -> None:
         self.scratch = _scratch(screen)
         self._cv2, self._table, self._tiling = opencv(), table, _tiling(screen, frame)
-        self._last = _aligned(2 * screen[0] * screen[1]).view(np.uint64)
-        self._frame = np.full(frame, table[0], np.uint8)  # What two blank screens give.
-        self._flat = self._frame.reshape(-1)
+        self._last_memory, last = aligned(2 * screen[0] * screen[1])
+        self._frame_memory, self._flat = aligned(frame[0] * frame[1])
+        self._last, self._frame = last.view(np.uint64), self._flat.reshape(frame)
+        self._frame.fill(table[0])  # What two blank screens give.
 
     def shrink(self) -> np.ndarray:
         """Return the frame for the two screens, as a fresh array."""
@@ -141,7 +140,8 @@ class Shrinker:
         return self._frame.copy()
 
 
-def _aligned(size: int) -> np.ndarray:
-    """Return zeroed bytes that start on a cache line, which NumPy's own arrays need not."""
-    memory = np.zeros(size + 64, np.uint8)
-    return memory[-memory.ctypes.data % 64 :][:size]
+def aligned(size: int) -> tuple[bytearray, np.ndarray]:
+    """Return zeroed memory, and `size` bytes of it that start on a cache line, which NumPy's own arrays need not."""
+    memory = bytearray(size + 64)
+    array = np.frombuffer(memory, np.uint8)
+    return memory, array[-array.ctypes.data % 64 :][:size]

@@ -1,7 +1,12 @@
 """Each shortcut of the fused path is really taken where it is exact, and nowhere else."""
 
+import os
 import platform
+import subprocess
+import sys
 from concurrent.futures import ThreadPoolExecutor
+from importlib.util import module_from_spec, spec_from_file_location
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -11,8 +16,7 @@ from hypothesis import strategies as st
 
 from envkit import AtariConfig
 from envkit.atari import kernel, screens, starts
-from envkit.snapshots import stella
-from hatch_build import compile_kernel
+from envkit.snapshots import ale_state, stella
 from tests.atari.references import Twins, make, play_twins, starts_the_same
 
 SHORT = AtariConfig.preset("gymnasium", max_frames=60)
@@ -27,7 +31,8 @@ def no_recorded_starts():
 def restored(monkeypatch):
     """A list that grows with each start that is restored."""
     calls = []
-    monkeypatch.setattr(starts, "with_frame_number", lambda *args: calls.append(1) or stella.with_frame_number(*args))
+    real = ale_state.with_frame_number
+    monkeypatch.setattr(starts, "with_frame_number", lambda *args: calls.append(1) or real(*args))
     return calls
 
 
@@ -36,9 +41,18 @@ patches = st.tuples(
 )
 
 
+def compile_kernel(folder, flags=""):
+    command = [sys.executable, "setup.py", "build_ext", "--build-lib", folder]
+    subprocess.run(command, cwd=Path(__file__).parents[2], env=os.environ | {"CFLAGS": flags}, check=True)
+    (library,) = folder.glob("envkit/atari/_kernel.*")
+    spec = spec_from_file_location("_kernel", library)
+    spec.loader.exec_module(module := module_from_spec(spec))
+    return module.shrink
+
+
 @pytest.fixture(scope="module")
 def built_kernel(compiler, tmp_path_factory):
-    found = kernel.load(compile_kernel(tmp_path_factory.mktemp("kernel")))
+    found = kernel.checked(compile_kernel(tmp_path_factory.mktemp("kernel")))
     if found is None and platform.machine() != "x86_64":
         pytest.skip("OpenCV rounds otherwise on this processor, so the kernel is not used")
     return found
@@ -65,7 +79,13 @@ def test_redoing_changed_tiles_equals_redoing_all(compiled, request, steps, entr
 
 
 def test_a_kernel_that_rounds_otherwise_is_refused(compiler, tmp_path):
-    assert kernel.load(compile_kernel(tmp_path, "-Dfloat=double")) is None
+    assert kernel.checked(compile_kernel(tmp_path, "-Dfloat=double")) is None
+
+
+@pytest.mark.parametrize("arguments", [(), (bytearray(9),) * 4, (None,) * 4])
+def test_the_kernel_touches_no_memory_of_another_size(arguments, built_kernel):
+    with pytest.raises(TypeError, match="four bytearrays"):
+        built_kernel(*arguments)
 
 
 @pytest.mark.parametrize("protocol", ["deepmind", "gymnasium"])
