@@ -258,10 +258,10 @@ def _start(kind: Callable[..., _Envs], slots: list[Recipe], options: Mapping[str
 def _name_tasks(error: Exception, slots: list[Recipe]) -> None:
     """Add their ids to a message that knows envs only by their indices."""
     if slots[0].one_of_several and error.args and isinstance(error.args[0], str):
-        first_line, newline, rest = error.args[0].partition("\n")
-        indices = sorted({int(index) for index in re.findall(r"\b[Ee]nv (\d+)", first_line)})
+        message, *traceback = re.split(r"(?=\n+Traceback)", error.args[0], maxsplit=1)
+        indices = sorted({int(index) for index in re.findall(r"\b[Ee]nv (\d+)", message)})
         names = "".join(f" Env {index} is {slots[index].name!r}." for index in indices if index < len(slots))
-        error.args = (first_line + names + newline + rest, *error.args[1:])
+        error.args = (message + names + "".join(traceback), *error.args[1:])
 
 
 def _env_ids(envs: VecEnv | Pool, slots: list[Recipe]) -> tuple[str, ...]:

@@ -123,5 +123,7 @@ def check_normalize_options(settings: Mapping[str, Any]) -> None:
 def _advice(name: str, known: list[str]) -> str:
     if (ours := _OTHER_NAMES.get(name)) in known:
         return f" envkit calls it {ours!r}, so write {ours}= in its place."
+    if _OTHER_NAMES.get(name, name) in ("n", "backend", "workers", "normalize"):
+        return " make_vec builds several envs."
     near = get_close_matches(str(name), known, 1, cutoff=0.75)
     return f" Did you mean {near[0]!r}?" if near else ""

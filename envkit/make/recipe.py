@@ -129,7 +129,7 @@ def recipes(id: EnvIds, seed: int | None, ranks: Iterable[int], log_dir: Folder,
         raise ValueError("max_episode_steps must be at least 1, or -1 for no limit, but max_episode_steps=0 was given.")
     monitor = switch("monitor", options.get("monitor", True))
     isolate_rng, debug = (switch(name, options.get(name, False)) for name in ("isolate_rng", "debug"))
-    keywords = LogWriter(None, None, options.get("info_keywords", ())).info_keywords
+    keywords = LogWriter(None, None, options.get("info_keywords") or ()).info_keywords
     if not monitor and (log_dir is not None or keywords):
         needy = "info_keywords" if log_dir is None else "log_dir"
         raise ValueError(f"{needy} needs monitor=True: it is Monitor that reports episodes and writes the logs.")

@@ -67,6 +67,16 @@ def test_spaces_that_differ_are_refused_with_both_ids(backend):
         envkit.make_vec(["CartPole-v1", "Acrobot-v1"], 2, backend=backend, workers=2)
 
 
+def test_both_ids_are_named_when_a_space_takes_several_lines():
+    with pytest.raises((ValueError, RuntimeError), match=r"(?s)\n.*'CartPole-v1'.*'LunarLander-v3'"):
+        envkit.make_vec(["CartPole-v1", "LunarLander-v3"], 2, backend="dummy")
+
+
+def test_make_env_points_to_make_vec():
+    with pytest.raises(TypeError, match="make_vec builds several"):
+        envkit.make_env("CartPole-v1", num_envs=2)
+
+
 def test_tasks_that_no_env_plays_get_a_warning():
     with pytest.warns(UserWarning, match="2 tasks but n=1") as caught:
         envkit.make_vec([Count, Level])
