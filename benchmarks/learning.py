@@ -41,6 +41,8 @@ TABLE = [
     EXPERT,
     PEER,
     Row("ppo", "Pendulum-v1", 200_000, -250),
+    Row("ppoc", "CartPole-v1", 150_000, 450),
+    Row("ppoc", "Pendulum-v1", 300_000, -300),
     Row("dqn", "CartPole-v1", 50_000, 475),
     *(Row(agent, "CartPole-v1", 300_000, 450) for agent in ("a2c", "acktr", "reinforce")),
     Row("bc", "CartPole-v1", 30_000),

@@ -38,6 +38,10 @@ class Agent(ABC):
     def advance(self) -> dict[str, float]:
         """Gather a little experience, learn from it, add to `steps`, and return the losses."""
 
+    def summary(self) -> dict[str, Any]:
+        """What the algorithm adds to the result of `train`."""
+        return {}
+
     def make_optimizer(self, module: nn.Module) -> Any:
         return torch.optim.Adam(module.parameters(), self.settings.learning_rate, eps=1e-5, fused=True)
 

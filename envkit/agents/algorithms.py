@@ -9,6 +9,7 @@ from envkit.agents.cloning import Cloning
 from envkit.agents.dqn import DQN
 from envkit.agents.gail import GAIL, VAIL
 from envkit.agents.ppo import PPO
+from envkit.agents.ppoc import PPOC
 from envkit.agents.reinforce import Reinforce
 
 ALGORITHMS: dict[str, type[Agent]] = {
@@ -16,6 +17,7 @@ ALGORITHMS: dict[str, type[Agent]] = {
     "a2c": A2C,
     "acktr": ACKTR,
     "ppo": PPO,
+    "ppoc": PPOC,
     "dqn": DQN,
     "bc": Cloning,
     "gail": GAIL,

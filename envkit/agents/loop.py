@@ -52,7 +52,8 @@ class Loop:
                 if stopping:
                     bar.write(f"Saved step {agent.steps}. Add --resume to go on.", file=sys.stderr)
                     raise KeyboardInterrupt
-        return {"steps": agent.steps, "best_mean": self.best.get("eval_mean"), "best_steps": self.best.get("steps")}
+        best = {"best_mean": self.best.get("eval_mean"), "best_steps": self.best.get("steps")}
+        return {"steps": agent.steps, **best, **agent.summary()}
 
     def advance(self) -> dict[str, float]:
         started, self.collector.seconds = time.perf_counter(), 0.0

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import Any
+from typing import Any, Protocol
 
 import numpy as np
 import torch
@@ -13,6 +13,12 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 from envkit.agents.collector import ActionCodec
 
 Shape = tuple[int, ...]
+
+
+class Policy(Protocol):
+    """Maps a batch of observations to a batch of actions. `episode_start` marks the envs that were just reset."""
+
+    def __call__(self, observations: np.ndarray, episode_start: np.ndarray | None = None) -> np.ndarray: ...
 
 
 def is_image(shape: Shape) -> bool:
@@ -74,7 +80,7 @@ class ActorCritic(nn.Module):
 
     def __init__(self, shape: Shape, codec: ActionCodec, settings: Any) -> None:
         super().__init__()
-        self.inputs = Inputs(shape)
+        self.inputs, self.action_size = Inputs(shape), codec.size
         self.actor_torso, features = torso(self.inputs.shape, settings.hidden)
         self.critic_torso = None if self.inputs.image else torso(self.inputs.shape, settings.hidden)[0]
         self.actor = orthogonal(nn.Linear(features, codec.size), 0.01)
@@ -82,18 +88,26 @@ class ActorCritic(nn.Module):
         self.log_std = None if codec.discrete else nn.Parameter(torch.zeros(codec.size))
 
     def forward(self, observations: np.ndarray) -> tuple[Distribution, Tensor]:
+        acting, judging = self.features(observations)
+        outputs, values = self.actor(acting), self.critic(judging).squeeze(1)
+        return self.distribution(outputs, self.log_std), values
+
+    def features(self, observations: np.ndarray) -> tuple[Tensor, Tensor]:
+        """Return the actor's features and the critic's."""
         batch = self.inputs(observations)
         features = self.actor_torso(batch)
-        outputs = self.actor(features)
-        values = self.critic(features if self.critic_torso is None else self.critic_torso(batch)).squeeze(1)
-        if self.log_std is None:
-            return Categorical(logits=outputs, validate_args=False), values
-        return Independent(Normal(outputs, self.log_std.exp(), validate_args=False), 1, validate_args=False), values
+        return features, features if self.critic_torso is None else self.critic_torso(batch)
+
+    @staticmethod
+    def distribution(outputs: Tensor, log_std: Tensor | None) -> Distribution:
+        if log_std is None:
+            return Categorical(logits=outputs, validate_args=False)
+        return Independent(Normal(outputs, log_std.exp(), validate_args=False), 1, validate_args=False)
 
     def noise(self, rng: np.random.Generator, count: int) -> np.ndarray:
         """Draw the noise with which `act` samples from the policy."""
         draw = rng.gumbel if self.log_std is None else rng.normal
-        return draw(size=(count, len(self.actor.weight))).astype(np.float32)
+        return draw(size=(count, self.action_size)).astype(np.float32)
 
     @torch.inference_mode()
     def act(self, observations: np.ndarray, noise: np.ndarray | float = 0.0) -> np.ndarray:
@@ -102,6 +116,9 @@ class ActorCritic(nn.Module):
         if self.log_std is None:
             return (outputs + noise).argmax(1)
         return outputs + noise * self.log_std.exp().cpu().numpy()
+
+    def greedy(self) -> Policy:
+        return lambda observations, episode_start=None: self.act(observations)
 
 
 class QNetwork(nn.Module):
@@ -127,3 +144,6 @@ class QNetwork(nn.Module):
     def act(self, observations: np.ndarray) -> np.ndarray:
         """Return the actions of highest value."""
         return self(observations).argmax(1).cpu().numpy()
+
+    def greedy(self) -> Policy:
+        return lambda observations, episode_start=None: self.act(observations)

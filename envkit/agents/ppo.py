@@ -7,6 +7,7 @@ from typing import Any, ClassVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from envkit.agents.agent import OnPolicyAgent, flat, standardized
 from envkit.agents.collector import Transitions
@@ -51,7 +52,12 @@ class PPO(OnPolicyAgent):
                 rows = self.tensor(chosen)
                 policy, values = self.network(observations[chosen])
                 ratio = (policy.log_prob(actions[rows]) - old_log_probs[rows]).exp()
-                clipped = ratio.clamp(1 - settings.clip, 1 + settings.clip)
-                policy_loss = -torch.min(ratio * advantages[rows], clipped * advantages[rows]).mean()
+                policy_loss = -clipped_objective(ratio, advantages[rows], settings.clip).mean()
                 losses = self.improve(policy_loss, (values - returns[rows]).square().mean(), policy.entropy().mean())
-        return {**losses, "clip_fraction": (ratio != clipped).float().mean().item()}
+        clipped = (ratio < 1 - settings.clip) | (ratio > 1 + settings.clip)
+        return {**losses, "clip_fraction": clipped.float().mean().item()}
+
+
+def clipped_objective(ratio: Tensor, advantages: Tensor, clip: float) -> Tensor:
+    """PPO's surrogate: a probability gains nothing by moving further than `clip` from the one that was sampled."""
+    return torch.min(ratio * advantages, ratio.clamp(1 - clip, 1 + clip) * advantages)

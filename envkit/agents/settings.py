@@ -88,7 +88,7 @@ def _checked(declared: Field[Any], value: Any) -> Any:
     if "choices" in rules:
         return one_of(name, value, rules["choices"])
     if rules["kind"] is int:
-        return whole_number(name, value, rules["low"])
+        return whole_number(name, value, rules["low"], None if rules["high"] == math.inf else rules["high"])
     if rules["kind"] is float:
         return real_number(name, value, rules["low"], rules["high"])
     if not isinstance(value, rules["kind"]):

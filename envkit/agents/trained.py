@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium
@@ -12,11 +11,10 @@ import numpy as np
 from envkit.agents import checkpoints
 from envkit.agents.algorithms import ALGORITHMS
 from envkit.agents.collector import ActionCodec
+from envkit.agents.networks import Policy
 from envkit.agents.run_folder import RunFolder
 from envkit.checks import one_of
 from envkit.make import make_vec
-
-Policy = Callable[[np.ndarray], np.ndarray]
 
 
 def make_envs(run_dir: str | os.PathLike[str], n: int = 1, **options: Any) -> Any:
@@ -48,10 +46,11 @@ def load_policy(run_dir: str | os.PathLike[str], envs: Any, checkpoint: str = "b
 
 def greedy(network: Any, codec: ActionCodec, normalizer: Any) -> Policy:
     """The statistics of `normalizer` are only read, so playing never moves them."""
+    act = network.greedy()
 
-    def policy(observations: np.ndarray) -> np.ndarray:
+    def policy(observations: np.ndarray, episode_start: np.ndarray | None = None) -> np.ndarray:
         seen = observations if normalizer is None else normalizer.normalize_observation(observations)
-        return codec.to_env(network.act(seen))
+        return codec.to_env(act(seen, episode_start))
 
     return policy
 
