@@ -14,12 +14,13 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from envkit.agents.agent import Agent
 from envkit.agents.run_folder import VERSION, check_version
+from envkit.snapshots.migration import Unpickler
 from envkit.system.files import atomic_write
 from envkit.vec import VecNormalize
 
@@ -59,16 +60,29 @@ def read_normalizer(path: Path, envs: Any) -> VecNormalize:
         return VecNormalize.load(extracted, envs)
 
 
-def restore(path: Path, agent: Agent) -> dict[str, Any]:
-    """Put `agent` back as it was, and return the `state` that was saved with it."""
+class Resumable(NamedTuple):
+    """A checkpoint that was saved with a `state`, read whole."""
+
+    header: dict[str, Any]
+    parts: dict[str, Any]
+    kept: dict[str, Any]
+    state: dict[str, Any]
+
+    def restore(self, agent: Agent) -> None:
+        """Put `agent` back as it was."""
+        for name, part in agent.parts().items():
+            part.load_state_dict(self.parts[name])
+        vars(agent).update(self.kept)
+
+
+def read_resumable(path: Path) -> Resumable:
+    header = read_header(path)
+    if "log_sizes" not in header:
+        raise ValueError(f"{path} holds only a policy, as best.ckpt does, so training cannot be resumed from it.")
     with _opened(path) as archive:
-        saved = {"network": _read_tensors(archive, "network.pt"), **_read_tensors(archive, "learner.pt")}
+        parts = {"network": _read_tensors(archive, "network.pt"), **_read_tensors(archive, "learner.pt")}
         with archive.open("state.pkl") as member:
-            kept, state = pickle.load(member)
-    for name, part in agent.parts().items():
-        part.load_state_dict(saved[name])
-    vars(agent).update(kept)
-    return state
+            return Resumable(header, parts, *Unpickler(member).load())
 
 
 def _write_tensors(archive: zipfile.ZipFile, name: str, tensors: dict[str, Any]) -> None:

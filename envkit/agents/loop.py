@@ -9,51 +9,64 @@ import threading
 import time
 import warnings
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from types import FrameType
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 from tqdm import tqdm
 
 from envkit.agents import checkpoints
 from envkit.agents.agent import Agent
 from envkit.agents.run_folder import RunFolder
 from envkit.agents.trained import greedy
+from envkit.agents.typed_dicts import TrainResult
 from envkit.errors import SnapshotError
 from envkit.rollout import evaluate
 from envkit.snapshots import restore, snapshot
 
 
+class _EvaluationStopped(Exception):
+    """An evaluation can outlast a scheduler's grace period, so a stop leaves it to the resumed run."""
+
+
 class Loop:
-    def __init__(self, agent: Agent, eval_envs: Any, folder: RunFolder) -> None:
+    def __init__(self, agent: Agent, eval_envs: VectorEnv, folder: RunFolder) -> None:
         self.agent, self.collector, self.settings = agent, agent.collector, agent.settings
         self.eval_envs, self.folder = eval_envs, folder
         self.seconds = {"sampling_seconds": 0.0, "learning_seconds": 0.0, "evaluation_seconds": 0.0}
         self.best = checkpoints.read_header(folder.best) if folder.best.exists() else {}
         self.saved_at = time.monotonic()
+        self.stop_requested = False
+        # An update that is not evaluated and logged yet: the step at which it began, and its losses.
+        self.unreported: tuple[int, dict[str, float]] | None = None
 
-    def run(self, steps: int, progress: bool | None) -> dict[str, Any]:
+    def run(self, steps: int, progress: bool | None) -> TrainResult:
         agent, settings = self.agent, self.settings
         hidden = None if progress is None else not progress
-        with _stop_requests() as stop, tqdm(total=steps, initial=agent.steps, unit="step", disable=hidden) as bar:
-            while agent.steps < steps:
-                before, row = agent.steps, self.advance()
+        with self.catching_signals(), tqdm(total=steps, initial=agent.steps, unit="step", disable=hidden) as bar:
+            while agent.steps < steps or self.unreported:
+                before, row = self.unreported = self.unreported or (agent.steps, self.advance())
                 finished = agent.steps >= steps
                 evaluating = finished or agent.steps // settings.eval_every > before // settings.eval_every
-                if evaluating:
-                    row.update(self.evaluate())
-                    bar.set_postfix(eval=row["eval_mean"], best=self.best["eval_mean"], refresh=False)
-                if evaluating or agent.steps // settings.log_every > before // settings.log_every:
-                    self.log(row)
-                bar.update(min(agent.steps, steps) - before)
-                stopping = bool(stop) and not finished
-                if evaluating or stopping or time.monotonic() - self.saved_at >= settings.checkpoint_seconds:
+                with suppress(_EvaluationStopped):
+                    if evaluating:
+                        row.update(self.evaluate())
+                        bar.set_postfix(eval=row["eval_mean"], best=self.best["eval_mean"], refresh=False)
+                    if evaluating or agent.steps // settings.log_every > before // settings.log_every:
+                        self.log(row)
+                    self.unreported = None
+                bar.update(min(agent.steps, steps) - bar.n)
+                if evaluating or self.stop_requested or time.monotonic() - self.saved_at >= settings.checkpoint_seconds:
                     self.save()
-                if stopping:
-                    bar.write(f"Saved step {agent.steps}. Add --resume to go on.", file=sys.stderr)
-                    raise KeyboardInterrupt
-        best = {"best_mean": self.best.get("eval_mean"), "best_steps": self.best.get("steps")}
-        return {"steps": agent.steps, **best, **agent.summary()}
+                    if self.stop_requested and (self.unreported or not finished):
+                        bar.write(f"Saved step {agent.steps}. Add --resume to go on.", file=sys.stderr)
+                        raise KeyboardInterrupt
+        best_mean, best_steps = self.best.get("eval_mean"), self.best.get("steps")
+        result = TrainResult(steps=agent.steps, best_mean=best_mean, best_steps=best_steps)
+        result.update(agent.summary())
+        return result
 
     def advance(self) -> dict[str, float]:
         started, self.collector.seconds = time.perf_counter(), 0.0
@@ -69,7 +82,13 @@ class Loop:
 
     def evaluate(self) -> dict[str, float]:
         started, settings = time.perf_counter(), self.settings
-        policy = greedy(self.agent.network, self.collector.codec, self.collector.envs if settings.normalize else None)
+        act = greedy(self.agent.network, self.collector.codec, self.collector.envs if settings.normalize else None)
+
+        def policy(observations: np.ndarray, episode_start: np.ndarray | None = None) -> np.ndarray:
+            if self.stop_requested:
+                raise _EvaluationStopped
+            return act(observations, episode_start)
+
         # The same starts every time, so that scores compare, but not the small seeds that `envkit eval` is given.
         seed, cap = 1_000_000 + 1000 * settings.seed, settings.eval_max_steps
         result = evaluate(policy, self.eval_envs, settings.eval_episodes, seed, max_episode_steps=cap, progress=False)
@@ -87,18 +106,21 @@ class Loop:
         self.folder.log({"steps": self.agent.steps, **episodes, **row, **seconds})
 
     def save(self) -> None:
-        state = {"seconds": self.seconds, "scores": self.collector.scores, "observations": self.collector.observations}
+        state: dict[str, Any] = {"seconds": self.seconds, "unreported": self.unreported}
+        state.update(scores=self.collector.scores, observations=self.collector.observations)
         try:
             state["envs"] = snapshot(self.collector.envs)
         except SnapshotError as error:
             state["no_snapshot"] = str(error)
-        header = {"steps": self.agent.steps, "log_sizes": self.folder.log_sizes()}
+        header = {"steps": self.agent.steps, **self.folder.log_ends(self.settings.n_envs)}
         checkpoints.save(self.folder.latest, header, self.agent, state)
+        self.folder.note_checkpoint()
         self.saved_at = time.monotonic()
 
-    def restore(self) -> None:
-        state, collector = checkpoints.restore(self.folder.latest, self.agent), self.collector
-        self.seconds, collector.scores = state["seconds"], state["scores"]
+    def restore(self, checkpoint: checkpoints.Resumable) -> None:
+        checkpoint.restore(self.agent)
+        state, collector = checkpoint.state, self.collector
+        self.seconds, collector.scores, self.unreported = state["seconds"], state["scores"], state.get("unreported")
         try:
             if "no_snapshot" in state:
                 raise SnapshotError(state["no_snapshot"])
@@ -109,21 +131,22 @@ class Loop:
             warnings.warn(f"This resume is not bit-exact: every env starts a new episode. {reason}", stacklevel=3)
             collector.observations, _ = collector.envs.reset(seed=int(self.agent.rng.integers(2**31)))
 
+    @contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Turn Ctrl-C and SIGTERM into a request to stop between updates. A second Ctrl-C stops at once.
 
-@contextmanager
-def _stop_requests() -> Iterator[list[int]]:
-    """Collect Ctrl-C and SIGTERM in a list, so that the loop stops between updates. A second one stops it at once."""
-    requests: list[int] = []
+        A second SIGTERM does not: a launcher that forwards the signal, inside a job that gets it too, sends two.
+        """
 
-    def note(number: int, frame: Any) -> None:
-        if requests:
-            raise KeyboardInterrupt
-        requests.append(number)
+        def note(number: int, frame: FrameType | None) -> None:
+            if self.stop_requested and number == signal.SIGINT:
+                raise KeyboardInterrupt
+            self.stop_requested = True
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-    previous = {number: signal.signal(number, note) for number in numbers}
-    try:
-        yield requests
-    finally:
-        for number, handler in previous.items():
-            signal.signal(number, signal.SIG_DFL if handler is None else handler)
+        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
+        previous = {number: signal.signal(number, note) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import math
+from collections.abc import Mapping, Sequence
 from dataclasses import Field, dataclass, field, fields
 from difflib import get_close_matches
 from typing import Any, ClassVar
@@ -34,6 +35,8 @@ class Settings:
     atari: str = setting("deepmind", "Atari protocol")
     max_episode_steps: int | None = setting(None, "replaces the env's step limit; -1 removes it", -1, kind=int)
     env_kwargs: dict[str, Any] | None = setting(None, "the env's arguments, as JSON", kind=dict)  # noqa: RUF009
+    imports: Sequence[str] = setting((), "modules to import first, for the ids that they register", kind=list)
+    wrappers: Sequence[Any] = setting((), "wrappers for each env, by name, as in make_vec", kind=list)
     normalize: bool = setting(True, "scale observations and rewards by running statistics")
     gamma: float = setting(0.99, "discount", 0, 1)
     hidden: int = setting(64, "units in each of an MLP's two hidden layers", 1)
@@ -53,6 +56,8 @@ class Settings:
     def __post_init__(self) -> None:
         for declared in fields(self):
             object.__setattr__(self, declared.name, _checked(declared, getattr(self, declared.name)))
+        if not all(isinstance(name, str) and name for name in self.imports):
+            raise TypeError(f"imports must be a list of module names, not {self.imports!r}.")
 
     @classmethod
     def defaults(cls, images: bool) -> dict[str, Any]:
@@ -60,7 +65,7 @@ class Settings:
         return {**declared, **cls.DEFAULTS, **({**_IMAGE_DEFAULTS, **cls.IMAGE_DEFAULTS} if images else {})}
 
     @classmethod
-    def create(cls, changes: dict[str, Any], images: bool = False) -> Any:
+    def create(cls, changes: Mapping[str, Any], images: bool = False) -> Any:
         """Return the algorithm's defaults for this kind of observation, with `changes` on top."""
         defaults = cls.defaults(images)
         for name in changes.keys() - defaults.keys():
@@ -91,9 +96,10 @@ def _checked(declared: Field[Any], value: Any) -> Any:
         return whole_number(name, value, rules["low"], None if rules["high"] == math.inf else rules["high"])
     if rules["kind"] is float:
         return real_number(name, value, rules["low"], rules["high"])
-    if not isinstance(value, rules["kind"]):
+    if not isinstance(value, (list, tuple) if rules["kind"] is list else rules["kind"]):
         raise TypeError(f"{name} must be a {rules['kind'].__name__}, not {value!r}.")
     try:
         return json.loads(json.dumps(value))  # A first run then sees just what a resumed one reads back.
     except TypeError as error:
-        raise TypeError(f"{name} is stored in the run folder, so it must be plain JSON: {error}.") from None
+        hint = ' Name each wrapper, as in "my_module.MyWrapper".' if name == "wrappers" else ""
+        raise TypeError(f"{name} is stored in the run folder, so it must be plain JSON: {error}.{hint}") from None

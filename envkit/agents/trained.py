@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from typing import Any
+from importlib import import_module
+from typing import Any, Literal
 
 import gymnasium
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from envkit.agents import checkpoints
 from envkit.agents.algorithms import ALGORITHMS
@@ -17,14 +19,35 @@ from envkit.checks import one_of
 from envkit.make import make_vec
 
 
-def make_envs(run_dir: str | os.PathLike[str], n: int = 1, **options: Any) -> Any:
-    """Return `n` envs like those that a run trained on, without normalisation. `options` go to `make_vec`."""
+def make_envs(run_dir: str | os.PathLike[str], n: int = 1, **options: Any) -> VectorEnv:
+    """Build envs like those that a run trained on, with its wrappers and without its normalisation.
+
+    This imports the modules and calls the wrappers that the run's `run.json` names, so trust that file as you would
+    a script.
+
+    Args:
+        run_dir: A folder that `train` wrote.
+        n: How many envs.
+        **options: Arguments of `make_vec`. They replace the run's own. The default back end is "dummy".
+    """
     description = RunFolder(run_dir).read()
     return build_envs(description["env_id"], description["settings"], n, **options)
 
 
-def load_policy(run_dir: str | os.PathLike[str], envs: Any, checkpoint: str = "best") -> Policy:
-    """Return a run's greedy policy for `envs`, on the CPU. It takes raw observations and normalises them itself."""
+def load_policy(
+    run_dir: str | os.PathLike[str], envs: VectorEnv, checkpoint: Literal["best", "latest"] = "best"
+) -> Policy:
+    """Load a run's greedy policy, on the CPU. Only tensors and arrays are read from the checkpoint.
+
+    Args:
+        run_dir: A folder that `train` wrote.
+        envs: The envs that the policy will play, as from `make_envs`.
+        checkpoint: The one with the highest evaluation, or the last one saved.
+
+    Returns:
+        A function from a batch of raw observations to a batch of actions. A `ppoc` policy remembers each env's
+        option, so also give it `episode_start`, a bool for each env. `evaluate` and `collect` do that for you.
+    """
     folder = RunFolder(run_dir)
     description = folder.read()
     path = getattr(folder, one_of("checkpoint", checkpoint, ("best", "latest")))
@@ -59,8 +82,26 @@ def build_envs(env_id: str, settings: dict[str, Any], n: int, **options: Any) ->
     # A local function is sent to workers by value, so they need not import this package, and torch with it.
     def as_array(env: Any) -> Any:
         """Networks take one array: Discrete observations become one-hot, and a Dict's or Tuple's parts are joined."""
-        is_array = isinstance(env.observation_space, gymnasium.spaces.Box)
-        return env if is_array else gymnasium.wrappers.FlattenObservation(env)
+        if isinstance(env.observation_space, gymnasium.spaces.Box):
+            return env
+        try:
+            gymnasium.spaces.flatdim(env.observation_space)
+        except (NotImplementedError, ValueError):
+            raise ValueError(
+                "The agents need observations that flatten to one array. Keep only their numeric parts with "
+                """--wrappers, for MiniGrid '["minigrid.wrappers.ImgObsWrapper"]'. """
+                f"This env has {env.observation_space}."
+            ) from None
+        return gymnasium.wrappers.FlattenObservation(env)
 
-    chosen = {name: settings[name] for name in ("atari", "max_episode_steps", "env_kwargs")}
-    return make_vec(env_id, n, **{"backend": "dummy", "wrappers": [as_array], **chosen, **options})
+    for module in settings.get("imports", ()):  # Early runs stored neither imports nor wrappers.
+        try:
+            import_module(module)
+        except ModuleNotFoundError as error:
+            raise ModuleNotFoundError(
+                f"This run imports {module}, which failed: {error}. Install it, or put its folder on PYTHONPATH.",
+                name=error.name,
+            ) from error
+    stored = {name: settings[name] for name in ("atari", "max_episode_steps", "env_kwargs")}
+    wrappers = [*options.pop("wrappers", settings.get("wrappers", ())), as_array]
+    return make_vec(env_id, n, **{"backend": "dummy", "wrappers": wrappers, **stored, **options})

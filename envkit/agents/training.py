@@ -3,11 +3,13 @@
 from __future__ import annotations
 
 import os
+from collections.abc import Mapping
 from contextlib import ExitStack, closing
 from dataclasses import asdict
 from typing import Any
 
 import torch
+from typing_extensions import Unpack
 
 from envkit.agents import checkpoints
 from envkit.agents.algorithms import ALGORITHMS
@@ -17,7 +19,8 @@ from envkit.agents.networks import is_image
 from envkit.agents.run_folder import RunFolder, provenance
 from envkit.agents.settings import Settings
 from envkit.agents.trained import build_envs
-from envkit.checks import one_of, whole_number
+from envkit.agents.typed_dicts import TrainResult, TrainSettings
+from envkit.checks import one_of, switch, whole_number
 from envkit.vec import VecNormalize
 
 
@@ -29,18 +32,26 @@ def train(
     *,
     resume: bool = False,
     progress: bool | None = None,
-    **settings: Any,
-) -> dict[str, Any]:
-    """Train until the first update that reaches `steps`, and return the run's `steps`, `best_mean` and `best_steps`.
-
-    Ctrl-C or SIGTERM finishes the update, saves a checkpoint and raises `KeyboardInterrupt`. A start that fails
-    leaves the folder unused.
+    **settings: Unpack[TrainSettings],
+) -> TrainResult:
+    """Train a reference agent, as `envkit train` does. A start that fails leaves the folder unused.
 
     Args:
-        steps: Agent steps over all envs, since the start of the run. A resumed run remembers it.
+        algorithm: "reinforce", "a2c", "acktr", "ppo", "ppoc", "dqn", "bc", "gail" or "vail".
+        env_id: A Gymnasium id, "module:Id-v0" or an Atari game.
+        run_dir: The folder for settings, logs and checkpoints.
+        steps: Agent steps over all envs, since the start of the run. Training ends with the first update that
+            reaches it. A resumed run remembers it.
         resume: Go on from the latest checkpoint, with the stored settings. It holds a pickle, so it must be trusted.
         progress: Show a progress bar. By default, only on a terminal.
-        settings: Changes to the algorithm's defaults.
+        **settings: The flags in `envkit train ALGO --help`, with underscores. `--import` is `imports`, a list.
+
+    Returns:
+        A dict of `steps`, and of `best_mean` and `best_steps` for the highest evaluation. `ppoc` adds `option_usage`,
+        each option's share of all training steps.
+
+    Raises:
+        KeyboardInterrupt: After Ctrl-C or SIGTERM, once the update in progress is finished and saved.
     """
     agent_type = ALGORITHMS[one_of("algorithm", algorithm, ALGORITHMS)]
     if not isinstance(env_id, str):
@@ -48,27 +59,31 @@ def train(
             f"env_id is stored in the run folder, so it must be a string, not {env_id!r}. Register the env."
         )
     folder = RunFolder(run_dir)
-    description = folder.read() if resume else {"algorithm": algorithm, "env_id": env_id, **provenance()}
-    if resume:
-        _check_same_run(description, {"algorithm": algorithm, "env_id": env_id, **settings})
-        settings = {**description["settings"], **settings}
-    if steps is None and not resume:
+    if resume := switch("resume", resume):
+        description = folder.read()
+        _check_same_run(description, algorithm, env_id, settings)
+    elif steps is None:
         raise ValueError("A new run needs a length: give --steps N.")
+    else:
+        description = {"algorithm": algorithm, "env_id": env_id, **provenance(), "checkpointed": False}
     steps = whole_number("steps", description["steps"] if steps is None else steps)
-    chosen = agent_type.SETTINGS.create(settings)
+    changes = {**description.get("settings", {}), **settings}
+    chosen = agent_type.SETTINGS.create(changes)
     _check_device(chosen.device)
 
     with ExitStack() as stack:
         eval_envs = stack.enter_context(closing(build_envs(env_id, asdict(chosen), min(chosen.eval_episodes, 10))))
-        chosen = agent_type.SETTINGS.create(settings, is_image(eval_envs.single_observation_space.shape))
+        chosen = agent_type.SETTINGS.create(changes, is_image(eval_envs.single_observation_space.shape))
         stack.enter_context(folder.locked())
-        if not resume and folder.files():
-            raise FileExistsError(f"{folder.path} already holds a run. Add --resume, or choose another --run-dir.")
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(chosen.threads)
-        restoring = folder.latest.exists()
         if resume:
-            folder.rewind(checkpoints.read_header(folder.latest)["log_sizes"] if restoring else {})
+            checkpoint = _latest_checkpoint(folder)
+            folder.rewind(chosen.n_envs, checkpoint.header if checkpoint else {})
+            description["checkpointed"] = checkpoint is not None
+        else:
+            checkpoint = None
+            folder.check_unused()
         folder.write({**description, "steps": steps, "settings": asdict(chosen)})
         try:
             options = {"seed": chosen.seed, "log_dir": folder.path, "backend": chosen.backend}
@@ -76,7 +91,7 @@ def train(
             if chosen.normalize:
                 envs = (
                     checkpoints.read_normalizer(folder.latest, envs)
-                    if restoring
+                    if checkpoint
                     else VecNormalize(envs, gamma=chosen.gamma)
                 )
                 envs.training = True
@@ -84,20 +99,37 @@ def train(
                 torch.default_generator.manual_seed(chosen.seed)
                 loop = Loop(agent_type(Collector(envs), chosen), eval_envs, folder)
         except BaseException:
-            for path in [] if resume else folder.files():
+            for path in [] if resume else [*folder.logs(chosen.n_envs), folder.description]:
                 path.unlink()
             raise
-        if restoring:
-            loop.restore()
+        if checkpoint:
+            loop.restore(checkpoint)
         return loop.run(steps, progress)
 
 
-def _check_same_run(description: dict[str, Any], given: dict[str, Any]) -> None:
-    stored = {**description["settings"], "algorithm": description["algorithm"], "env_id": description["env_id"]}
-    for name, value in given.items():
-        same = os.path.abspath(value) if name == "demos" else value
-        if name not in Settings.FREE_ON_RESUME and stored.get(name, same) != same:
-            raise ValueError(f"This run has {name}={stored[name]!r}, so it cannot be resumed with {name}={value!r}.")
+def _check_same_run(description: dict[str, Any], algorithm: str, env_id: str, changes: Mapping[str, Any]) -> None:
+    def check(name: str, stored: Any, given: Any) -> None:
+        if stored != given and name not in Settings.FREE_ON_RESUME:
+            raise ValueError(f"This run has {name}={stored!r}, so it cannot be resumed with {name}={given!r}.")
+
+    check("algorithm", description["algorithm"], algorithm)
+    check("env_id", description["env_id"], env_id)
+    create = ALGORITHMS[algorithm].SETTINGS.create
+    before, after = create(description["settings"]), create({**description["settings"], **changes})
+    for name in changes:
+        check(name, getattr(before, name), getattr(after, name))
+
+
+def _latest_checkpoint(folder: RunFolder) -> checkpoints.Resumable | None:
+    """None if the run died before its first checkpoint, so that starting it again loses nothing."""
+    if folder.latest.exists():
+        return checkpoints.read_resumable(folder.latest)
+    if folder.read().get("checkpointed", True):  # Early runs did not record it.
+        raise FileNotFoundError(
+            f"{folder.latest} is missing, so the run cannot be resumed. Nothing was changed. "
+            "Put the file back, or start a new run in another --run-dir."
+        )
+    return None
 
 
 def _check_device(device: str) -> None:

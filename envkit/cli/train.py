@@ -10,6 +10,7 @@ from typing import Any
 from envkit.agents import train
 from envkit.agents.algorithms import ALGORITHMS
 from envkit.agents.settings import Settings
+from envkit.cli.env_options import add_extension_arguments, import_modules
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,19 +24,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         add("--run-dir", required=True, metavar="D", help="the folder for settings, logs and checkpoints")
         add("--resume", action="store_true", help="go on from the folder's latest checkpoint")
         add("--progress", action=argparse.BooleanOptionalAction, help="show a progress bar (default: on a terminal)")
+        add_extension_arguments(subparser, argparse.SUPPRESS)
         group = subparser.add_argument_group("settings")
         for declared in fields(agent.SETTINGS):
-            group.add_argument("--" + declared.name.replace("_", "-"), **_flag(declared, agent.SETTINGS))
+            if declared.name not in ("imports", "wrappers"):
+                group.add_argument("--" + declared.name.replace("_", "-"), **_flag(declared, agent.SETTINGS))
 
 
 def run(args: argparse.Namespace) -> None:
     names = [declared.name for declared in fields(ALGORITHMS[args.algorithm].SETTINGS)]
     settings = {name: getattr(args, name) for name in names if name in args}
+    import_modules(settings.get("imports", ()))
     result = train(
         args.algorithm, args.id, args.run_dir, args.steps, resume=args.resume, progress=args.progress, **settings
     )
     best = "" if result["best_mean"] is None else " Best evaluation: {best_mean:.2f}, at step {best_steps}."
     print(("Trained for {steps} steps." + best).format(**result))
+    if "option_usage" in result:
+        print("Share of the steps that each option took:", ", ".join(f"{part:.1%}" for part in result["option_usage"]))
 
 
 def _flag(declared: Field[Any], settings: type[Settings]) -> dict[str, Any]:

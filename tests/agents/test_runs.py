@@ -1,10 +1,8 @@
-import json
 import signal
 import subprocess
 import sys
 import time
 import zipfile
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -12,46 +10,8 @@ import torch
 
 import envkit
 from envkit.agents import checkpoints, load_policy, make_envs, train
-from envkit.agents.algorithms import ALGORITHMS
 from envkit.agents.run_folder import RunFolder
-
-QUICK = {"n_envs": 2, "backend": "dummy", "log_every": 100, "eval_every": 400, "eval_episodes": 1, "eval_max_steps": 30}
-PPO = {**QUICK, "epochs": 2}
-SAMPLE = Path(__file__).parents[1] / "samples" / "run-v1"
-
-
-def rows(run_dir):
-    return [json.loads(line) for line in (run_dir / "metrics.jsonl").read_text().splitlines()]
-
-
-def assert_same_run(first, second):
-    for name in ("latest.ckpt", "best.ckpt"):
-        torch.testing.assert_close(*(checkpoints.read_network(run / name) for run in (first, second)), rtol=0, atol=0)
-    timeless = [[{k: v for k, v in row.items() if "seconds" not in k} for row in rows(run)] for run in (first, second)]
-    assert timeless[0] == timeless[1]
-    logs = [
-        [envkit.load_results(log)[["r", "l"]].values.tolist() for log in sorted(run.glob("*.csv"))]
-        for run in (first, second)
-    ]
-    assert logs[0] == logs[1]
-
-
-def after_update(monkeypatch, algorithm, steps, action):
-    """Call `action` once, as soon as the agent has made `steps` steps."""
-    advance = ALGORITHMS[algorithm].advance
-
-    def advance_and_act(agent):
-        losses = advance(agent)
-        if agent.steps >= steps:
-            monkeypatch.undo()
-            action()
-        return losses
-
-    monkeypatch.setattr(ALGORITHMS[algorithm], "advance", advance_and_act)
-
-
-def crash():
-    raise MemoryError
+from tests.agents.runs import PPO, QUICK, SAMPLE, after_update, assert_same_run, crash, rows
 
 
 def record(path, env_id):
@@ -64,6 +24,8 @@ def record(path, env_id):
     ("algorithm", "env_id", "settings"),
     [
         ("ppo", "Pendulum-v1", {"epochs": 2, "decay_steps": 2000}),
+        ("ppoc", "Pendulum-v1", {"epochs": 2, "options": 3}),
+        ("ppoc", "CartPole-v1", {"epochs": 2}),
         ("a2c", "FrozenLake-v1", {}),
         ("acktr", "Pendulum-v1", {}),
         ("reinforce", "CartPole-v1", {}),
@@ -82,13 +44,6 @@ def test_a_crashed_run_resumes_exactly(algorithm, env_id, settings, tmp_path, mo
     assert rows(tmp_path / "broken")[-1]["steps"] > checkpoints.read_header(tmp_path / "broken/latest.ckpt")["steps"]
     train(algorithm, env_id, tmp_path / "broken", resume=True)
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
-
-
-@pytest.fixture(scope="module")
-def whole(tmp_path_factory):
-    run_dir = tmp_path_factory.mktemp("whole")
-    train("ppo", "CartPole-v1", run_dir, 4000, **PPO)
-    return run_dir
 
 
 @pytest.mark.parametrize("number", [signal.SIGINT, signal.SIGTERM])
