@@ -1,6 +1,6 @@
 """Exact, fast and dependable environment wrappers and vector environments for reinforcement learning."""
 
-from envkit import adapters, vec, wrappers
+from envkit import adapters, multi, vec, wrappers
 from envkit.atari import AtariConfig
 from envkit.errors import EnvError, EnvTimeout, LogError, SnapshotError
 from envkit.introspection.freezing import frozen, set_training
@@ -29,6 +29,7 @@ __all__ = [
     "make_env",
     "make_pool",
     "make_vec",
+    "multi",
     "restore",
     "set_training",
     "snapshot",

@@ -16,7 +16,19 @@ from envkit.cli import COMMANDS
 
 PINNED = Path(__file__).with_name("public_interface.txt")
 INHERITED = set(dir(gymnasium.Wrapper))
-PACKAGES = ("adapters", "agents", "atari", "logs", "reports", "rollout", "snapshots", "testing", "vec", "wrappers")
+PACKAGES = (
+    "adapters",
+    "agents",
+    "atari",
+    "logs",
+    "multi",
+    "reports",
+    "rollout",
+    "snapshots",
+    "testing",
+    "vec",
+    "wrappers",
+)
 MODULES = ["envkit", *(f"envkit.{name}" for name in PACKAGES)]
 
 
