@@ -65,7 +65,17 @@ class Trajectories(Sequence[Trajectory]):
         return stats
 
     def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a compressed `.npz` file without pickles to exactly `path`. A crash leaves any old file whole."""
+        """Write a compressed `.npz` file without pickles to exactly `path`. A crash leaves any old file whole.
+
+        The episodes lie end to end in these arrays:
+
+        - `header`: JSON with `format` ("envkit.trajectories"), `version` (1), and the nesting of `observations`,
+          `actions` and `rewards`. A nesting is an array's name, `{"parts": [...]}` for a tuple, or
+          `{"keys": [...], "parts": [...]}` for a dict.
+        - `lengths`, `raw_returns`, `terminated` and `truncated`: an entry for each episode.
+        - `observations`, or `observations.0` and so on: `length + 1` rows for each episode.
+        - `actions`, or `actions.0` and so on, and `rewards`: `length` rows for each episode.
+        """
         self._check_not_empty()
         arrays: dict[str, Any] = {
             "lengths": self.lengths,

@@ -16,7 +16,7 @@ from gymnasium.utils.env_checker import check_env
 from hypothesis import example, given
 from hypothesis import strategies as st
 
-from envkit import load_results, make_env
+from envkit import LogError, load_results, make_env
 from envkit.logs.writer import LogWriter
 
 FILES = Path(__file__).parent / "files"
@@ -183,8 +183,20 @@ def test_a_read_only_folder_fails_at_once(path):
 
 def test_a_file_in_place_of_the_folder_fails_at_once(path):
     path.touch()
-    with pytest.raises(OSError, match=r"Cannot write.*1\.monitor\.csv"):
+    with pytest.raises(OSError, match=r"Cannot write.*1\.monitor\.csv") as caught:
         LogWriter(path / "1.monitor.csv")
+    copy = pickle.loads(pickle.dumps(caught.value))
+    assert (type(copy), str(copy), Path(copy.filename).name) == (LogError, str(caught.value), "1.monitor.csv")
+
+
+def test_another_envs_log_is_left_alone(path):
+    LogWriter(path, "Pong").write(1, 1)
+    before = path.read_bytes()
+    for _ in range(2):
+        with pytest.warns(UserWarning, match="log of Pong, not of Breakout"):
+            LogWriter(path, "Breakout").write(2, 2)
+    assert path.read_bytes() == before
+    assert load_results(path.with_name("0-2.monitor.csv"))["r"].tolist() == [2, 2]
 
 
 @posix_only

@@ -1,4 +1,6 @@
 import io
+import platform
+import sys
 import warnings
 from functools import partial
 
@@ -207,7 +209,10 @@ def test_ale_vector_env(monkeypatch):
 
 
 def test_envpool_gives_whole_games_and_raw_scores():
-    envpool = pytest.importorskip("envpool")
+    if sys.version_info < (3, 11) or (sys.platform, platform.machine()) != ("linux", "x86_64"):
+        pytest.skip("the test extra has EnvPool only on x86-64 Linux, from Python 3.11")
+    import envpool
+
     envs = envpool.make("SpaceInvaders-v5", env_type="gymnasium", num_envs=1, episodic_life=True, reward_clip=True)
     assert envkit.evaluate(constant(envs, 1), envs, 1).returns.tolist() == [285]  # Firing on the spot always scores it.
     with pytest.raises(ValueError, match="batch_size"):
@@ -270,6 +275,8 @@ def test_progress_shows_on_a_terminal_only(monkeypatch):
     [
         ({"episodes": 0}, ValueError, "episodes"),
         ({"episodes": 2.5}, TypeError, "episodes"),
+        ({"episodes": 10**12}, ValueError, "episodes"),
+        ({"progress": "no"}, TypeError, "progress"),
         ({"seed": -1}, ValueError, "seed"),
         ({"max_episode_steps": 0}, ValueError, "max_episode_steps"),
         ({"policy": None}, TypeError, "policy must be a function"),

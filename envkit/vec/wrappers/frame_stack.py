@@ -19,7 +19,7 @@ class VecFrameStack(VecWrapper, RecordConstructorArgs):
     """Observes each env's last `k` frames, oldest first, as `FrameStack` around each env would.
 
     Args:
-        envs: Any vector env that observes a Box, or Dicts and Tuples of Boxes, each of which is stacked.
+        envs: Any vector env that observes what `FrameStack` takes. Each part of a Dict or Tuple is stacked.
         k: Frames in a stack.
         axis: None for a new axis after the batch axis, or an axis of one env's frame along which frames are joined.
         padding: What stands in for frames from before the episode: its first frame ("reset") or zeros ("zero").

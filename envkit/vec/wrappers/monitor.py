@@ -26,7 +26,8 @@ class VecMonitor(VecWrapper):
     If an env already has a monitor (envkit's, Gymnasium's or Stable-Baselines3's), its episode statistics are used,
     so the log holds whole games and raw scores even if lives are episodes and rewards are clipped. For other envs,
     the rewards that reach this wrapper are summed, so put it inside `VecNormalize`. An episode cut short by a reset or
-    a restart is not logged.
+    a restart is not logged. ALE's `AtariVectorEnv` clips rewards by default: to log scores, build it with
+    `reward_clipping=False` and `episodic_life=False`. envkit's own Atari envs need `monitor=True`, or it warns.
 
     Reports are masked by `infos["_episode"]`, and in same-step mode stand in `infos["final_info"]` too. Whatever an
     env itself puts under "episode" moves to "env_episode". The log of multi-agent envs gets an `agent` column, and

@@ -1,10 +1,14 @@
+import gc
+
 import gymnasium
 import numpy as np
 import pytest
 from ale_py.vector_env import AtariVectorEnv
 
+import envkit
 from envkit.testing.envs import Count
 from envkit.vec import VecFrameStack, VecNormalize, VecTransformObservation, VecWrapper
+from envkit.wrappers import Monitor
 from tests.vec.wrappers.insides import INSIDES, MODES, NEXT, SAME, counts, noise, play, step
 
 
@@ -126,3 +130,48 @@ def test_a_partial_reset_that_would_reset_every_env_is_refused():
         with pytest.raises(NotImplementedError, match="ignores reset_mask"):
             envs.reset(options={"reset_mask": np.array([True, False])})
         np.testing.assert_allclose(envs.unwrapped.state.T, first[:, -1], rtol=1e-6)
+
+
+@pytest.mark.parametrize("inside", ["sync", "async"])
+def test_a_method_runs_only_in_the_chosen_envs_even_if_the_others_lack_it(inside):
+    with VecWrapper(INSIDES[inside]([Count, lambda: Monitor(Count()), Count])) as envs:
+        envs.reset()
+        envs.call("set_wrapper_attr", "t", 2, indices=[2])
+        assert envs.get_attr("t") == (0, 0, 2)
+        assert envs.get_attr("episode_length", [1]) == (0,)
+
+
+@pytest.mark.parametrize("inside", ["sync", "async"])
+def test_resets_and_calls_in_two_halves(inside):
+    with tower(noise(inside=inside)) as envs, tower(noise()) as reference:
+        for options in (None, {"reset_mask": np.array([False, True, False])}):
+            envs.reset_async(seed=4, options=options)
+            with pytest.raises(gymnasium.error.AlreadyPendingCallError, match="reset_wait"):
+                step(envs)
+            np.testing.assert_equal(envs.reset_wait(timeout=60)[0], reference.reset(seed=4, options=options)[0])
+            envs.step_async(np.zeros(3, int))
+            np.testing.assert_equal(envs.step_wait(timeout=60)[:4], step(reference)[:4])
+        envs.call_async("has_wrapper_attr", "poison")
+        with pytest.raises(gymnasium.error.NoAsyncCallError, match="reset_async"):
+            envs.reset_wait()
+        assert envs.call_wait(timeout=60) == (True,) * 3
+        envs.close(terminate=True)
+
+
+def test_the_inner_envs_attributes_are_passed_on_and_a_subclass_may_reuse_their_names():
+    with tower(envkit.make_vec("CartPole-v1", 2, backend="dummy")) as envs:
+        assert (envs.backend, envs.workers, envs.env_ids, envs.agents) == ("dummy", 1, ("CartPole-v1",) * 2, None)
+    envs = VecWrapper(inner := counts(3, inside="sync"))
+    assert envs.envs is inner.envs and not hasattr(envs, "backend")
+    with pytest.raises(NotImplementedError, match="set_reset_options"):
+        envs.set_reset_options({})
+    envs.workers = "mine"
+    assert envs.workers == "mine"
+
+
+def test_a_wrapper_that_is_dropped_leaves_the_envs_open(monkeypatch):
+    # As Gymnasium does before version 1.4.
+    monkeypatch.setattr(gymnasium.vector.VectorWrapper, "__del__", lambda self: self.close(), raising=False)
+    VecNormalize(inner := counts(3))
+    gc.collect()
+    assert not inner.closed

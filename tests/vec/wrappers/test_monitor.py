@@ -156,3 +156,11 @@ def test_clipped_sums_of_lives_do_not_pass_for_scores_unremarked(recwarn):
     assert not recwarn
     with pytest.warns(UserWarning, match="monitor=True"):
         VecMonitor(envkit.make_vec("Breakout", backend="dummy", monitor=False)).close()
+
+
+def test_each_row_of_several_tasks_names_its_own(tmp_path):
+    inner = envkit.make_vec(["CartPole-v1", "CartPole-v0"], 2, backend="dummy", max_episode_steps=1)
+    with VecMonitor(inner, tmp_path) as envs:
+        envs.reset()
+        play(envs, 1)
+    assert load_results(tmp_path)["env_id"].tolist() == ["CartPole-v1", "CartPole-v0"]
