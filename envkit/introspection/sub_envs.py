@@ -47,8 +47,8 @@ def rows_per_env(envs: Any) -> int:
 def task_ids(envs: Any) -> tuple[str | None, ...]:
     """The id of each row's task in any Gymnasium vector env, with None for an env that has none."""
     base = envs.unwrapped
-    if (ids := getattr(base, "env_ids", None)) is not None and all(isinstance(each, str | None) for each in ids):
-        return tuple(ids)
+    if isinstance(given := getattr(base, "env_ids", None), tuple):
+        return given
     ids: Sequence[str | None] = [getattr(envs.spec, "id", None)]
     if envs.spec is None:
         with suppress(NotImplementedError):

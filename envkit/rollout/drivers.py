@@ -285,7 +285,7 @@ def _merged(old: Any, new: Any, rows: np.ndarray) -> Any:
     if not (isinstance(old, np.ndarray | None) and isinstance(new, np.ndarray | None)):
         return old if new is None else new
     if old is None or new is None:
-        known = new if old is None else old
+        known: Any = new if old is None else old
         blank = np.full_like(known, None if known.dtype == object else 0)
         old, new = (blank, known) if old is None else (known, blank)
     if old.shape == new.shape:

@@ -51,7 +51,6 @@ class Episode:
     truncated: bool = False
     capped: bool = False
     info: dict[str, Any] = field(default_factory=dict)
-    left_with: Any = None  # With several agents, the observation after this one's latest action.
     observations: list[Any] = field(default_factory=list)
     actions: list[Any] = field(default_factory=list)
     rewards: list[float] = field(default_factory=list)
@@ -131,7 +130,9 @@ class Player:
                 episode.steps += 1
                 episode.length += bool(step.acted[i])
                 if self._record and step.acted[i]:
-                    self._keep(i, seen[i], taken[i], step)
+                    episode.observations.append(seen[i])
+                    episode.actions.append(taken[i])
+                    episode.rewards.append(float(step.rewards[i]))
                 if i in step.endings:
                     self._end(i, step)
             if i in step.restarted and self._playing[i]:
@@ -142,15 +143,6 @@ class Player:
                 self._finish(i, self._scores.so_far(i), row(driver.observation_space, step.observations, i))
                 self._playing[i] = False
         return step.observations
-
-    def _keep(self, index: int, observation: Any, action: Any, step: Step) -> None:
-        episode = self._current[index]
-        episode.observations.append(observation)
-        episode.actions.append(action)
-        episode.rewards.append(float(step.rewards[index]))
-        if self._driver.agents is not None:  # By the end of the episode, the row of an agent that has left shows zeros.
-            ending, space = step.endings.get(index), self._driver.observation_space
-            episode.left_with = row(space, step.observations, index) if ending is None else ending.observation
 
     def _check(self, actions: Any) -> None:
         if self._driver.action_space.shape is not None and tuple(getattr(actions, "shape", ()))[:1] != (
@@ -205,7 +197,7 @@ class Player:
         episode, self._current[index] = self._current[index], Episode()
         episode.raw_return = float(score - self._score_of_past_lives[index])
         if self._record:
-            episode.observations.append(observation if episode.left_with is None else episode.left_with)
+            episode.observations.append(observation)
         if index == 0 and self._film is not None:
             self._film.stop(keep=True)
             self._film = None

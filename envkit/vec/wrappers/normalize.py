@@ -98,7 +98,7 @@ class VecNormalize(Normalizer, VecWrapper):
         scaled = self._scaled(observations)
         lasts = {index: self.normalize_observation(final) for index, final in finals.items()} if finals else finals
         if acted is not None:
-            self._keep_zeros(observations, scaled, ~alive & ~(paid & ~done if same_step else paid))
+            self._keep_zeros(observations, scaled, ~alive if same_step else ~alive & ~(done & acted))
             for index in np.flatnonzero(done & ~acted).tolist() if finals else ():
                 self._keep_zeros(finals[index], lasts[index], np.True_)
         if finals:
