@@ -45,7 +45,8 @@ def legend_labels(panels: Panels, methods: Sequence[str], band: str) -> list[str
 
 def grid_size(tasks: int) -> tuple[int, int, float, float]:
     """Return the rows and columns of panels, and their width and height in inches."""
-    columns = tasks if tasks <= 3 else 2 if tasks == 4 else min(math.ceil(math.sqrt(tasks * 1.1)), 10)
+    square = min(math.ceil(math.sqrt(tasks)), 10)
+    columns = tasks if tasks <= 3 else min(range(square, square + 1 + square // 4), key=lambda n: -tasks % n)
     rows = math.ceil(tasks / columns)
     width = max(2.3 * columns, min(4 * columns, 11), 8)
     return rows, columns, width, 4.5 if tasks == 1 else rows * 0.72 * width / columns + 0.5

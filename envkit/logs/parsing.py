@@ -167,7 +167,7 @@ def _read_json_lines(text: str, path: Path) -> Log:
             record = json.loads(line)
         except ValueError as error:
             if end:
-                raise fault(path, number, f"expected one JSON object a line ({error})") from None
+                raise fault(path, number, f"expected one JSON object a line ({getattr(error, 'msg', error)})") from None
             log.torn = True
             break
         if isinstance(record, dict) and "t_start" in record and not log.header:

@@ -50,6 +50,7 @@ def draw(scores: Scores, aggregates: Aggregates, notes: list[str], which: str) -
         heights["notes"] = 0.15 + 0.14 * len(lines)
 
     figure = new_figure(width, sum(heights.values()))
+    figure.set_layout_engine("constrained", h_pad=0.08, w_pad=0.08)
     stack = figure.subfigures(len(heights), height_ratios=list(heights.values()), squeeze=False)[:, 0]
     parts = dict(zip(heights, stack, strict=True))
     if "curves" in parts:

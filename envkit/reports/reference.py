@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import os
 import re
+import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
@@ -47,7 +48,7 @@ def load_reference(reference: Reference | None) -> dict[str, Scale]:
 
 def spelling(task: str) -> str:
     """What the spellings of one task have in common."""
-    return suite_game(task) or re.sub(r"[\s_-]", "", task.casefold())
+    return suite_game(task) or re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", task).casefold())
 
 
 def own_scale(task: str, scales: Mapping[str, Scale]) -> Scale | None:

@@ -224,3 +224,50 @@ def test_stable_baselines3_reads_ours_and_we_read_theirs(tmp_path):
     expected = [[1.5, 2, "a,b"], [0, 9, "c\nd"], [1, 9, "c\nd"]]
     for results in (load_results(tmp_path), monitor.load_results(str(tmp_path))):
         assert results[["r", "l", "note"]].values.tolist() == expected
+
+
+def write_log(path, env_id, rows, t_start=0):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f'#{{"t_start": {t_start}, "env_id": "{env_id}"}}\n{rows}')
+
+
+def test_a_tree_has_runs_with_their_own_clocks(tmp_path):
+    write_log(tmp_path / "a/0/0.monitor.csv", "Pong-v0", "r,l,t,run\n1,10,1,x\n2,10,3,y\n", 100)
+    write_log(tmp_path / "a/0/1.monitor.csv", "Pong-v0", "r,l,t\n3,5,1\n", 101)
+    write_log(tmp_path / "a/0/eval/0.monitor.csv", "None", "r,l,t\n4,7,1\n", 500)
+    write_log(tmp_path / "b/0.monitor.csv", "Maze-v0", "r,l,t\n5,2,1\n", 50)
+    results = load_results(tmp_path, recursive=True)
+    assert results[["run", "r", "t", "steps"]].values.tolist() == [
+        ["a/0", 1, 1, 10],
+        ["a/0", 3, 2, 15],
+        ["a/0", 2, 3, 25],
+        ["a/0/eval", 4, 1, 7],
+        ["b", 5, 1, 2],
+    ]
+    assert results["env_id"].dropna().tolist() == ["Pong-v0"] * 3 + ["Maze-v0"]
+    assert results["info_run"].dropna().tolist() == ["x", "y"]
+    assert results.attrs == {"t_start": 50, "env_id": None}
+
+
+@pytest.mark.parametrize("how", ["two files", "joined with cat", "a column"])
+def test_different_envs_in_one_folder_are_named(tmp_path, how):
+    if how == "a column":
+        (tmp_path / "monitor.csv").write_text("r,l,t,env_id\n1,1,1,Pong-v0\n2,1,2,Maze-v0\n3,1,3,Pong-v0\n")
+    else:
+        write_log(tmp_path / "0.monitor.csv", "Pong-v0", "r,l,t\n1,1,1\n3,1,3\n")
+        with (tmp_path / ("1.monitor.csv" if how == "two files" else "0.monitor.csv")).open("a") as log:
+            log.write('#{"t_start": 0, "env_id": "Maze-v0"}\nr,l,t\n2,1,2\n')
+    results = load_results(tmp_path)
+    assert list(results) == ["r", "l", "t", "source", "steps", "env_id"]
+    assert results["env_id"].tolist() == ["Pong-v0", "Maze-v0", "Pong-v0"] and results.attrs["env_id"] is None
+
+
+def test_utf_8_is_never_taken_for_another_encoding(load):
+    content = "r,l,t,x,note\r1.234,1586,0.25,2.5,Müller €\r3.0,575,1.25,2.5,'=1\r10.5,731,2.25,2,é".encode()
+    assert load(content)["note"].tolist() == ["Müller €", "=1", "é"]
+    assert load(content[:-1])["note"][0] == "Müller €"
+
+
+def test_zeros_inside_a_number_do_not_cut_it_short(load):
+    with pytest.raises(ValueError, match="line 4: r is"):
+        load(CLEAN.replace("-3.0", "1\0\0\0" + "3.0") + "\n" * 50)
