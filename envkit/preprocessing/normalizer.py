@@ -11,7 +11,7 @@ import numpy as np
 from gymnasium import Space, spaces
 from gymnasium.utils import RecordConstructorArgs
 
-from envkit.checks import positive_number, real_number
+from envkit.checks import positive_number, real_number, switch
 from envkit.errors import SnapshotError
 from envkit.introspection.layers import layers
 from envkit.preprocessing import statistics
@@ -73,7 +73,7 @@ class Normalizer:
 
     @update_running_mean.setter
     def update_running_mean(self, value: bool) -> None:
-        self._updating = bool(value)
+        self._updating = switch("update_running_mean", value)
 
     @property
     def statistics(self) -> dict[str, np.ndarray]:
@@ -162,7 +162,7 @@ class Normalizer:
 
     def _check_finite(self, batch: np.ndarray, rows: np.ndarray, name: str) -> None:
         """Refuse a NaN or an infinity in the rows of `batch` that the mask marks."""
-        if batch.dtype.kind == "f" and not np.isfinite(batch).all():
+        if batch.dtype.kind == "f" and 0 in np.isfinite(batch).tobytes():  # Several times as fast as `all`.
             for row in np.flatnonzero(rows).tolist():
                 self._check_row(batch[row], row, name)
 
@@ -170,6 +170,7 @@ class Normalizer:
         if len(bad := np.extract(~np.isfinite(values), values)):
             raise self._refusal(row, f"its {name} holds {bad[0]}")
 
+    @np.errstate(over="ignore", invalid="ignore")
     def _learn(self, observations: Any, rows: np.ndarray, counted: np.ndarray, paid: tuple[Any, Any] | None) -> None:
         """Check what the envs in the mask `rows` returned, and add it to the statistics: all of it, or on error none.
 
@@ -190,13 +191,14 @@ class Normalizer:
         if paid is not None and _RETURNS in self._statistics:
             rewards, moved = _as_stored(paid[0]), paid[1]
             self._check_finite(rewards, moved, "reward")
-            returns = np.where(moved, returns * self._gamma + rewards, returns)
+            advanced = returns * self._gamma + rewards
+            returns = np.where(moved, advanced, returns) if 0 in moved.tobytes() else advanced
             samples.append((_RETURNS, returns, moved))
         if not self._updating:
             return
         learned = {}
         for name, batch, mask in samples:
-            merged = self._statistics[name].merged(batch if all(mask.tolist()) else batch[mask])
+            merged = self._statistics[name].merged(batch[mask] if 0 in mask.tobytes() else batch)
             if merged is None:
                 sizes = np.where(mask, np.abs(batch).reshape(len(mask), -1).max(axis=1), 0)
                 raise self._refusal(int(sizes.argmax()), f"its {name} reaches {sizes.max():g}, whose square overflows")

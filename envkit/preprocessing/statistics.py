@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import math
 import os
 import zipfile
 import zlib
@@ -31,19 +32,22 @@ class Moments(NamedTuple):
         return cls(np.zeros(shape), np.ones(shape), 1e-4)
 
     def merged(self, batch: np.ndarray) -> Moments | None:
-        """These moments with a batch added, or None if a sample is not finite or is too large to square."""
-        size = len(batch)
+        """These moments with a batch added, or None if a sample is not finite or is too large to square.
+
+        The caller silences NumPy's warnings of that, once for all its statistics.
+        """
+        size = float(len(batch))  # NumPy converts a float faster than an int.
         if size == 0:
             return self
         if batch.dtype != np.float32:
             batch = batch.astype(np.float64, copy=False)
-        with np.errstate(over="ignore", invalid="ignore"):
-            # As `mean` and `var` compute them, without their overhead and a second pass for the mean.
-            mean = np.add.reduce(batch) / size
-            var = np.add.reduce(np.square(batch - mean)) / size
-            total, shift = self.samples + size, mean - self.mean
-            squares = self.var * self.samples + var * size + np.square(shift) * self.samples * size / total
-        if np.isfinite(squares).all():
+        # As `mean` and `var` compute them, without their overhead and a second pass for the mean.
+        mean = np.add.reduce(batch) / size
+        deviations = batch - mean
+        var = np.add.reduce(deviations * deviations) / size
+        total, shift = self.samples + size, mean - self.mean
+        squares = self.var * self.samples + var * size + shift * shift * self.samples * size / total
+        if math.isfinite(squares) if batch.ndim == 1 else 0 not in np.isfinite(squares).tobytes():
             return Moments(self.mean + shift * size / total, squares / total, total)
         return self.merged(batch.astype(np.float64)) if batch.dtype == np.float32 else None
 

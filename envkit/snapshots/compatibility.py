@@ -9,15 +9,18 @@ import dataclasses
 import hashlib
 import inspect
 import os
+import warnings
 from collections.abc import Mapping
+from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
+from importlib import metadata
 from numbers import Integral, Real
 from types import FunctionType, MethodType
 from typing import Any
 
 import numpy as np
-from gymnasium import Space, spaces
+from gymnasium import Env, Space, spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envkit.errors import SnapshotError
@@ -40,12 +43,14 @@ def describe_layer(saver: Saver) -> dict[str, Any]:
         name = "VectorEnv"  # The back end makes no difference, and each env is described by a snapshot of its own.
     else:
         if not saver.is_wrapper:
-            facts["id"] = getattr(layer.spec, "id", None)
+            facts["id"] = getattr(_spec(layer), "id", None)
         facts |= {f"argument {key}": value for key, value in _arguments(saver).items()}
     for kind_of_space in ("observation", "action"):
         attribute = f"single_{kind_of_space}_space" if isinstance(layer, VectorEnv) else f"{kind_of_space}_space"
         space = getattr(layer, attribute, None)
-        if not saver.is_wrapper or space is not getattr(layer.env, attribute, None):
+        if callable(space):  # PettingZoo has one for each agent.
+            facts[f"{kind_of_space} spaces"] = {agent: space(agent) for agent in getattr(layer, "possible_agents", ())}
+        elif not saver.is_wrapper or space is not getattr(layer.env, attribute, None):
             facts[f"{kind_of_space} space"] = space
     facts |= saver.facts()
     return {"name": name, "origin": origin, "facts": {key: _spell(value) for key, value in facts.items()}}
@@ -76,6 +81,35 @@ def compare(saved: list[dict[str, Any]], found: list[dict[str, Any]]) -> None:
                 )
 
 
+def versions(packages: set[str], savers: list[Saver]) -> dict[str, str]:
+    """The versions of those of `packages` that are installed and may be simulators."""
+    ours = {"envkit"} if inspection.package(type(savers[-1].layer)) == "gymnasium" else {"envkit", "gymnasium"}
+    found = {package: _version(package) for package in sorted(packages - inspection.TRUSTED - ours)}
+    return {package: version for package, version in found.items() if version}
+
+
+def warn_of_other_versions(saved: dict[str, str]) -> None:
+    """Warn if a package is not of the version in `saved`. Its state fits, but its rules may have changed."""
+    for package, version in saved.items():
+        if _version(package) not in (version, None):
+            warnings.warn(
+                f"The snapshot was taken under {package} {version}, and this is {_version(package)}. The replay is "
+                f"exact only if the env's behaviour is the same in both. To be sure, install {package}=={version}.",
+                stacklevel=3,
+            )
+
+
+@cache
+def _version(package: str) -> str | None:
+    with suppress(metadata.PackageNotFoundError):
+        return metadata.version(package)
+    return None
+
+
+def _spec(layer: Any) -> Any:
+    return layer.spec if isinstance(layer, (Env, VectorEnv)) else None
+
+
 def _nest(stack: list[dict[str, Any]]) -> str:
     return "(".join(layer["name"] for layer in stack) + ")" * (len(stack) - 1)
 
@@ -84,7 +118,7 @@ def _arguments(saver: Saver) -> dict[str, Any]:
     """The arguments that a layer recorded, less those at their defaults, so that a later release may add some."""
     layer = saver.layer
     defaults = _defaults(type(layer))  # type: ignore[arg-type]
-    if saver.is_wrapper or layer.spec is None:
+    if saver.is_wrapper or _spec(layer) is None:
         own = partial(inspection.own_attribute, layer)
         given = dict(zip(defaults, own("_ezpickle_args", ()), strict=False))
         given |= own("_ezpickle_kwargs", {}) | own("_saved_kwargs", {})

@@ -16,6 +16,8 @@ from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
 _SCRIPTS = ("__main__", "__mp_main__")
+# Packages that hold no env's code, and whose custom pickling leaves out only what they can work out again.
+TRUSTED = frozenset({*sys.stdlib_module_names, "numpy", "scipy", "pandas", "torch", "jax", "networkx"}) - {"__main__"}
 
 
 def module_of(thing: Any) -> str:
@@ -34,6 +36,18 @@ def package(thing: Any) -> str:
 def from_library(thing: Any) -> bool:
     """Whether a class or function is Gymnasium's or envkit's."""
     return package(thing) in ("envkit", "gymnasium")
+
+
+def is_installed(module: str) -> bool:
+    """Whether a module comes from Python or an installed package, and so is not the user's own."""
+    place = getattr(sys.modules.get(module), "__file__", None) or ""
+    standard = module.partition(".")[0] in sys.stdlib_module_names and module != "__main__"
+    return standard or (module not in _SCRIPTS and ("site-packages" in place or "dist-packages" in place))
+
+
+def is_a(thing: Any, module: str, name: str) -> bool:
+    """`isinstance`, without importing a library that is not in use."""
+    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
 
 
 def origin(kind: type) -> str:
@@ -88,9 +102,10 @@ def bases_above(kind: type, method: str) -> tuple[type, ...]:
 
 
 @lru_cache(maxsize=256)
-def assigned(kinds: tuple[type, ...]) -> frozenset[str]:
-    """The attributes that the methods of these classes assign."""
-    steps = (step for kind in kinds for method in methods(kind) for step in instructions(method.__code__))
+def assigned(kinds: tuple[type, ...], outside: str | None = None) -> frozenset[str]:
+    """The attributes that the methods of these classes assign, less the method called `outside`."""
+    chosen = (method for kind in kinds for method in methods(kind) if method.__name__ != outside)
+    steps = (step for method in chosen for step in instructions(method.__code__))
     return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
 
 
@@ -118,7 +133,7 @@ def reachable(roots: Iterable[Any], module: str) -> Iterator[Any]:
                 queue.extend((*vars(thing).values(), *thing.__bases__))
             else:
                 queue.extend((thing.__closure__, thing.__defaults__, thing.__kwdefaults__))
-                queue.extend(thing.__globals__.get(name) for code in codes(thing.__code__) for name in code.co_names)
+                queue.extend(thing.__globals__.get(name) for name in names(thing.__code__))
         elif isinstance(thing, type):
             queue.extend(thing.__bases__)
 
@@ -129,6 +144,17 @@ def codes(code: CodeType) -> Iterator[CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, CodeType):
             yield from codes(constant)
+
+
+@lru_cache(maxsize=4096)
+def names(code: CodeType) -> tuple[str, ...]:
+    """The globals, attributes and modules that `code` names."""
+    return tuple(dict.fromkeys(name for part in codes(code) for name in part.co_names))
+
+
+def imported(function: FunctionType) -> list[ModuleType]:
+    """The loaded modules that a function may import as it runs."""
+    return [sys.modules[name] for name in names(function.__code__) if name in sys.modules]
 
 
 def _leads_on(thing: Any) -> bool:

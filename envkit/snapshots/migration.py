@@ -51,8 +51,6 @@ def state_from_version_1(saver: Saver, saved: dict[str, Any]) -> dict[str, Any]:
     A key of `_envkit_state` is that name without its leading underscore.
     """
     attributes, state = dict(saved["attributes"]), {}
-    if saver.is_internal("_starts") and "random" in saver.declared:  # SnapshotStart's hook returned its generator.
-        state["random"] = saved["own"]
     for key, attribute in saver.declared.items():
         if found := [name for name in (attribute, f"_{key}", key) if name in attributes]:
             state[key] = attributes.pop(found[0])

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 import random
+import re
 import sys
 from collections.abc import Iterable, Iterator
 from functools import lru_cache
@@ -14,41 +15,52 @@ import numpy as np
 from gymnasium import Space
 
 from envkit.errors import SnapshotError
-from envkit.snapshots import inspection
+from envkit.snapshots import inspection, streams
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _SAVED_SPACES = ("observation_space", "action_space")
+_RENDERS = re.compile(r"(^|_)render")
+ADVICE = "Draw from the env's np_random, or build the env with isolate_rng=True, which covers np.random and random."
 
 
-def refuse_in_function(function: FunctionType) -> None:
+def make_generator(owner: Any) -> None:
+    """Make now the generator that a space or an env would make on first use, so that every replay draws alike."""
+    if inspection.own_attribute(owner, "_np_random", False) is None:
+        owner._np_random = np.random.default_rng()
+
+
+def refuse_in_function(function: FunctionType, isolated: bool) -> None:
     """Raise if a function that is saved draws from outside. What it closes over is saved with it."""
     if not inspection.from_library(function):
-        _refuse(function, _Search(None).draw(function, {}))
+        _refuse(function, _Search(None, isolated).draw(function, {}))
 
 
 @lru_cache(maxsize=256)
-def refuse_in_class(kind: type, bases: tuple[type, ...] | None = None) -> None:
+def refuse_in_class(kind: type, bases: tuple[type, ...] | None, isolated: bool) -> None:
     """Raise if a method of `kind`, or of those `bases` of it alone, draws from outside once the object is built."""
-    search = _Search(kind)
-    for method in (
-        method for base in (kind.__mro__ if bases is None else bases) for method in inspection.methods(base)
-    ):
-        if method.__name__ != "__init__" and "render" not in method.__name__ and not inspection.from_library(method):
-            _refuse(method, search.draw(method, inspection.closed_over(method)))
+    search = _Search(kind, isolated)
+    methods = [m for base in bases or kind.__mro__ for m in inspection.methods(base) if not inspection.from_library(m)]
+    # A method that renders is searched only if another one uses it.
+    searched = [m for m in methods if m.__name__ != "__init__" and not _RENDERS.search(m.__name__)]
+    for method in searched:
+        _refuse(method, search.draw(method, inspection.closed_over(method)))
+        used = set(inspection.names(method.__code__)) - {"__init__"}
+        searched += [m for m in methods if m.__name__ in used and m not in searched]
 
 
 def _refuse(function: FunctionType, name: str | None) -> None:
     if name:
         raise SnapshotError(
             f"{function.__qualname__} draws from {name}, a random generator outside the env, so it would not "
-            "replay exactly. Draw from the env's np_random, or define envkit_snapshot and envkit_restore."
+            f"replay exactly. {ADVICE}"
         )
 
 
 class _Search:
     """Follows the names in a function, and in the user's functions and classes that it names. Nothing is run."""
 
-    def __init__(self, owner: type | None) -> None:
+    def __init__(self, owner: type | None, isolated: bool) -> None:
+        self._own = (streams.NUMPY, streams.PYTHON) if isolated else ()
         self._bases = () if owner is None else owner.__mro__
         self._seen: set[FunctionType] = set()
         # Class attributes that no instance replaces with one of its own.
@@ -57,7 +69,7 @@ class _Search:
             name: value
             for base in reversed(self._bases)
             for name, value in vars(base).items()
-            if name not in own and (isinstance(value, (Space, ModuleType)) or _draws(value))
+            if name not in own and (isinstance(value, (Space, ModuleType)) or _draws(value, self._own))
         }
 
     def draw(self, function: FunctionType, variables: dict[str, Any]) -> str | None:
@@ -66,10 +78,11 @@ class _Search:
             return None
         self._seen.add(function)
         for name, value in _named(function, variables, self._shared):
-            if _draws(value) and not name.endswith("seed"):
+            if _draws(value, self._own) and not name.endswith("seed"):
                 return name
             for helper in self._helpers(value):
-                near = inspection.package(helper) == inspection.package(function) or not _is_installed(helper)
+                installed = inspection.is_installed(inspection.module_of(helper))
+                near = not installed or inspection.package(helper) == inspection.package(function)
                 if (
                     near
                     and not inspection.from_library(helper)
@@ -118,15 +131,8 @@ def _named(function: FunctionType, variables: dict[str, Any], shared: dict[str, 
             testing_type = False
 
 
-def _draws(value: Any) -> bool:
-    """Whether `value` is a generator, one of its methods, or a space's `sample`."""
+def _draws(value: Any, own: tuple[Any, ...]) -> bool:
+    """Whether `value` is a generator that is not in `own`, one of its methods, or a space's `sample`."""
     if isinstance(value, (MethodType, BuiltinMethodType)):
-        return _draws(value.__self__) or (isinstance(value.__self__, Space) and value.__name__ == "sample")
-    return isinstance(value, _GENERATORS)
-
-
-def _is_installed(function: FunctionType) -> bool:
-    """Whether a function comes from Python or an installed package, whose draws often have no bearing on results."""
-    place = function.__code__.co_filename
-    standard = inspection.package(function) in sys.stdlib_module_names - {"__main__"}
-    return standard or "site-packages" in place or "dist-packages" in place
+        return _draws(value.__self__, own) or (isinstance(value.__self__, Space) and value.__name__ == "sample")
+    return isinstance(value, _GENERATORS) and value not in own

@@ -24,7 +24,8 @@ from gymnasium import Space
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from envkit.errors import SnapshotError
-from envkit.snapshots import inspection, randomness
+from envkit.snapshots import displays, inspection, randomness
+from envkit.snapshots.streams import Streams
 
 SPACES = ("observation_space", "action_space", "single_observation_space", "single_action_space")
 
@@ -33,7 +34,6 @@ _SETUP = frozenset(
     {*SPACES, *(f"_{name}" for name in SPACES), "spec", "_cached_spec", "metadata", "_metadata", "render_mode"}
     | {"_saved_kwargs", "_ezpickle_args", "_ezpickle_kwargs", "envkit_ignores"}
 )
-_PYGAME_DISPLAY = ("Surface", "Clock", "Font", "Window")
 
 
 class Saver:
@@ -42,9 +42,11 @@ class Saver:
     Attributes:
         resources: Attributes that are never replaced. References to them from anywhere in the stack lead, after a
             restore, to the restored env's own.
+        streams: The env's own `np.random` and `random`, if the layer lies inside `IsolateRNG`.
     """
 
     resources: tuple[str, ...] = ()
+    streams: Streams | None = None
 
     def __init__(self, layer: Any) -> None:
         self.layer = layer
@@ -57,14 +59,18 @@ class Saver:
             raise SnapshotError(f"{self.name}.envkit_ignores must be a tuple of names: write ({ignored!r},).")
         self.ignored = {*ignored, *(["closed"] if isinstance(layer, VectorEnv) else [])}
 
+    @property
+    def isolated(self) -> bool:
+        """Whether what the layer draws from `np.random` and `random` is part of the snapshot."""
+        return self.streams is not None
+
     def save(self) -> dict[str, Any]:
         """The layer's state. It shares memory with the layer, and is pickled at once."""
         if isinstance(self.layer, gymnasium.Env) and not self.is_wrapper:
             # Generators that would be made on first use are made now, so that every replay draws the same numbers.
             _ = self.layer.np_random
         for space in self._spaces():
-            if space._np_random is None:
-                space._np_random = np.random.default_rng()
+            randomness.make_generator(space)
         attributes, left_out = self._attributes()
         return {
             "attributes": attributes,
@@ -121,7 +127,13 @@ class Saver:
     def anchors(self) -> dict[str, Any]:
         """The objects that stand for themselves in a snapshot, by name."""
         found = {name: getattr(self.layer, name, None) for name in (*SPACES, *self.resources)}
+        found = {name: value for name, value in found.items() if name in self.resources or isinstance(value, Space)}
+        found = {f"space {index}": space for index, space in enumerate(self._spaces())} | found
         return {"": self.layer, **{name: value for name, value in found.items() if value is not None}}
+
+    def values(self) -> dict[str, Any]:
+        """What the layer's state holds, by attribute."""
+        return self._attributes()[0] | {name: vars(self.layer).get(name) for name in self.declared.values()}
 
     def memory(self) -> dict[str, np.ndarray]:
         """Arrays that are restored in place, and that attributes may be views of."""
@@ -132,11 +144,12 @@ class Saver:
         skipped = _SETUP | self.ignored | self._internal | {*self.resources, *(["env"] if self.is_wrapper else [])}
         slots = {name: getattr(self.layer, name) for name in _slots(self.layer) if hasattr(self.layer, name)}
         found = {name: value for name, value in (vars(self.layer) | slots).items() if name not in skipped}
-        kept = [name for name, value in found.items() if _is_display(value) or _is_library_function(value)]
+        ours = inspection.from_library(type(self.layer))  # Those envs are known to observe none of their surfaces.
+        kept = [name for name, v in found.items() if displays.is_display(v, ours) or _is_library_function(v)]
         return {name: value for name, value in found.items() if name not in kept}, kept
 
     def _save_own(self) -> Any:
-        randomness.refuse_in_class(type(self.layer))  # type: ignore[arg-type]
+        randomness.refuse_in_class(type(self.layer), None, self.isolated)  # type: ignore[arg-type]
 
     def _restore_own(self, own: Any) -> None:
         pass
@@ -170,7 +183,7 @@ class HookedSaver(Saver):
 
     def _save_own(self) -> Any:
         if self._heirs:
-            randomness.refuse_in_class(type(self.layer), self._heirs)  # type: ignore[arg-type]
+            randomness.refuse_in_class(type(self.layer), self._heirs, self.isolated)  # type: ignore[arg-type]
         return self.layer.envkit_snapshot()
 
     def _restore_own(self, own: Any) -> None:
@@ -199,14 +212,6 @@ def _parts(space: Any) -> Iterator[Space[Any]]:
         named = [getattr(space, name, None) for name in ("feature_space", "node_space", "edge_space")]
         for part in (*(inside.values() if isinstance(inside, dict) else inside), *named):
             yield from _parts(part)
-
-
-def _is_display(value: Any) -> bool:
-    """Whether `value` is a window, a figure or a sprite, or a list or dict of nothing else."""
-    if isinstance(value, (list, tuple, dict)):
-        return len(value) > 0 and all(map(_is_display, value.values() if isinstance(value, dict) else value))
-    package = inspection.package(type(value))
-    return package == "matplotlib" or (package == "pygame" and type(value).__name__ in _PYGAME_DISPLAY)
 
 
 def _is_library_function(value: Any) -> bool:

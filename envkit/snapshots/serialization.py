@@ -2,7 +2,7 @@
 
 These are stored as references, and found again in the env that is restored: its layers, spaces and simulator, and
 the classes and functions that cannot be imported. So a snapshot holds no code, and `isinstance` and `is` go on
-working on a script's own classes. Arrays that share memory go on sharing it.
+working on a script's own classes. `constants` does the same for a module's objects, and `memory` for shared memory.
 """
 
 from __future__ import annotations
@@ -10,46 +10,60 @@ from __future__ import annotations
 import copy
 import io
 import pickle
-import random
-import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from functools import cached_property
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
+import gymnasium
 import numpy as np
 from gymnasium.utils import EzPickle
 
 from envkit.errors import SnapshotError
-from envkit.snapshots import inspection, migration, randomness
+from envkit.snapshots import constants, displays, inspection, memory, randomness, streams
+from envkit.snapshots.references import Unpickler
 from envkit.snapshots.savers import Saver
 
 _PROTOCOL = 4
-# Their custom pickling leaves out only what they can work out again.
-_TRUSTED = frozenset({*sys.stdlib_module_names, "numpy", "scipy", "pandas", "torch", "jax", "networkx"}) - {"__main__"}
-_GLOBAL_GENERATORS = (np.random, random, np.random.rand.__self__, random.random.__self__)  # type: ignore[attr-defined]
+_GLOBAL_NAMES = {id(generator): name for name, generator in streams.GENERATORS.items()}
+
+States = list[dict[str, Any]]
+Refills = list[tuple[Any, Any]]
 
 
-def dump(states: list[dict[str, Any]], savers: list[Saver]) -> bytes:
-    """Pickle each layer's state, or say which attribute of which layer stands in the way."""
+def dump(states: States, savers: list[Saver]) -> tuple[bytes, set[str]]:
+    """Pickle each layer's state, or say which attribute of which layer stands in the way.
+
+    Returns:
+        The pickle, and the packages of the objects in it.
+    """
     try:
-        first = _Pickler(savers)
-        data = first.dumps(states)
-        shared = {root for root, arrays in first.arrays.items() if len(arrays) > 1}
-        return _Pickler(savers, shared).dumps(states) if shared else data
+        if savers[-1].isolated:  # The layers outside the isolation still draw from the caller's generators.
+            _Pickler(savers, False).dumps([states[i] for i, saver in enumerate(savers) if not saver.isolated])
+        data, held = _dumps((states, []), savers)
+        kinds = dict.fromkeys([*(type(saver.layer) for saver in savers), *map(type, held.values())])
+        roots = [*kinds, *(thing for thing in held.values() if isinstance(thing, (type, FunctionType)))]
+        if table := constants.table(roots, held):
+            data, _ = _dumps((states, table), savers)
     except Exception as error:
-        place, cause = _culprit(states, savers) or ("the env", error)
+        place, cause = _culprit(states, savers, error)
         raise SnapshotError(
             f"Cannot save {place} exactly: {str(cause).rstrip('.')}. If it has no bearing on results, name it in the "
             "class's envkit_ignores. Otherwise define envkit_snapshot and envkit_restore."
         ) from error
+    return data, set(map(inspection.package, kinds))
 
 
-def load(data: bytes, savers: list[Saver]) -> list[dict[str, Any]]:
-    """A fresh copy of each layer's state, whose references lead into the stack of `savers`."""
+def load(data: bytes, savers: list[Saver]) -> tuple[States, Refills]:
+    """A fresh copy of each layer's state, whose references lead into the stack of `savers`.
+
+    Returns:
+        The states, and the arguments of `constants.refill` for the module-level objects that have changed since.
+    """
     try:
-        return _Unpickler(data, savers).load()
+        loaded = Unpickler(data, savers).load()
+        states, table = (loaded, []) if isinstance(loaded, list) else loaded  # Format 1 has no table.
+        return _with_constants(states, table, savers) if table else (states, [])
     except SnapshotError:
         raise
     except Exception as error:
@@ -58,18 +72,60 @@ def load(data: bytes, savers: list[Saver]) -> list[dict[str, Any]]:
         ) from error
 
 
-def _culprit(states: list[dict[str, Any]], savers: list[Saver]) -> tuple[str, Exception] | None:
+def _dumps(value: Any, savers: list[Saver], replaced: Mapping[int, Any] = {}) -> tuple[bytes, dict[int, Any]]:
+    """The pickle, and every object in it by its id. A second pass is made only if some of them share memory."""
+    first = _Pickler(savers, savers[-1].isolated, replaced)
+    data = first.dumps(value)
+    held = {id(thing): thing for _, thing in sorted(first.memo.copy().values(), key=lambda entry: entry[0])}
+    sharing = memory.Sharing(held.values(), _fixed_memory(savers, held))
+    if sharing.blocks:
+        data = _Pickler(savers, savers[-1].isolated, replaced, sharing).dumps(value)
+    return data, held
+
+
+def _fixed_memory(savers: list[Saver], held: dict[int, Any]) -> Iterator[tuple[Any, np.ndarray]]:
+    for depth, saver in enumerate(savers):
+        yield from (((depth, name), array) for name, array in saver.memory().items())
+    for struct in filter(_is_mujoco_struct, held.values()):
+        yield from (((struct, name), array) for name, array in memory.arrays(struct).items())
+
+
+def _is_mujoco_struct(thing: Any) -> bool:
+    return type(thing).__name__ in ("MjModel", "MjData") and inspection.package(type(thing)) == "mujoco"
+
+
+def _with_constants(states: States, table: list[Any], savers: list[Saver]) -> tuple[States, Refills]:
+    """Copy `states` once more, with the objects that are in this process in place of the stored ones in `table`."""
+    here = {root: constants.named_by(root) for root in {root for root, _, _ in table}}
+    originals, changed = {}, []
+    for root, key, stored in table:
+        thing = here[root].get(key, stored)
+        if thing is stored or type(thing) is not type(stored):
+            continue
+        if not _same(thing, stored, lambda value: _Pickler(savers, True).dumps(value)):
+            if not constants.can_refill(key, thing, stored):
+                continue
+            changed.append((stored, constants.contents(stored)))
+        originals[id(stored)] = thing
+    data, _ = _dumps((states, changed), savers, {key: index for index, key in enumerate(originals)})
+    return Unpickler(data, savers, list(originals.values())).load()
+
+
+def _culprit(states: States, savers: list[Saver], error: Exception) -> tuple[str, Exception]:
     for saver, state in zip(reversed(savers), reversed(states), strict=True):
         for name, value in {**state["attributes"], **state["state"], "envkit_snapshot()": state["own"]}.items():
+            pickler = _Pickler(savers, saver.isolated)
             try:
-                _Pickler(savers).dumps(value)
-            except Exception as error:
+                pickler.dumps(value)
+            except Exception as cause:
+                return f"{saver.name}.{name}", cause
+            if isinstance(error, memory.Unsupported) and id(error.member) in pickler.memo.copy():
                 return f"{saver.name}.{name}", error
-    return None
+    return "the env", error
 
 
 class _Builder:
-    """Stands for one of `_Unpickler`'s methods, so that the format names no function of envkit's."""
+    """Stands for one of `Unpickler`'s builders, so that the format names no function of envkit's."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -79,74 +135,88 @@ class _Builder:
 
 
 class _Pickler(pickle.Pickler):
-    def __init__(self, savers: list[Saver], shared: set[int] | None = None) -> None:
+    """One pass over a value.
+
+    Args:
+        savers: The stack.
+        isolated: Whether `np.random` and `random` are the env's own.
+        replaced: The ids of objects that stand for one of the unpickler's `originals`, with its index.
+        sharing: The memory that several arrays share.
+    """
+
+    def __init__(
+        self,
+        savers: list[Saver],
+        isolated: bool,
+        replaced: Mapping[int, int] = {},
+        sharing: memory.Sharing | None = None,
+    ) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, _PROTOCOL)
-        self._savers, self._shared = savers, shared or set()
-        # The innermost layer that has an object names it.
-        self._anchors = {
-            id(anchor): ("anchor", depth, name)
-            for depth, saver in enumerate(savers)
-            for name, anchor in saver.anchors().items()
-        }
-        self.arrays: dict[int, list[np.ndarray]] = {}
+        self._isolated, self._sharing = isolated, sharing
+        # The innermost layer that has an object names it. The list keeps each id in use.
+        self._anchored = [(depth, *anchor) for depth, saver in enumerate(savers) for anchor in saver.anchors().items()]
+        self._anchors: dict[int, Any] = {id(anchor): ("anchor", depth, name) for depth, name, anchor in self._anchored}
+        self._anchors |= replaced
 
     def dumps(self, value: Any) -> bytes:
         self.dump(value)
         return self._file.getvalue()
 
-    def persistent_id(self, obj: Any) -> tuple[Any, ...] | None:
+    def persistent_id(self, obj: Any) -> Any:
         if type(obj) is _Builder:
             return ("builder", obj.name)
         return self._anchors.get(id(obj))
 
     def reducer_override(self, obj: Any) -> Any:
-        if any(obj is generator for generator in _GLOBAL_GENERATORS):
-            raise TypeError("it is the random generator of the whole process, not the env's own np_random")
-        if type(obj) is np.ndarray:
+        if id(obj) in _GLOBAL_NAMES:
+            if not self._isolated:
+                raise TypeError(f"it is the random generator of the whole process. {randomness.ADVICE}")
+            return _Builder("generator"), (_GLOBAL_NAMES[id(obj)],)
+        if isinstance(obj, np.ndarray) or memory.is_tensor(obj):
             return self._reduce_array(obj)
         if isinstance(obj, type):
             if inspection.is_local(obj) and obj.__module__ != "builtins":
                 return _Builder("class"), (inspection.module_of(obj), obj.__qualname__)
-        elif isinstance(obj, FunctionType):
-            return _reduce_function(obj)
-        elif isinstance(obj, CellType):
+            return NotImplemented
+        if isinstance(obj, FunctionType):
+            return _reduce_function(obj, self._isolated)
+        if isinstance(obj, CellType):
             with suppress(ValueError):  # The cell is empty.
                 return _Builder("cell"), (), (obj.cell_contents,), None, None, _Builder("fill")
             return _Builder("cell"), ()
-        elif isinstance(obj, ModuleType):
+        if isinstance(obj, ModuleType):
             return _Builder("module"), (obj.__name__,)
-        elif inspection.package(type(obj)) not in _TRUSTED:
-            _refuse_lossy(obj)
-        return NotImplemented
-
-    def _reduce_array(self, array: np.ndarray) -> Any:
-        root = array
-        while isinstance(root.base, np.ndarray):
-            root = root.base
-        if array.size == 0 or array.dtype.hasobject or not root.flags.forc:
+        if inspection.package(type(obj)) in inspection.TRUSTED:
             return NotImplemented
-        if root.base is not None and not isinstance(root.base, bytes):
-            for place, memory in self._memory:
-                if 0 <= (offset := _address(array) - _address(memory)) < memory.nbytes:
-                    return _Builder("view"), (place, array.shape, array.dtype, offset, array.strides)
-        self.arrays.setdefault(id(root), []).append(array)
-        if id(root) in self._shared and root is not array:
-            return np.ndarray, (array.shape, array.dtype, root, _address(array) - _address(root), array.strides)
+        if displays.is_surface(obj):
+            return _Builder("surface"), (displays.save_surface(obj),)
+        if _is_mujoco_struct(obj) and type(obj).__name__ == "MjData":  # Its pickle holds a model of its own.
+            return _Builder("MjData"), (obj.model, pickle.dumps(obj, _PROTOCOL))
+        if isinstance(obj, (gymnasium.Space, gymnasium.Env)) and not isinstance(obj, gymnasium.Wrapper):
+            randomness.make_generator(obj)
+        _refuse_lossy(obj, self._isolated)
         return NotImplemented
 
-    @cached_property
-    def _memory(self) -> list[tuple[tuple[int, str], np.ndarray]]:
-        return [((depth, name), a) for depth, saver in enumerate(self._savers) for name, a in saver.memory().items()]
+    def _reduce_array(self, array: Any) -> Any:
+        block = self._sharing and self._sharing.block_of(array)
+        own = vars(array) if hasattr(array, "__dict__") and inspection.package(type(array)) != "numpy" else None
+        if not block or (block.place is None and array is block.owner):
+            if own and type(array).__reduce__ is np.ndarray.__reduce__:  # That would drop a subclass's attributes.
+                return _Builder("subclass"), (array.view(np.ndarray), type(array), own)
+            return NotImplemented
+        if memory.is_tensor(array):
+            return _Builder("tensor"), (array.numpy(),)
+        if type(array) is not np.ndarray:
+            return _Builder("subclass"), (array.view(np.ndarray), type(array), own)
+        whole = block.place or block.owner
+        offset = memory.address(array) - block.start
+        return _Builder("view" if block.place else "part"), (whole, array.shape, array.dtype, offset, array.strides)
 
 
-def _address(array: np.ndarray) -> int:
-    return array.__array_interface__["data"][0]
-
-
-def _reduce_function(function: FunctionType) -> Any:
-    if inspection.package(function) not in _TRUSTED:
-        randomness.refuse_in_function(function)
+def _reduce_function(function: FunctionType, isolated: bool) -> Any:
+    if inspection.package(function) not in inspection.TRUSTED:
+        randomness.refuse_in_function(function, isolated)
     if not inspection.is_local(function):
         return NotImplemented
     name = (inspection.module_of(function), function.__qualname__, inspection.fingerprint(function.__code__))
@@ -154,81 +224,33 @@ def _reduce_function(function: FunctionType) -> Any:
     return _Builder("function"), (*name, *values), vars(function) or None
 
 
-def _refuse_lossy(obj: Any) -> None:
+def _refuse_lossy(obj: Any, isolated: bool) -> None:
     """Raise if `obj` would pickle without complaint and come back as something else."""
     kind: Any = type(obj)
-    if any(inspection.package(base) == "Box2D" for base in kind.__mro__):
+    packages = set(map(inspection.package, kind.__mro__))
+    if "Box2D" in packages:
         raise TypeError("Box2D does not expose its contact and solver state, so a copy of its world would drift")
+    if "pymunk" in packages or inspection.is_a(obj, "dm_control.mujoco.engine", "Physics"):
+        raise TypeError(f"a copy of a {kind.__name__} recomputes its solver's state, and would drift")
     if isinstance(obj, EzPickle):
         raise TypeError(f"{kind.__name__} pickles only its constructor's arguments, and would come back fresh")
-    randomness.refuse_in_class(kind)
+    # The particle envs' world draws from np.random only for agents that have noise, and none of their own tasks do.
+    quiet = inspection.package(kind) == "mpe2" and inspection.is_a(obj, "mpe2._mpe_utils.core", "World")
+    if not quiet or any(agent.u_noise or agent.c_noise for agent in obj.agents):
+        randomness.refuse_in_class(kind, None, isolated)
     methods = [getattr(kind, name, None) for name in ("__getstate__", "__reduce__", "__reduce_ex__")]
-    custom = any(isinstance(m, FunctionType) and inspection.package(m) not in _TRUSTED for m in methods)
+    custom = any(isinstance(m, FunctionType) and inspection.package(m) not in inspection.TRUSTED for m in methods)
     if custom and hasattr(obj, "__dict__"):
         # A shallow copy goes through the same methods, and shares every attribute that they pass on.
         twin = vars(copy._reconstruct(obj, None, *obj.__reduce_ex__(_PROTOCOL)))  # type: ignore[attr-defined]
         for name, value in vars(obj).items():
-            if not callable(value) and not (name in twin and _same(value, twin[name])):
+            if not callable(value) and not (name in twin and _same(value, twin[name], pickle.dumps)):
                 raise TypeError(f"pickling a {kind.__name__} loses its {name!r}")
 
 
-def _same(first: Any, second: Any) -> bool:
+def _same(first: Any, second: Any, dumps: Callable[[Any], bytes]) -> bool:
     if first is second:
         return True
     with suppress(Exception):
-        return pickle.dumps(first) == pickle.dumps(second) or bool(first == second)
+        return dumps(first) == dumps(second) or (first == second) is True
     return False
-
-
-class _Unpickler(migration.Unpickler):
-    def __init__(self, data: bytes, savers: list[Saver]) -> None:
-        super().__init__(io.BytesIO(data))
-        self._savers = savers
-
-    def persistent_load(self, pid: Any) -> Any:
-        if pid[0] == "anchor":
-            return self._savers[pid[1]].anchors()[pid[2]]
-        builders: dict[str, Callable[..., Any]] = {
-            "class": self._class,
-            "function": self._function,
-            "view": self._view,
-            "cell": CellType,
-            "fill": lambda cell, contents: setattr(cell, "cell_contents", *contents),
-            "module": lambda name: __import__(name) and sys.modules[name],
-        }
-        return builders[pid[1]]
-
-    def _class(self, module: str, qualname: str) -> type:
-        for found in self._candidates(module, qualname):
-            if isinstance(found, type) and found.__qualname__ == qualname and _may_be_from(found, module):
-                return found
-        raise SnapshotError(
-            f"The snapshot holds a {qualname} from {module}, but this env knows no such class. Define it first."
-        )
-
-    def _function(self, module: str, qualname: str, digest: str, cells: Any, defaults: Any, keywords: Any) -> Any:
-        for found in self._candidates(module, qualname):
-            for code in inspection.codes(found.__code__) if isinstance(found, FunctionType) else ():
-                if inspection.fingerprint(code) != digest or not _may_be_from(found, module):
-                    continue
-                if code is found.__code__ and not (cells or defaults or keywords):
-                    return found
-                function = FunctionType(code, found.__globals__, None, defaults, cells)
-                function.__kwdefaults__, function.__qualname__ = keywords, qualname
-                return function
-        raise SnapshotError(
-            f"The snapshot holds the function {qualname} from {module}, but this env has none with the same code. "
-            "Build the env with the same function, under the same version of Python."
-        )
-
-    def _view(self, place: tuple[int, str], shape: Any, dtype: Any, offset: int, strides: Any) -> np.ndarray:
-        return np.ndarray(shape, dtype, self._savers[place[0]].memory()[place[1]], offset, strides)
-
-    def _candidates(self, module: str, qualname: str) -> Iterator[Any]:
-        # The env's own come first: in a worker, a script's classes are copies that no module holds.
-        yield from inspection.reachable([saver.layer for saver in self._savers], module)
-        yield from inspection.reachable([inspection.lookup(module, qualname.partition(".")[0])], module)
-
-
-def _may_be_from(thing: Any, module: str) -> bool:
-    return module in ("__main__", inspection.module_of(thing))

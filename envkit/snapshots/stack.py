@@ -4,12 +4,14 @@ A snapshot is a dict of built-in types, so reading its version and checking its 
 
     format, version   What this is.
     layers            A description of each layer, outermost first, made by `compatibility.describe_layer`.
+    versions          Those of the packages that the env is made of. Format 1 has none.
     states            One pickle of every layer's state, so that what layers share stays shared.
 """
 
 from __future__ import annotations
 
-import sys
+from collections.abc import Iterator
+from contextlib import nullcontext
 from typing import Any
 
 import gymnasium
@@ -17,11 +19,14 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from envkit.errors import SnapshotError
 from envkit.introspection.layers import layers
-from envkit.snapshots import ale, compatibility, migration, serialization
+from envkit.snapshots import ale, compatibility, constants, inspection, migration, serialization
 from envkit.snapshots.savers import HookedSaver, Saver
+from envkit.snapshots.streams import Streams
 
 _FORMAT = "envkit.snapshot"
 _VERSION = 2
+_PHYSICS = ("dm_control.mujoco.engine", "Physics")
+_HELD = (("pettingzoo", "AECEnv"), ("pettingzoo", "ParallelEnv"), ("dm_control.rl.control", "Environment"), _PHYSICS)
 
 
 def snapshot(env: gymnasium.Env | VectorEnv) -> dict[str, Any]:
@@ -32,25 +37,36 @@ def snapshot(env: gymnasium.Env | VectorEnv) -> dict[str, Any]:
     Raises:
         SnapshotError: Some part cannot be saved exactly.
     """
-    savers = _savers(env)
+    savers, states = _savers(env, held=True), []
+    for saver in savers:
+        with saver.streams or nullcontext():
+            states.append(saver.save())
+    data, packages = serialization.dump(states, savers)
     return {
         "format": _FORMAT,
         "version": _VERSION,
         "layers": [compatibility.describe_layer(saver) for saver in savers],
-        "states": serialization.dump([saver.save() for saver in savers], savers),
+        "versions": compatibility.versions(packages, savers),
+        "states": data,
     }
 
 
 def restore(env: gymnasium.Env | VectorEnv, state: dict[str, Any]) -> None:
     """Put `env` into a saved state. It need not have been reset, and `state` can be used again.
 
-    `state` holds a pickle, so it must come from a trusted source.
+    `state` holds a pickle, so it must come from a trusted source. If it was taken under another version of the env's
+    package, this warns.
 
     Raises:
         SnapshotError: The snapshot does not fit `env`, which is then unchanged.
     """
-    for saver, saved in _checked(env, state):
-        saver.restore(saved)
+    pairs, refills = _checked(env, state)
+    compatibility.warn_of_other_versions(state.get("versions", {}))
+    for thing, contents in refills:
+        constants.refill(thing, contents)
+    for saver, saved in pairs:
+        with saver.streams or nullcontext():
+            saver.restore(saved)
     for layer in layers(env):
         if isinstance(layer, gymnasium.wrappers.PassiveEnvChecker):
             # It would compare the next step with a reset that it never saw.
@@ -62,9 +78,10 @@ def check_fit(env: gymnasium.Env | VectorEnv, state: dict[str, Any]) -> None:
     _checked(env, state)
 
 
-def _checked(env: Any, state: Any) -> list[tuple[Saver, Any]]:
-    """Each layer's saver with a fresh copy of its state, innermost first."""
-    savers = _savers(env)
+def _checked(env: Any, state: Any) -> tuple[list[tuple[Saver, Any]], serialization.Refills]:
+    """Each layer's saver with a fresh copy of its state, innermost first, and the module-level objects to put back."""
+    old = isinstance(state, dict) and state.get("version") == 1
+    savers = _savers(env, held=not old)
     if not isinstance(state, dict) or state.get("format") != _FORMAT:
         raise SnapshotError(f"This {type(state).__name__} is no snapshot. Give what envkit.snapshot(env) returned.")
     if state.get("version") not in range(1, _VERSION + 1):
@@ -74,21 +91,45 @@ def _checked(env: Any, state: Any) -> list[tuple[Saver, Any]]:
         )
     if not isinstance(state.get("layers"), list) or not isinstance(state.get("states"), bytes):
         raise SnapshotError("The snapshot is damaged: a part of it is missing.")
-    old, found = state["version"] == 1, [compatibility.describe_layer(saver) for saver in savers]
+    found = [compatibility.describe_layer(saver) for saver in savers]
     compatibility.compare(migration.layers_from_version_1(state["layers"], found) if old else state["layers"], found)
-    states = serialization.load(state["states"], savers)
+    states, refills = serialization.load(state["states"], savers)
     if old:
         states = list(map(migration.state_from_version_1, savers, states))
     pairs = [(saver, saver.upgraded(saved)) for saver, saved in zip(savers, states, strict=True)][::-1]
     for saver, saved in pairs:
         saver.check(saved)
-    return pairs
+    return pairs, refills
 
 
-def _savers(env: Any) -> list[Saver]:
+def _savers(env: Any, held: bool) -> list[Saver]:
+    """A saver for each layer, outermost first. With `held`, each is followed by those of the envs that it holds."""
     if not isinstance(env, (gymnasium.Env, VectorEnv)):
         raise TypeError(f"env must be a gymnasium.Env or a gymnasium.vector.VectorEnv, not {type(env).__name__}.")
-    return [_saver_for(layer) for layer in layers(env) if not _only_watches(layer)]
+    found: dict[int, Saver] = {}
+
+    def add(layer: Any, streams: Streams | None) -> None:
+        if id(layer) not in found:
+            saver = found[id(layer)] = _saver_for(layer)
+            saver.streams = streams
+            for part in _held(saver) if held else ():
+                add(part, streams)
+
+    streams = None
+    for layer in layers(env):
+        if not _only_watches(layer):
+            add(layer, streams)
+        if isinstance(own := vars(layer).get("_streams"), Streams):
+            streams = own
+    return list(found.values())
+
+
+def _held(saver: Saver) -> Iterator[Any]:
+    """Other libraries' envs that a layer holds for its whole life. They are restored in place, as layers are."""
+    for name, value in saver.values().items():
+        is_env = type(value).__module__ != "builtins" and any(inspection.is_a(value, *kind) for kind in _HELD)
+        if is_env and name not in inspection.assigned(type(saver.layer).__mro__, "__init__"):
+            yield value
 
 
 class _AtariSaver(Saver):
@@ -140,18 +181,17 @@ def _saver_for(layer: Any) -> Saver:
             "Gymnasium's AsyncVectorEnv keeps state in its workers that cannot be reached. "
             "Use envkit.make_vec or envkit.vec.SubprocVecEnv."
         )
-    if _is_a(layer, "ale_py.env", "AtariEnv"):
+    if inspection.is_a(layer, "ale_py.env", "AtariEnv"):
         return _AtariSaver(layer)
-    if _is_a(layer, "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv"):
+    if inspection.is_a(layer, "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv"):
         from envkit.snapshots.physics import MujocoSaver  # It imports MuJoCo.
 
         return MujocoSaver(layer)
+    if inspection.is_a(layer, *_PHYSICS):
+        from envkit.snapshots.physics import PhysicsSaver
+
+        return PhysicsSaver(layer)
     return Saver(layer)
-
-
-def _is_a(layer: Any, module: str, name: str) -> bool:
-    """`isinstance`, without importing a simulator that is not in use."""
-    return isinstance(layer, getattr(sys.modules.get(module), name, ()))
 
 
 def _only_watches(layer: Any) -> bool:

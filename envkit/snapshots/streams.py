@@ -11,6 +11,7 @@ import numpy as np
 
 NUMPY: Any = np.random.rand.__self__  # type: ignore[attr-defined]
 PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
+GENERATORS = {"np.random": np.random, "random": random, "numpy": NUMPY, "python": PYTHON}
 
 _SPAWN_KEY = 0x676C6F62  # Keeps these streams apart from the env's `np_random`, which gets the same seed.
 _SMALL = np.random.SFC64(0)

@@ -18,10 +18,12 @@ from envkit.testing._values import brief, difference
 
 # Each run builds several envs, so simplifying a failure has to stop early.
 _MOST_RUNS_AFTER_A_FAILURE = 20
+_MOST_EXAMPLES = 10**6
+MOST_STEPS = 10**7  # Every step's results are kept.
 
 
 class ContractError(AssertionError):
-    """A wrapper or a vector env failed one of the checks.
+    """A wrapper, a vector env or a snapshot failed one of the checks.
 
     Attributes:
         check: The check's name, as `skip=` takes it.
@@ -84,7 +86,7 @@ def search(run: Callable[[Plan], None], action_space: Space[Any], examples: int)
     runs_left = _MOST_RUNS_AFTER_A_FAILURE
 
     @hypothesis.settings(
-        max_examples=whole_number("examples", examples),
+        max_examples=whole_number("examples", examples, maximum=_MOST_EXAMPLES),
         derandomize=True,
         database=None,
         deadline=None,

@@ -13,7 +13,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from envkit.checks import whole_number
-from envkit.testing._search import Checks, ContractError, Plan, is_reward, search
+from envkit.testing._search import MOST_STEPS, Checks, ContractError, Plan, is_reward, search
 from envkit.testing._values import brief, overwrite, scribble
 from envkit.testing.envs import Wander
 
@@ -55,7 +55,8 @@ def check_wrapper(
         raise TypeError(f"wrapper must be a wrapper class, or a function from an env to an env, not {wrapper!r}.")
     if not (isinstance(env, str | EnvSpec) or callable(env)):
         raise TypeError(f"The checks build many envs, so env must be an id, an EnvSpec or a function, not {env!r}.")
-    checker = _Checker(wrapper, env, Checks(_NAMES, skip, ignore_info), whole_number("max_steps", max_steps))
+    steps = whole_number("max_steps", max_steps, maximum=MOST_STEPS)
+    checker = _Checker(wrapper, env, Checks(_NAMES, skip, ignore_info), steps)
     with checker.build() as wrapped:
         action_space = wrapped.action_space
     search(checker.run, action_space, examples)

@@ -13,7 +13,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 
 from envkit.checks import whole_number
 from envkit.spaces import row
-from envkit.testing._search import Checks, Plan, search
+from envkit.testing._search import MOST_STEPS, Checks, Plan, search
 from envkit.testing._values import brief, difference, scribble
 
 _NAMES = ("space", "autoreset", "seed", "reuse", "reset", "isolation", "reference", "episodes")
@@ -56,7 +56,8 @@ def check_vector_env(
     for name, given in [("make", make), *([] if reference is None else [("reference", reference)])]:
         if not callable(given):
             raise TypeError(f"The checks build many vector envs, so {name} must be a function, not {given!r}.")
-    checker = _Checker(make, reference, Checks(_NAMES, skip, ignore_info), whole_number("max_steps", max_steps))
+    steps = whole_number("max_steps", max_steps, maximum=MOST_STEPS)
+    checker = _Checker(make, reference, Checks(_NAMES, skip, ignore_info), steps)
     with _built(make) as envs:
         action_space = envs.single_action_space
         if not isinstance((envs.metadata or {}).get("autoreset_mode"), AutoresetMode):

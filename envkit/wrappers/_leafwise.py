@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium
 from gymnasium import Space
@@ -20,7 +20,7 @@ class Leafwise(Wrapper, gymnasium.ObservationWrapper):
         arguments: The subclass's own, to be recorded.
     """
 
-    _envkit_state: ClassVar[dict[str, str]] = {}
+    envkit_ignores = ("_parts",)  # It follows from the spaces, and need not become part of stored snapshots.
 
     def __init__(self, env: gymnasium.Env, needs: str | None, **arguments: Any) -> None:
         super().__init__(env, **arguments)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -20,8 +20,6 @@ class Starter(Wrapper):
     The subclass's random numbers are a stream apart from the env's, so they do not disturb the env's own draws.
     Nor do they rely on `env.np_random`, which some envs, such as MinAtar's, never seed.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {"random": "_random"}
 
     def __init__(self, env: gymnasium.Env, **arguments: Any) -> None:
         super().__init__(env, **arguments)

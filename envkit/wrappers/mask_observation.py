@@ -9,7 +9,7 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from envkit.checks import whole_number
+from envkit.checks import switch, whole_number
 from envkit.wrappers._base import Wrapper
 
 
@@ -33,7 +33,7 @@ class MaskObservation(Wrapper, gymnasium.ObservationWrapper):
             )
         if not isinstance(indices, Iterable):
             raise TypeError(f"indices must be a list of integers, not {indices!r}.")
-        size = space.shape[-1]
+        size, drop = space.shape[-1], switch("drop", drop)
         places = [whole_number("indices", index, -size, size - 1) for index in indices]
         super().__init__(env, indices=places, drop=drop)
         self._hidden = np.zeros(size, bool)

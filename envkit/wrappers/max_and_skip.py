@@ -9,8 +9,10 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from envkit.checks import whole_number
+from envkit.checks import switch, whole_number
 from envkit.wrappers._base import Wrapper
+
+_MOST_FRAMES = 10**6
 
 
 class MaxAndSkip(Wrapper):
@@ -26,7 +28,7 @@ class MaxAndSkip(Wrapper):
     """
 
     def __init__(self, env: gymnasium.Env, skip: int = 4, pool: bool = True) -> None:
-        self.frame_skip, self.pool = whole_number("skip", skip), bool(pool)
+        self.frame_skip, self.pool = whole_number("skip", skip, maximum=_MOST_FRAMES), switch("pool", pool)
         super().__init__(env, skip=self.frame_skip, pool=self.pool)
         if pool and not isinstance(env.observation_space, spaces.Box):
             raise TypeError(f"Only a Box can be pooled, but the env observes {env.observation_space}. Pass pool=False.")

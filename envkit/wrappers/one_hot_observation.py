@@ -10,6 +10,8 @@ from gymnasium import Space, spaces
 
 from envkit.wrappers._leafwise import Leafwise
 
+_LONGEST = 10**8
+
 
 class OneHotObservation(Leafwise):
     """Turns a Discrete into a one-hot float32 vector, and a MultiDiscrete into such vectors end to end.
@@ -22,7 +24,9 @@ class OneHotObservation(Leafwise):
 
     def _convert_space(self, leaf: Space[Any]) -> Space[Any] | None:
         if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):
-            return spaces.Box(0, 1, (int(_sizes(leaf).sum()),), np.float32)
+            if (size := sum(_sizes(leaf).tolist())) > _LONGEST:
+                raise ValueError(f"A one-hot vector for {leaf} would have {size} entries, and the limit is {_LONGEST}.")
+            return spaces.Box(0, 1, (size,), np.float32)
         return None
 
     def _convert(self, value: Any, leaf: spaces.Discrete | spaces.MultiDiscrete) -> np.ndarray:

@@ -11,6 +11,8 @@ import numpy as np
 from envkit.checks import whole_number
 from envkit.wrappers._starts import Starter
 
+_MOST_STEPS = 10**6
+
 
 class RandomStart(Starter):
     """Takes from 0 to `max_steps` random actions, uniformly many, inside every reset.
@@ -21,10 +23,11 @@ class RandomStart(Starter):
     Where lives are episodes, only a new game gets random steps.
     """
 
-    _envkit_state: ClassVar[dict[str, str]] = {}
+    _envkit_state: ClassVar[dict[str, str]] = {"random": "_random"}
+    envkit_ignores = ("_sampler",)  # It is seeded anew before each use.
 
     def __init__(self, env: gymnasium.Env, max_steps: int = 30) -> None:
-        self._max_steps = whole_number("max_steps", max_steps)
+        self._max_steps = whole_number("max_steps", max_steps, maximum=_MOST_STEPS)
         super().__init__(env, max_steps=self._max_steps)
         self._sampler = deepcopy(env.action_space)  # The caller's `action_space.sample()` keeps its own stream.
 

@@ -5,8 +5,9 @@ from __future__ import annotations
 import random
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
+from itertools import takewhile
 from types import ModuleType
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -20,10 +21,12 @@ from envkit.snapshots import check_fit, restore
 from envkit.wrappers._starts import Starter
 from envkit.wrappers.delayed_reward import DelayedReward
 from envkit.wrappers.first_seed import FirstSeed
+from envkit.wrappers.isolate_rng import IsolateRNG
 from envkit.wrappers.record_trajectory import RecordTrajectory
 from envkit.wrappers.time_observation import TimeObservation
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
+_OUTERMOST = {"FirstSeed": FirstSeed, "IsolateRNG": IsolateRNG}
 _OPAQUE = (gymnasium.Env, ModuleType, *_GENERATORS)
 # These would carry the saved episode's past into the new one, and the saved observation may depend on them.
 _BELONG_OUTSIDE = (DelayedReward, RecordTrajectory, TimeObservation, gymnasium.wrappers.TimeAwareObservation)
@@ -45,8 +48,6 @@ class SnapshotStart(Starter):
         probability: The chance of drawing a start. Otherwise the env's own start is kept.
     """
 
-    _envkit_state: ClassVar[dict[str, str]] = {}  # Not the starts, which would make every snapshot large.
-
     def __init__(
         self, env: gymnasium.Env, starts: Iterable[tuple[dict[str, Any], Any]], probability: float = 1.0
     ) -> None:
@@ -64,6 +65,14 @@ class SnapshotStart(Starter):
         state, observation = self._starts[index]
         _restore_as_new_episode(self.env, state)
         return deepcopy(observation), {"start": index}
+
+    def envkit_snapshot(self) -> np.random.Generator | None:
+        """Save the generator alone. The starts are an argument, and would make every snapshot large."""
+        return self._random
+
+    def envkit_restore(self, state: np.random.Generator | None) -> None:
+        """Go on with the saved generator."""
+        self._random = state
 
 
 def _checked_starts(env: gymnasium.Env, starts: Any) -> list[tuple[dict[str, Any], Any]]:
@@ -86,13 +95,16 @@ def _checked_starts(env: gymnasium.Env, starts: Any) -> list[tuple[dict[str, Any
 
 
 def _as_saved(env: gymnasium.Env, state: Any) -> gymnasium.Env:
-    """Return `env` with the outermost layer of `make_env` if the snapshot has it, and without it if not.
+    """Return `env` with stand-ins for those of `make_env`'s outermost layers that the snapshot has, and no others.
 
-    That layer only holds a seed. The factories' `wrappers` lie inside it, and a vector env's slots have none.
+    A start must not change what those layers hold. The factories' `wrappers` lie inside them.
     """
-    bare = env.env if isinstance(env, FirstSeed) else env
-    saved = state.get("layers") if isinstance(state, dict) else None
-    return FirstSeed(bare) if saved and saved[0]["name"] == FirstSeed.__name__ else bare
+    while isinstance(env, tuple(_OUTERMOST.values())):
+        env = env.env
+    saved = state.get("layers") or () if isinstance(state, dict) else ()
+    for name in reversed(list(takewhile(_OUTERMOST.__contains__, (layer["name"] for layer in saved)))):
+        env = _OUTERMOST[name](env)
+    return env
 
 
 def _restore_as_new_episode(env: gymnasium.Env, state: dict[str, Any]) -> None:
@@ -100,7 +112,10 @@ def _restore_as_new_episode(env: gymnasium.Env, state: dict[str, Any]) -> None:
     stack = layers(env)
     counters = [(layer, dict(vars(layer))) for layer in stack[:-1] if _counts_the_episode(layer)]
     before = {place: vars(holder)[place[-1]] for place, holder in _attributes(stack)}
+    isolated = [(layer._streams, layer._streams.get_state()) for layer in stack if isinstance(layer, IsolateRNG)]
     restore(_as_saved(env, state), state)
+    for streams, generators in isolated:
+        streams.set_state(generators)
     for layer, attributes in counters:
         vars(layer).update(attributes)
     clear_score(env)

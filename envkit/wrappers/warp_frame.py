@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.utils import RecordConstructorArgs
 
-from envkit.checks import whole_number
+from envkit.checks import switch, whole_number
 from envkit.extras import opencv
 from envkit.introspection.freezing import TrainingSwitch
 
@@ -33,6 +33,7 @@ class WarpFrame(TrainingSwitch, gymnasium.ObservationWrapper, RecordConstructorA
     def __init__(self, env: gymnasium.Env, width: int = 84, height: int = 84, grayscale: bool = True) -> None:
         self.width = whole_number("width", width, maximum=LARGEST_SIDE)
         self.height = whole_number("height", height, maximum=LARGEST_SIDE)
+        grayscale = switch("grayscale", grayscale)
         RecordConstructorArgs.__init__(self, width=self.width, height=self.height, grayscale=grayscale)
         gymnasium.ObservationWrapper.__init__(self, env)
         space = env.observation_space

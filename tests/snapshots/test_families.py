@@ -1,3 +1,4 @@
+import pickle
 from functools import partial
 
 import ale_py
@@ -7,6 +8,7 @@ import pytest
 from gymnasium import wrappers
 
 import envkit
+from envkit.testing import Wander
 from tests.snapshots.replaying import assert_replays, play, started
 
 gymnasium.register_envs(ale_py)
@@ -91,3 +93,45 @@ def test_gymnasiums_wrappers():
         return wrappers.FrameStackObservation(env, 3)
 
     assert_replays(make)
+
+
+@pytest.mark.parametrize("first", [0.0, 0.7])
+def test_a_mujoco_models_derived_values_are_restored(first):
+    mujoco = pytest.importorskip("mujoco")
+    env, new = gymnasium.make("Hopper-v5"), gymnasium.make("Hopper-v5")
+    for each, compensation in ((env, first), (new, 0.7 - first)):
+        each.unwrapped.model.body_gravcomp[:] = compensation
+        mujoco.mj_setConst(each.unwrapped.model, each.unwrapped.data)
+    env.unwrapped.model.body_mass[1] *= 2  # What follows from this is now out of date, and must stay so.
+    env.unwrapped.model.vis.global_.fovy = 20
+    envkit.restore(new, envkit.snapshot(started(env)))
+    assert pickle.dumps(new.unwrapped.model) == pickle.dumps(env.unwrapped.model)
+    np.testing.assert_equal(play(new, 5), play(env, 5))
+
+
+def test_an_env_that_drives_mujoco_itself():
+    mujoco = pytest.importorskip("mujoco")
+
+    class Ball(Wander):
+        def __init__(self):
+            super().__init__()
+            body = "<body><joint type='slide'/><geom size='1'/></body>"
+            self.model = mujoco.MjModel.from_xml_string(f"<mujoco><worldbody>{body}</worldbody></mujoco>")
+            self.data = mujoco.MjData(self.model)
+            self.height = self.data.qpos[:1]
+
+        def step(self, action):
+            self.model.opt.gravity[2] = action - 9
+            mujoco.mj_step(self.data.model, self.data)
+            observation, _, *rest = super().step(action)
+            return observation, self.height[0], *rest
+
+    assert_replays(Ball)
+
+
+def test_another_version_of_the_envs_package_warns():
+    env = gymnasium.make("CartPole-v1")
+    state = envkit.snapshot(env)
+    assert state["versions"] == {"gymnasium": gymnasium.__version__}
+    with pytest.warns(UserWarning, match="taken under gymnasium 0.1,"):
+        envkit.restore(env, state | {"versions": {"gymnasium": "0.1"}})

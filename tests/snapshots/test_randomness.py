@@ -97,3 +97,23 @@ def test_a_helper_in_another_module_of_the_user_is_searched():
 )
 def test_what_only_looks_like_it_replays(pay):
     assert_replays(paying(pay))
+
+
+@pytest.mark.parametrize("name", ["opponent_surrenders", "render_verdict", "render"])
+def test_a_methods_name_hides_no_draw(name):
+    pay = eval(f"lambda self: self.{name}()")
+    draw = lambda self: np.random.rand()  # noqa: E731
+    draw.__name__ = name
+    with pytest.raises(envkit.SnapshotError, match="isolate_rng=True"):
+        envkit.snapshot(paying(pay, **{name: draw})())
+
+
+def test_a_draw_that_only_rendering_makes_is_harmless():
+    class Twinkling(Wander):
+        def render(self):
+            return self._render_stars()
+
+        def _render_stars(self):
+            return np.random.rand()
+
+    assert_replays(Twinkling)

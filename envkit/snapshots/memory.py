@@ -1,0 +1,175 @@
+"""Keeping arrays and tensors that share memory together, which a plain pickle would copy apart."""
+
+from __future__ import annotations
+
+import ctypes
+import sys
+from bisect import bisect_right
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import as_strided
+
+_ALIGNMENT = 64
+
+
+@dataclass
+class Block:
+    """A stretch of memory, and the arrays, tensors and buffers that lie in it.
+
+    Attributes:
+        place: For a simulator's memory, which is restored in place: how to find it again. Otherwise None.
+    """
+
+    start: int
+    end: int
+    members: list[Any] = field(default_factory=list)
+    place: Any = None
+
+    @cached_property
+    def owner(self) -> Any:
+        """What is stored for the whole block. A member that covers it, or else a copy of its bytes."""
+        for member in self.members:
+            if not isinstance(member, np.ndarray) and not is_tensor(member):
+                return member  # A bytearray or the like cannot be made a view of something else.
+        root = next((member for member in self.members if isinstance(member, np.ndarray)), None)
+        if root is not None and root.dtype.hasobject:  # Its bytes are pointers, so it must be stored as an array.
+            while isinstance(root.base, np.ndarray):
+                root = root.base
+            self.start = span(root)[0]
+            return root
+        for member in self.members:
+            whole = type(member) is np.ndarray and span(member) == (self.start, self.end)
+            if whole and member.flags.forc:
+                return member
+        padding = self.start % _ALIGNMENT
+        data = bytes(padding) + ctypes.string_at(self.start, self.end - self.start)
+        self.start -= padding
+        return np.frombuffer(bytearray(data), np.uint8).copy()
+
+
+class Sharing:
+    """Finds the blocks that more than one of `objects` lies in.
+
+    Args:
+        objects: All that a pickle holds.
+        fixed: The arrays of simulators, each with its place.
+    """
+
+    def __init__(self, objects: Iterable[Any], fixed: Iterable[tuple[Any, np.ndarray]]) -> None:
+        spans = [(*span(thing), thing, None) for thing in _holders(objects)]
+        if any(not (isinstance(thing, np.ndarray) and thing.base is None) for _, _, thing, _ in spans):
+            spans = [(*span(array), array, place) for place, array in fixed] + spans
+        blocks: list[Block] = []
+        for start, end, thing, place in sorted((s for s in spans if s[0] < s[1]), key=lambda s: (s[0], -s[1])):
+            if not blocks or start >= blocks[-1].end:
+                blocks.append(Block(start, end, place=place))
+            blocks[-1].end = max(blocks[-1].end, end)
+            blocks[-1].members.append(thing)
+        self.blocks = [block for block in blocks if len(block.members) > 1 and any(map(_is_writable, block.members))]
+        self._starts = [block.start for block in self.blocks]
+        for block in self.blocks:
+            _refuse_unsupported(block)
+
+    def block_of(self, thing: Any) -> Block | None:
+        """The block that an array or a tensor lies in."""
+        start, end = span(thing)
+        index = bisect_right(self._starts, start) - 1
+        return self.blocks[index] if index >= 0 and start < end <= self.blocks[index].end else None
+
+
+def view(owner: Any, shape: tuple[int, ...], dtype: np.dtype[Any], offset: int, strides: Any) -> np.ndarray:
+    """An array in the memory of `owner`."""
+    if dtype.hasobject:
+        return as_strided(owner.ravel("K")[offset // owner.itemsize :], shape, strides)
+    return np.ndarray(shape, dtype, owner, offset, strides)
+
+
+def is_tensor(thing: Any) -> bool:
+    """Whether `thing` is a dense PyTorch tensor. A Parameter is not: it pickles as the tensor inside it."""
+    torch = sys.modules.get("torch")
+    if torch is None or not isinstance(thing, torch.Tensor) or isinstance(thing, torch.nn.Parameter):
+        return False
+    return thing.layout is torch.strided and not thing.is_nested and not thing.is_meta
+
+
+def span(thing: Any) -> tuple[int, int]:
+    """The first address that `thing` uses, and the one after its last."""
+    if is_tensor(thing):
+        start, size = thing.data_ptr(), thing.element_size()
+        strides = [stride * size for stride in thing.stride()]
+    else:
+        thing = thing if isinstance(thing, np.ndarray) else np.frombuffer(thing, np.uint8)
+        start, size, strides = address(thing), thing.itemsize, thing.strides
+    if 0 in thing.shape:
+        return start, start
+    reaches = [(length - 1) * stride for length, stride in zip(thing.shape, strides, strict=True)]
+    return start + sum(r for r in reaches if r < 0), start + sum(r for r in reaches if r > 0) + size
+
+
+def address(array: np.ndarray) -> int:
+    """Where an array's first element is."""
+    return array.__array_interface__["data"][0]
+
+
+def _holders(objects: Iterable[Any]) -> Iterator[Any]:
+    """The arrays, the tensors, and whatever else lends its memory to be written, such as a bytearray."""
+    lends: dict[type, bool] = {}
+    for thing in objects:
+        if isinstance(thing, np.ndarray) or is_tensor(thing):
+            yield thing
+        elif lends.get(type(thing), True):
+            try:
+                with memoryview(thing) as buffer:
+                    usable = buffer.c_contiguous and not buffer.readonly and buffer.nbytes > 0
+            except Exception:
+                usable = lends[type(thing)] = False
+            if usable:
+                yield thing
+
+
+def _is_writable(thing: Any) -> bool:
+    return not isinstance(thing, np.ndarray) or thing.flags.writeable
+
+
+def _refuse_unsupported(block: Block) -> None:
+    buffers = [member for member in block.members if not isinstance(member, np.ndarray) and not is_tensor(member)]
+    for member in block.members:
+        if isinstance(member, np.ndarray):
+            supported = type(member).__reduce__ is np.ndarray.__reduce__  # A masked array has more to it.
+        elif is_tensor(member):
+            supported = type(member).__name__ == "Tensor" and not vars(member) and _has_array(member)
+        else:
+            supported = len(buffers) == 1 and block.place is None and span(member) == (block.start, block.end)
+        if not supported:
+            raise Unsupported(member)
+
+
+def _has_array(tensor: Any) -> bool:
+    try:
+        tensor.numpy()
+    except (TypeError, RuntimeError):  # It is on a GPU, needs gradients, or has a dtype that NumPy lacks.
+        return False
+    return True
+
+
+class Unsupported(Exception):
+    """`member` shares its memory, and cannot be rebuilt as a view."""
+
+    def __init__(self, member: Any) -> None:
+        super().__init__(f"a {type(member).__name__} in it shares memory with another array, and would be cut off")
+        self.member = member
+
+
+def fields(struct: Any) -> dict[str, Any]:
+    """The public fields of one of MuJoCo's structs."""
+    names = [name for name, kind in vars(type(struct)).items() if isinstance(kind, property) and name[0] != "_"]
+    return {name: getattr(struct, name) for name in names}
+
+
+def arrays(struct: Any) -> dict[str, np.ndarray]:
+    """Those of its fields that are arrays."""
+    return {name: value for name, value in fields(struct).items() if isinstance(value, np.ndarray)}

@@ -1,0 +1,97 @@
+"""Reading a snapshot's pickle: finding again, in the env that is restored, what it refers to."""
+
+from __future__ import annotations
+
+import io
+import pickle
+import sys
+from collections.abc import Callable, Iterator, Sequence
+from types import CellType, FunctionType
+from typing import Any
+
+import numpy as np
+
+from envkit.errors import SnapshotError
+from envkit.snapshots import displays, inspection, memory, migration, streams
+from envkit.snapshots.savers import Saver
+
+
+class Unpickler(migration.Unpickler):
+    """Loads what `serialization` dumps. The names of the builders are part of the stored format."""
+
+    def __init__(self, data: bytes, savers: list[Saver], originals: Sequence[Any] = ()) -> None:
+        super().__init__(io.BytesIO(data))
+        self._savers, self._originals = savers, originals
+
+    def persistent_load(self, pid: Any) -> Any:
+        if isinstance(pid, int):
+            return self._originals[pid]
+        if pid[0] == "anchor":
+            return self._savers[pid[1]].anchors()[pid[2]]
+        builders: dict[str, Callable[..., Any]] = {
+            "class": self._class,
+            "function": self._function,
+            "view": self._view,
+            "part": memory.view,
+            "subclass": _subclass,
+            "tensor": lambda array: __import__("torch").from_numpy(array),
+            "MjData": _mujoco_data,
+            "surface": displays.load_surface,
+            "generator": streams.GENERATORS.__getitem__,
+            "cell": CellType,
+            "fill": lambda cell, contents: setattr(cell, "cell_contents", *contents),
+            "module": lambda name: __import__(name) and sys.modules[name],
+        }
+        return builders[pid[1]]
+
+    def _class(self, module: str, qualname: str) -> type:
+        for found in self._candidates(module, qualname):
+            if isinstance(found, type) and found.__qualname__ == qualname and _may_be_from(found, module):
+                return found
+        raise SnapshotError(
+            f"The snapshot holds a {qualname} from {module}, but this env knows no such class. Define it first."
+        )
+
+    def _function(self, module: str, qualname: str, digest: str, cells: Any, defaults: Any, keywords: Any) -> Any:
+        for found in self._candidates(module, qualname):
+            for code in inspection.codes(found.__code__) if isinstance(found, FunctionType) else ():
+                if inspection.fingerprint(code) != digest or not _may_be_from(found, module):
+                    continue
+                if code is found.__code__ and not (cells or defaults or keywords):
+                    return found
+                function = FunctionType(code, found.__globals__, None, defaults, cells)
+                function.__kwdefaults__, function.__qualname__ = keywords, qualname
+                return function
+        raise SnapshotError(
+            f"The snapshot holds the function {qualname} from {module}, but this env has none with the same code. "
+            "Build the env with the same function, under the same version of Python."
+        )
+
+    def _view(self, place: tuple[Any, str], *layout: Any) -> np.ndarray:
+        holder, name = place
+        whole = self._savers[holder].memory()[name] if isinstance(holder, int) else getattr(holder, name)
+        return memory.view(whole, *layout)
+
+    def _candidates(self, module: str, qualname: str) -> Iterator[Any]:
+        # The env's own come first: in a worker, a script's classes are copies that no module holds.
+        yield from inspection.reachable([saver.layer for saver in self._savers], module)
+        yield from inspection.reachable([inspection.lookup(module, qualname.partition(".")[0])], module)
+
+
+def _may_be_from(thing: Any, module: str) -> bool:
+    return module in ("__main__", inspection.module_of(thing))
+
+
+def _subclass(array: np.ndarray, kind: type[np.ndarray], attributes: dict[str, Any] | None) -> np.ndarray:
+    result = array.view(kind)
+    if attributes:
+        vars(result).update(attributes)
+    return result
+
+
+def _mujoco_data(model: Any, pickled: bytes) -> Any:
+    import mujoco
+
+    data = mujoco.MjData(model)
+    mujoco.mj_copyData(data, model, pickle.loads(pickled))
+    return data

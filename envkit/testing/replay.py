@@ -1,0 +1,111 @@
+"""One call that checks an env's snapshots."""
+
+from __future__ import annotations
+
+import pickle
+from collections.abc import Callable, Collection
+from contextlib import closing
+from copy import deepcopy
+from typing import Any
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+
+from envkit.checks import whole_number
+from envkit.errors import SnapshotError
+from envkit.snapshots import restore, snapshot
+from envkit.testing._search import MOST_STEPS, ContractError
+from envkit.testing._values import difference
+
+_SNAPSHOTS = 4
+_RESULTS = ("observation", "reward", "terminated", "truncated", "info")
+
+
+class _Refused(ContractError, SnapshotError):
+    """Caught as a failed check, or as the error that `snapshot` or `restore` raised."""
+
+
+def check_snapshot(
+    make: Callable[[], gymnasium.Env | VectorEnv], steps: int = 200, *, ignore_info: Collection[str] = ()
+) -> None:
+    """Check that an env goes on exactly from its snapshots.
+
+    This plays `make()` with random actions and takes snapshots along the way. Each is pickled and restored into a
+    new `make()`, and the first also into the env that played. The rest of the run, with its resets, must then repeat
+    bit for bit. Only state that affects the results within `steps` can show. Hypothesis is not needed.
+
+    Args:
+        make: Builds a new env or vector env.
+        steps: The length of the run. Let it span a few episodes.
+        ignore_info: Info keys that may differ. The wall-clock `info["episode"]["t"]` always may.
+
+    Raises:
+        ContractError: A replay differs. The message gives the step and the first value that differs. If a snapshot
+            is refused, the error is a `SnapshotError` as well.
+    """
+    if not callable(make):
+        raise TypeError(f"The check builds several envs, so make must be a function that returns one, not {make!r}.")
+    steps = whole_number("steps", steps, maximum=MOST_STEPS)
+    ignore = [ignore_info] if isinstance(ignore_info, str) else list(ignore_info)
+    try:
+        with closing(_built(make)) as env:
+            states, run = _record(env, steps)
+            for start, state in states.items():
+                with closing(_built(make, env)) as new:
+                    _replay(new, "a new env", state, start, run, ignore)
+            _replay(env, "the env that it was taken from", states[0], 0, run, ignore)
+    except SnapshotError as error:
+        raise _Refused(f"The snapshot was refused. {error}", "snapshot") from error
+
+
+def _built(make: Callable[[], Any], other: Any = None) -> Any:
+    env = make()
+    if not isinstance(env, gymnasium.Env | VectorEnv) or env is other:
+        raise TypeError(f"make must return a new gymnasium.Env or VectorEnv each time, but it returned {env!r:.80}.")
+    return env
+
+
+def _record(env: Any, steps: int) -> tuple[dict[int, bytes], list[tuple[Any, dict[str, Any]]]]:
+    """Snapshots by the number of steps before them, and each step's action and results."""
+    actions = deepcopy(env.action_space)  # The env may sample from its own.
+    actions.seed(0)
+    env.reset(seed=0)
+    moments = {0, 1, *np.random.default_rng(0).integers(steps, size=_SNAPSHOTS).tolist()}
+    states, run = {}, []
+    for step in range(steps):
+        if step in moments:
+            states[step] = pickle.dumps(snapshot(env))
+        action = actions.sample()
+        run.append((action, _step(env, action)))
+    return states, run
+
+
+def _replay(
+    env: Any, which: str, state: bytes, start: int, run: list[tuple[Any, dict[str, Any]]], ignore: list[str]
+) -> None:
+    restore(env, pickle.loads(state))
+    what = f"The snapshot from after step {start}, restored into {which},"
+    advice = "Some state is outside the env's attributes, or missing from its envkit_snapshot."
+    for step, (action, expected) in enumerate(run[start:], start + 1):
+        try:
+            found = _step(env, action)
+        except Exception as error:
+            raise ContractError(f"{what} raised {error!r} at step {step}. {advice}", "snapshot") from error
+        for name, value in expected.items():
+            if text := difference(value, found.get(name), ignore if name.endswith("info") else (), name):
+                raise ContractError(
+                    f"{what} does not replay. Between the first run and the replay, at step {step}, {text}. {advice}",
+                    "snapshot",
+                )
+
+
+def _step(env: Any, action: Any) -> dict[str, Any]:
+    """A copy of one step's results, and of those of the reset that it calls for."""
+    results = dict(zip(_RESULTS, deepcopy(env.step(deepcopy(action))), strict=True))
+    ended = np.logical_or(results["terminated"], results["truncated"])
+    is_vector = isinstance(env, VectorEnv)
+    if ended.any() and (not is_vector or env.metadata.get("autoreset_mode") == AutoresetMode.DISABLED):
+        reset = env.reset(options={"reset_mask": ended}) if is_vector else env.reset()
+        results["the next reset's observation"], results["the next reset's info"] = deepcopy(reset)
+    return results
