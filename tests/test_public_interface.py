@@ -29,7 +29,7 @@ PACKAGES = (
     "vec",
     "wrappers",
 )
-MODULES = ["envkit", *(f"envkit.{name}" for name in PACKAGES)]
+MODULES = ["envkit", *(f"envkit.{name}" for name in PACKAGES), "envkit.testing.strategies"]
 
 
 def public_objects():

@@ -227,10 +227,9 @@ def _reduce_function(function: FunctionType, isolated: bool) -> Any:
 def _refuse_lossy(obj: Any, isolated: bool) -> None:
     """Raise if `obj` would pickle without complaint and come back as something else."""
     kind: Any = type(obj)
-    packages = set(map(inspection.package, kind.__mro__))
-    if "Box2D" in packages:
+    if "Box2D" in map(inspection.package, kind.__mro__):
         raise TypeError("Box2D does not expose its contact and solver state, so a copy of its world would drift")
-    if "pymunk" in packages or inspection.is_a(obj, "dm_control.mujoco.engine", "Physics"):
+    if inspection.is_a(obj, "dm_control.mujoco.engine", "Physics"):
         raise TypeError(f"a copy of a {kind.__name__} recomputes its solver's state, and would drift")
     if isinstance(obj, EzPickle):
         raise TypeError(f"{kind.__name__} pickles only its constructor's arguments, and would come back fresh")

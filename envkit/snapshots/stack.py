@@ -136,7 +136,7 @@ class _AtariSaver(Saver):
     resources = ("ale", "_action_set")
 
     def check(self, saved: dict[str, Any]) -> None:
-        getattr(ale, "check", lambda env, _: ale._emulator(env))(self.layer, saved["own"])
+        ale.check(self.layer, saved["own"])
 
     def _save_own(self) -> Any:
         super()._save_own()
