@@ -19,11 +19,7 @@ _SPELLINGS = {
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:
     """Return the decimal mark that the cells prove, or None if they prove neither or both."""
-    proven: set[str] = set()
-    for cell in cells:
-        found = readings(cell)
-        if len(found) == 1:
-            proven.update(found)
+    proven = {min(found) for cell in cells if not cell.isdigit() and len(found := readings(cell)) == 1}
     if not proven and delimiter == ",":
         return "."  # The format's own.
     return proven.pop() if len(proven) == 1 else None

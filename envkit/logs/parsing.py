@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import io
 import json
 import math
 import re
 import warnings
+from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass, field
-from itertools import groupby
 from pathlib import Path
 from typing import Any
 
@@ -98,20 +97,16 @@ def _read_rows(data: bytes, heading: Heading, log: Log, path: Path) -> Log:
         log.columns = plain
         return log
 
-    rows, headers, header = {}, [], log.header
-    for number, row in tables.records(text, heading):
-        if re.match(r"\W*# ?\{", row):  # Logs joined end to end: the clock starts again.
-            header = _read_header(row, path, number)
-            log.header = {"t_start": header["t_start"]} | log.header
-        else:
-            rows[number] = row
-            headers.append(header)
-    cells = tables.read_cells(rows, heading, path)
+    cells, remarks = tables.read_cells(text, heading, path)
     mark = decimal_mark({cell for name in COLUMNS for cell in cells[name]}, heading.delimiter)
-    log.columns = _core_columns(dict(zip(rows, cells[list(COLUMNS)].to_numpy(), strict=True)), mark, path)
-    log.columns["t"] += [header["t_start"] - log.header["t_start"] if header else 0 for header in headers]
-    log.columns |= {name: _extra_column(cells[name], mark) for name in cells if name not in COLUMNS}
-    log.env_ids = [(header.get("env_id"), len(list(same))) for header, same in groupby(headers)]
+    log.columns = {n: _core(n, cells[n].items(), mark, path) if n in COLUMNS else _extra(cells[n], mark) for n in cells}
+    # Where logs were joined end to end, each header starts the clock again.
+    headers = {n: _read_header(remark, path, n) for n, remark in remarks.items() if re.match(r"\W*# ?\{", remark)}
+    if headers:
+        log.header = log.header or {"t_start": headers[min(headers)]["t_start"]}
+        parts, rows = [log.header, *headers.values()], np.diff([0, *cells.index.searchsorted([*headers]), len(cells)])
+        log.columns["t"] += np.repeat([part["t_start"] - log.header["t_start"] for part in parts], rows)
+        log.env_ids = [(part.get("env_id"), count) for part, count in zip(parts, rows, strict=True)]
     return log
 
 
@@ -124,28 +119,27 @@ def _plain_rows(text: str, names: list[str]) -> dict[str, Any] | None:
         dtype = [(name, types.get(name, object)) for name in names]
         with suppress(ValueError, Warning), warnings.catch_warnings():
             warnings.simplefilter("error")  # NumPy 1 only warns when it cuts 1.5 down to an integer.
-            table = np.loadtxt(io.StringIO(text), dtype, None, ",", quotechar='"', ndmin=1, encoding=None)
+            table = np.loadtxt(text.splitlines(True), dtype, None, ",", quotechar='"', ndmin=1, encoding=None)
             if (table["l"] >= 0).all() and np.isfinite(table["t"]).all():
-                return {n: _extra_column(table[n], ".") if kind is object else table[n].copy() for n, kind in dtype}
+                return {n: _extra(table[n], ".") if kind is object else table[n].copy() for n, kind in dtype}
     return None
 
 
-def _core_columns(rows: dict[int, Any], mark: str | None, path: Path) -> dict[str, Any]:
-    """Turn each line's cells of `r`, `l` and `t` into columns of numbers."""
-    table = np.empty((len(COLUMNS), len(rows)))
-    for row, (number, cells) in enumerate(rows.items()):
-        for column, (name, cell) in enumerate(zip(COLUMNS, cells, strict=True)):
-            try:
-                table[column, row] = value = read_number(cell, mark)
-            except ValueError as error:
-                raise fault(path, number, f"{name} {error}") from None
-            if name != "r" and not (math.isfinite(value) if name == "t" else 0 <= value < 2**53 and value % 1 == 0):
-                unit = "seconds" if name == "t" else "steps"
-                raise fault(path, number, f"{name} is {cell.strip()!r}, which is not a number of {unit}")
-    return {name: column.astype(kind) for (name, kind), column in zip(_TYPES.items(), table, strict=True)}
+def _core(name: str, cells: Iterable[tuple[int, str]], mark: str | None, path: Path) -> np.ndarray:
+    """Read the column `r`, `l` or `t`, from each line's number and cell."""
+    values = []
+    for number, cell in cells:
+        try:
+            values.append(value := read_number(cell, mark))
+        except ValueError as error:
+            raise fault(path, number, f"{name} {error}") from None
+        if name != "r" and not (math.isfinite(value) if name == "t" else 0 <= value < 2**53 and value % 1 == 0):
+            unit = "seconds" if name == "t" else "steps"
+            raise fault(path, number, f"{name} is {cell.strip()!r}, which is not a number of {unit}")
+    return np.array(values, _TYPES[name])
 
 
-def _extra_column(cells: Any, mark: str | None) -> np.ndarray:
+def _extra(cells: Any, mark: str | None) -> np.ndarray:
     """Give each cell its value. Cells such as 1,5 are numbers only if all the others in the column are."""
     pd = require("pandas", "logs")
     codes, spellings = pd.factorize(np.asarray(cells, object))
@@ -176,7 +170,7 @@ def _read_json_lines(text: str, path: Path) -> Log:
             rows[number] = record
         else:
             raise fault(path, number, "expected an object with the keys r, l and t")
-    log.columns = _core_columns({n: [str(row[name]) for name in COLUMNS] for n, row in rows.items()}, ".", path)
+    log.columns = {name: _core(name, ((n, str(row[name])) for n, row in rows.items()), ".", path) for name in COLUMNS}
     extras = dict.fromkeys(key for row in rows.values() for key in row if key not in COLUMNS)
     log.columns |= {key: [row.get(key) for row in rows.values()] for key in extras}
     return log

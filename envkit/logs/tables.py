@@ -6,7 +6,7 @@ import csv
 import io
 import re
 import warnings
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -20,6 +20,7 @@ DELIMITERS = ",;\t| "
 LINE = re.compile(r"([^\r\n]*)(\r*\n|\r|\Z)")
 LINE_END = re.compile(r"\r*\n|\r")
 
+_REMARK = re.compile(r"#(?![A-Z/0]+[!?]|N/A|#+[\d,.])")
 _ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252", "latin_1"]
 
 
@@ -74,28 +75,23 @@ def split(line: str, delimiter: str) -> list[str]:
         return []
 
 
-def records(text: str, heading: Heading) -> Iterator[tuple[int, str]]:
-    """Yield each row below the heading, with its line number. Empty rows, remarks and repeated headings are skipped.
+def read_cells(text: str, heading: Heading, path: Path) -> tuple[pandas.DataFrame, dict[int, str]]:
+    """Parse what stands below the heading into text cells, by line number and column name, and remarks by line number.
 
-    A remark starts with `#`. A spreadsheet's #VALUE!, #N/A or #### is none, and neither is a JSON header.
+    A remark starts with `#`, but a spreadsheet's #VALUE!, #N/A or #### is none. Empty rows and repeated headings go.
     """
-    blank = f' \t\0\x1a\ufeff\u00a0"{heading.delimiter}'
-    quoted = rf'(?<![^{heading.delimiter}\r\n]){" *" * heading.padded}"[^"]*(?:""[^"]*)*"'
-    no_blanks, number = dict.fromkeys(map(ord, blank)), heading.line + 1
-    skipped = ("", "".join(heading.names).lower().translate(no_blanks))
-    for row in re.findall(rf"((?:{quoted}|[^\r\n])*)(?:\r*\n|\r|\Z)", text):
-        bare = row.translate(no_blanks)
-        if bare.lower() not in skipped and not re.match(r"#(?![A-Z/0]+[!?]|N/A|#+[\d,.]|\{)", bare):
-            yield number, row
-        number += 1 + len(LINE_END.findall(row))
-
-
-def read_cells(rows: dict[int, str], heading: Heading, path: Path) -> pandas.DataFrame:
-    """Parse rows, given by line number, into a table of text with the named columns. Its index is the line number."""
     pd, names, delimiter = require("pandas", "logs"), heading.names, heading.delimiter
-    for number, row in rows.items():
-        if row.count(delimiter) >= len(names) and "".join((cells := split(row, delimiter))[len(names) :]).strip():
-            raise fault(path, number, f"{len(cells)} cells stand under {len(names)} column names")
+    blanks = dict.fromkeys(map(ord, f' \t\0\x1a\ufeff\u00a0"{delimiter}'))
+    quoted = rf'(?<![^{delimiter}\r\n]){" *" * heading.padded}"[^"]*(?:""[^"]*)*"'
+    rows, remarks, number, repeated = {}, {}, heading.line + 1, "".join(names).lower().translate(blanks)
+    for row in re.findall(rf"((?:{quoted}|[\w.]+|[^\r\n])*)(?:\r*\n|\r|\Z)", text):
+        if _REMARK.match(bare := row.translate(blanks)):
+            remarks[number] = row
+        elif bare.lower() not in ("", repeated):
+            rows[number] = row
+            if row.count(delimiter) >= len(names) and "".join((cells := split(row, delimiter))[len(names) :]).strip():
+                raise fault(path, number, f"{len(cells)} cells stand under {len(names)} column names")
+        number += 1 + len(LINE_END.findall(row))
     # The first line sets the table's width. pandas would end a cell at a NUL.
     text = "\n".join([delimiter.join(map(str, range(len(names)))), *rows.values()]).replace("\0", "\\x00")
     options = {"sep": delimiter, "skipinitialspace": heading.padded, "index_col": False, "na_filter": False}
@@ -103,4 +99,4 @@ def read_cells(rows: dict[int, str], heading: Heading, path: Path) -> pandas.Dat
         table = pd.read_csv(io.StringIO(text), usecols=[i for i, n in enumerate(names) if n], dtype=object, **options)
     except pd.errors.ParserError:
         raise fault(path, max(n for n, row in rows.items() if '"' in row), "a quote opens and never closes") from None
-    return table.set_axis(list(rows)).set_axis([name for name in names if name], axis=1)
+    return table.set_axis(list(rows)).set_axis([name for name in names if name], axis=1), remarks

@@ -70,7 +70,7 @@ def _read_file(path: Path) -> list[tuple[str, str, Sequence[float]]]:
             break
     else:
         raise ValueError(f"{path} must be a CSV file with the column names task,low,high (or game,random,human).")
-    cells = tables.read_cells(dict(tables.records(text[match.end() :], heading)), heading, path)
+    cells, _ = tables.read_cells(text[match.end() :], heading, path)
     if cells.empty:
         raise tables.fault(path, heading.line, "no scores stand under the column names")
     mark = decimal_mark({*cells["low"], *cells["high"]}, heading.delimiter)

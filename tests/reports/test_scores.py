@@ -59,7 +59,7 @@ def test_usual_layouts(tmp_path, layout, named):
     ("runs", "expected"),
     [
         ({"ppo/Pong-v4_1": "Pong-v4", "ppo/Pong-v4_2": "Pong-v4"}, {("ppo", "pong"): 2}),
-        ({"ppo_pong_0": "Pong-v4", "ppo_pong_1": "Pong-v4", "a-Pong-s1": "Pong-v4"}, {("ppo", "pong"): 2, ("a", "pong"): 1}),
+        (dict.fromkeys(["ppo_pong_0", "ppo_pong_1", "a-Pong-s1"], "Pong-v4"), {("ppo", "pong"): 2, ("a", "pong"): 1}),
         ({"s4/Pong/0": "Pong-v4", "s5/Pong/0": "Pong-v4"}, {("s4", "pong"): 1, ("s5", "pong"): 1}),
         ({"a/lr-1/0": "M-v0", "a/lr-2/0": "M-v0"}, {("lr-1", "M-v0"): 1, ("lr-2", "M-v0"): 1}),
         ({"a/easy/0": "M-v0", "a/hard/0": "M-v1"}, {("a", "M-v0"): 1, ("a", "M-v1"): 1}),
@@ -67,7 +67,7 @@ def test_usual_layouts(tmp_path, layout, named):
         ({"a/Breakout/0": "MinAtar/Breakout-v1"}, {("a", "MinAtar/Breakout-v1"): 1}),
         ({"a/Pong/0": "Pong-v4", "a/Pong/1": "ALE/Pong-v5"}, {("a", "Pong-v4"): 1, ("a", "ALE/Pong-v5"): 1}),
     ],
-)  # fmt: skip
+)
 def test_methods_and_tasks_are_told_apart(tmp_path, runs, expected):
     for folder, env_id in runs.items():
         write_run(tmp_path / folder, [1], env_id)
