@@ -66,19 +66,23 @@ def _walk(root: Any, seen: dict[int, Any]) -> Iterator[tuple[Key, Any]]:
             queue.extend(_named_by_class(thing) if _is_users(thing, root) else ())
             queue.extend(((), base) for base in thing.__bases__)
         elif is_code:
-            queue.extend(_named_by_function(thing, key, root) if _is_users(thing, root) else ())
+            queue.extend(_named_by_function(thing, key) if _is_users(thing, root) else ())
         else:
             queue.append(((), type(thing)))
             queue.extend(((*key, step), part) for step, part in (_parts(thing) if len(key) < _LONGEST_KEY else ()))
 
 
 def _is_users(thing: Any, root: Any) -> bool:
-    """Whether a class, function or module is code of the env: the user's own, or of the same package as `root`."""
-    module = thing.__name__ if isinstance(thing, ModuleType) else inspection.module_of(thing)
+    """Whether a class or a function is code of the env: the user's own, or of the same package as `root`."""
+    module = inspection.module_of(thing)
     package = module.partition(".")[0]
     if package in inspection.TRUSTED or package in ("envkit", "gymnasium"):
         return False
     return package == inspection.package(root) or not inspection.is_installed(module)
+
+
+def _may_hold_constants(module: ModuleType) -> bool:
+    return module.__name__.partition(".")[0] not in inspection.TRUSTED
 
 
 def can_refill(key: Key, thing: Any, copy: Any) -> bool:
@@ -123,7 +127,7 @@ def _named_by_class(kind: type) -> Iterator[tuple[Key, Any]]:
             yield (f"{inspection.module_of(kind)}:{kind.__qualname__}", name), value
 
 
-def _named_by_function(function: FunctionType, key: Key, root: Any) -> Iterator[tuple[Key, Any]]:
+def _named_by_function(function: FunctionType, key: Key) -> Iterator[tuple[Key, Any]]:
     names = inspection.names(function.__code__)
     own = inspection.closed_over(function) | (function.__kwdefaults__ or {})
     own |= {str(index): value for index, value in enumerate(function.__defaults__ or ())}
@@ -132,13 +136,13 @@ def _named_by_function(function: FunctionType, key: Key, root: Any) -> Iterator[
         yield from (((*key, name), value) for name, value in own.items())
     spaces = [(inspection.module_of(function), function.__globals__)]
     modules = [value for value in (*own.values(), *inspection.imported(function)) if isinstance(value, ModuleType)]
-    spaces += [(module.__name__, vars(module)) for module in modules if _is_users(module, root)]
+    spaces += [(module.__name__, vars(module)) for module in modules if _may_hold_constants(module)]
     for module, space in spaces:  # The list grows, for names such as `game.tiles.WALL`.
         for name in filter(space.__contains__, names):
             value = space[name]
             if not isinstance(value, ModuleType):
                 yield (module, name), value
-            elif _is_users(value, root) and all(vars(value) is not known for _, known in spaces):
+            elif _may_hold_constants(value) and all(vars(value) is not known for _, known in spaces):
                 spaces.append((value.__name__, vars(value)))
 
 
@@ -147,9 +151,13 @@ def _parts(thing: Any) -> Iterable[tuple[Any, Any]]:
         return ()
     if isinstance(thing, (list, tuple)):
         return list(enumerate(thing))
+    if isinstance(thing, (set, frozenset)):  # Its order is no key, so each member goes by what it holds.
+        return [(repr(_attributes(member) or member), member) for member in thing]
     if isinstance(thing, dict):
         keys = [(f"key {index}", key) for index, key in enumerate(thing) if not isinstance(key, str)]
         return keys + [(key if type(key) is str else index, item) for index, (key, item) in enumerate(thing.items())]
+    if inspection.package(type(thing)) == "functools":  # A partial, or a cached function.
+        return [(name, getattr(thing, name, None)) for name in ("__wrapped__", "func", "args", "keywords")]
     plain = inspection.package(type(thing)) not in inspection.TRUSTED or type(thing).__name__.endswith("Namespace")
     return _attributes(thing).items() if plain else ()
 

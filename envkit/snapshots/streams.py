@@ -80,7 +80,7 @@ def _exchange(new: _State) -> _State:
     try:
         old = NUMPY.get_state(legacy=False)
     finally:
-        np.random.set_bit_generator(bits)
+        np.random.set_bit_generator(bits)  # type: ignore[attr-defined]
     if deviate is not None:
         NUMPY._bit_generator = _SMALL
         try:

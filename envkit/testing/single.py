@@ -46,7 +46,7 @@ def check_wrapper(
     Args:
         wrapper: A function from an env to a wrapped env, such as a wrapper class or a `functools.partial` of one.
         env: What to wrap: a Gymnasium id, an `EnvSpec`, or a function that builds a new env.
-        examples: How many runs to generate.
+        examples: How many runs to generate. Each builds five envs.
         max_steps: How long to wait for an episode to end.
         skip: Names of checks to leave out. A wrapper that learns across episodes must skip "reset".
         ignore_info: Info keys that may differ between runs. The wall-clock `info["episode"]["t"]` always may.

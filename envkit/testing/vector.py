@@ -35,7 +35,8 @@ def check_vector_env(
     The mode is read from `metadata["autoreset_mode"]`; when it is disabled, ended envs get a partial reset.
 
     - "space": batches and `final_obs` are in their spaces, rewards are finite, flags are bool, and masks fit.
-    - "autoreset": endings look as the declared mode says.
+    - "autoreset": the mode is declared. In same-step mode exactly the ended envs have `final_obs` and `final_info`,
+      and in other modes none does. In next-step mode, the step after an ending has reward 0 and no flag.
     - "seed": a second vector env gives the same run from the same seed.
     - "reuse": what a call returned never changes later, and the caller may overwrite it, or its own actions.
     - "reset": a vector env that has been used gives the same run as a new one.

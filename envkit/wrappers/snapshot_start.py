@@ -99,7 +99,7 @@ def _as_saved(env: gymnasium.Env, state: Any) -> gymnasium.Env:
 
     A start must not change what those layers hold. The factories' `wrappers` lie inside them.
     """
-    while isinstance(env, tuple(_OUTERMOST.values())):
+    while isinstance(env, FirstSeed | IsolateRNG):
         env = env.env
     saved = state.get("layers") or () if isinstance(state, dict) else ()
     for name in reversed(list(takewhile(_OUTERMOST.__contains__, (layer["name"] for layer in saved)))):

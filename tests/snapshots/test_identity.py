@@ -61,6 +61,7 @@ CONSTANTS = {
     "in a table": user_env(lambda: tiles.KINDS["water"][0], lambda held: held is tiles.KINDS["water"][0]),
     "as keys": user_env(lambda: {tiles.WALL: 1, tiles.KEY: 2}, lambda held: held[tiles.WALL] == held[tiles.KEY] - 1),
     "values": user_env(lambda: [UP, IDLE, ORIGIN], lambda h: h[0] is UP and h[1] is IDLE and h[2] is ORIGIN),
+    "in a set": user_env(lambda: list(tiles.TREASURES), lambda held: id(held[0]) in map(id, tiles.TREASURES)),
     "of a class": user_env(Piece, lambda held: held.is_captured()),
     "of a closure": local_sentinel,
 }

@@ -16,6 +16,7 @@ WALL, FLOOR = Tile(), Tile()
 NOTHING = object()
 KINDS = {"lava": Tile(), "water": [Tile()]}
 KEY = Item("key")
+TREASURES = {Item("gold"), Item("ruby")}
 
 
 def is_wall(tile):
