@@ -76,6 +76,10 @@ def _tasks(scores: Scores, has_reference: bool) -> Iterator[str]:
 
 def _seeds(scores: Scores) -> Iterator[str]:
     usual, shared = {}, set(scores.shared_tasks)
+    lone = [method for method, tasks in scores.runs.items() if set(map(len, tasks.values())) == {1}]
+    if lone:
+        verb = "has" if len(lone) == 1 else "each have"
+        yield f"{', '.join(lone)} {verb} a single seed, so there is no spread and no interval."
     for method, tasks in scores.runs.items():
         seeds = {task: len(runs) for task, runs in tasks.items()}
         if not seeds:
@@ -85,10 +89,7 @@ def _seeds(scores: Scores) -> Iterator[str]:
         if odd := [f"{number} on {task}" for task, number in seeds.items() if number != usual[method]]:
             weight = " In the IQM and the optimality gap, a task weighs by its runs." if len(aggregated) > 1 else ""
             yield f"{method} has unequal numbers of seeds: {', '.join(odd)}, and {usual[method]} elsewhere.{weight}"
-        single = [task for task, number in seeds.items() if number == 1]
-        if len(single) == len(seeds):
-            yield f"{method} has a single seed, so it has no spread and no intervals."
-        elif single:
+        if method not in lone and (single := [task for task, number in seeds.items() if number == 1]):
             effect = ", so it has no intervals" if aggregated == {1} else ", so its intervals are too narrow"
             yield f"{method} has a single seed on {', '.join(single)}{effect if 1 in aggregated else ''}."
     if len(set(usual.values())) > 1:

@@ -58,7 +58,7 @@ def test_names_stay_text(tmp_path):
     with (tmp_path / "a.csv").open(encoding="utf-8", newline="") as file:
         rows = list(csv.DictReader(file))
     assert (rows[0]["method"], rows[0]["task"], rows[0]["value"]) == ("'=1+1", "'-<b>|\\x\n*", "1.0")
-    assert "'=1+1 has a single seed, so it has no spread and no intervals." in [row["note"] for row in rows]
+    assert rows[-1]["note"].startswith("'=1+1, [a]") and "each have a single seed" in rows[-1]["note"]
 
 
 def test_many_methods_get_a_row_each(tmp_path):
