@@ -71,8 +71,8 @@ def read_runs(
                 nested.append(path)
             else:
                 found.setdefault(path.resolve(), (path, given, files))
-    if nested := [str(path) for path in nested if path.resolve() not in found]:
-        notes.append(f"Logs in a folder inside another run's folder are left out: {some(nested)}.")
+    if left_out := [str(path) for path in nested if path.resolve() not in found]:
+        notes.append(f"Logs in a folder inside another run's folder are left out: {some(left_out)}.")
 
     any_episode = False
     hidden = None if progress is None else not progress
@@ -126,10 +126,10 @@ def name_runs(runs: Sequence[Run], group: str = "seeds", is_task: Callable[[str]
         tails.append(tail)
     if group == "seeds" and len(set(tails)) == 1 and tails[0]:  # As `logs` in ppo/0/logs.
         keys = [key[: -tails[0]] if len({key[-tails[0] :] for key in keys}) == 1 else key for key in keys]
-    keys = [(above[-1], *filter(None, key)) for key in keys]
-    labels = _labels(list(dict.fromkeys(keys)))
-    for run, key in zip(runs, keys, strict=True):
-        run.method = labels[key]
+    methods = [(above[-1], *filter(None, key)) for key in keys]
+    labels = _labels(list(dict.fromkeys(methods)))
+    for run, method in zip(runs, methods, strict=True):
+        run.method = labels[method]
 
 
 def _find_tasks(runs: Sequence[Run], root: Parts, below: list[Parts], is_task: Callable[[str], object]) -> None:
@@ -189,7 +189,8 @@ def _without_seeds(parts: Sequence[str | None]) -> tuple[Parts, int]:
     # In METHOD/GAME/SEED the seed is below the task, and a method may be called s4 or 100.
     after = parts.index(None) + 1 if None in parts else 0
     start = after if any(_SEED.search(part) or _REPEAT.fullmatch(part) for part in filter(None, parts[after:])) else 0
-    names, last_seed = [], None
+    names: list[str] = []
+    last_seed = None
     for index, part in enumerate(parts):
         name = part or ""
         if index >= start and (_SEED.search(name) or (index >= after > 0 and _REPEAT.fullmatch(name))):
