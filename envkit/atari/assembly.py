@@ -56,9 +56,13 @@ def build(
     Args:
         game: From `find_game`.
         atari: A protocol's name, or a config.
-        env_kwargs: Arguments of ALE's env, such as `mode` and `difficulty`. They win over the protocol's settings.
-        render_mode: "rgb_array", "rgb_array_list", "human" or None.
-        max_episode_steps: Agent steps in a game, in place of the limit on frames. -1 removes every limit.
+        env_kwargs: ALE's `mode`, `difficulty`, `full_action_space`, `repeat_action_probability` and
+            `max_num_frames_per_episode`, which win over the protocol. "raw" also takes `frameskip`, `obs_type`,
+            `continuous`, `continuous_action_threshold` and `sound_obs`.
+        render_mode: "rgb_array", "rgb_array_list" (one picture a step), "human" or None. Pictures are the whole
+            screen, in colour.
+        max_episode_steps: Agent steps in a game, across lives, in place of the id's limit on frames. -1 removes that
+            limit. A `max_frames` in the config stays.
         monitor: Wraps the finished env in a Monitor.
         fused: False builds the chain of readable wrappers, which gives the same results more slowly.
     """

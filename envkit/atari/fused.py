@@ -14,7 +14,7 @@ from gymnasium import spaces
 from envkit.atari.games import Scoreboard
 from envkit.atari.kernel import shrinker_for
 from envkit.atari.screens import grey_table
-from envkit.atari.starts import FirstLoad, Starts, starts_for
+from envkit.atari.starts import FirstLoad, Starts, starts_for, starts_the_same
 from envkit.preprocessing.stacking import FrameStacker
 from envkit.snapshots.ale_state import cartridge, serialized
 from envkit.wrappers._base import Wrapper
@@ -76,7 +76,7 @@ class FusedFrames(Wrapper):
         else:
             done, self.game_score = starts.begin(ale, noops, played=seed is None and first_load is None)
         for count in range(done + 1, noops + 1):
-            self.game_score += ale.act(idle)
+            self.game_score += ale.act(idle, 1.0)
             if ale.game_over():
                 self.final_scores.append(self.game_score)
                 if seed is not None:
@@ -100,7 +100,7 @@ class FusedFrames(Wrapper):
         screen, other = self._shrinker.scratch.screens
         # Every screen is copied, for about a microsecond, since any frame may turn out to be the last but one.
         for frame in range(self.frame_skip):  # noqa: B007
-            reward += ale.act(pressed)
+            reward += ale.act(pressed, 1.0)  # The strength of a paddle, which has no default in ale-py 0.10.0.
             ale.getScreen(screen)
             screen, other = other, screen
             if over := ale.game_over():
@@ -132,7 +132,7 @@ class FusedFrames(Wrapper):
         if self._chain is not None:
             return True
         if self.env is console and _CONSOLE_PARTS(console) == self._parts and _cartridge(ale) == self._cartridge:
-            if ale.getFrameNumber() != self._frame_number or starts_for(console) is not self._starts:
+            if ale.getFrameNumber() != self._frame_number or not starts_the_same(console):
                 self._starts = None
             return False
         warnings.warn("This Atari env was changed after its build, and goes on more slowly.", stacklevel=2)

@@ -1,4 +1,7 @@
-"""From two raw screens to one pooled, grey, resized frame, redoing only the tiles that changed."""
+"""From two raw screens to one pooled, grey, resized frame, redoing only the tiles that changed.
+
+OpenCV starts no threads for frames this small, so its global settings are left alone.
+"""
 
 from __future__ import annotations
 

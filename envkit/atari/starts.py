@@ -101,15 +101,18 @@ class Starts:
 
 def starts_for(console: Any) -> Starts | None:
     """Return the shared starts that suit this `AtariEnv`, or None if its resets must be real."""
-    ale = console.ale
+    if not starts_the_same(console):
+        return None
+    return _shared(_variant(console.ale.cloneState()), console._game, *ale_settings.reported(console.ale).values())
+
+
+def starts_the_same(console: Any) -> bool:
+    """Whether this `AtariEnv` has a game, a mode and settings under which every start is the same."""
     if console._game not in SAME_START or console._game_mode is not None or console._game_difficulty is not None:
-        return None
-    settings = ale_settings.reported(ale)
-    if settings != ale_settings.as_built(console) or ale.getString("record_screen_dir"):
-        return None
-    if float(settings[ale_settings.STICKY]):  # Sticky actions draw numbers during the no-ops.
-        return None
-    return _shared(_variant(ale.cloneState()), console._game, *settings.values())
+        return False
+    settings = ale_settings.reported(console.ale)
+    sticky = float(settings[ale_settings.STICKY])  # Sticky actions draw numbers during the no-ops.
+    return not sticky and settings == ale_settings.as_built(console) and not console.ale.getString("record_screen_dir")
 
 
 @lru_cache(maxsize=16)
