@@ -162,7 +162,7 @@ def starts_the_same(game):
 
     def play(frames):
         for action in rng.integers(env.action_space.n, size=frames // 8).repeat(8):
-            ale.act(env._action_set[action])
+            ale.act(env._action_set[action], 1.0)
 
     def look():
         return ale_state.comparable(serialized(ale.cloneState())), ale.getScreen().tobytes(), ale.lives()

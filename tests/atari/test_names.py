@@ -41,6 +41,8 @@ def test_other_ids_are_not_games(id):
 
 @pytest.mark.parametrize(("id", "text"), [("Pong-v9", "PongNoFrameskip-v4"), ("Pong-ram-v4", "atari='ram'")])
 def test_a_variant_that_does_not_exist_gets_those_that_do(id, text):
+    if id in gymnasium.registry:
+        pytest.skip("This ale-py still registers it.")
     with pytest.raises(ValueError, match=text):
         find_game(id)
 
@@ -53,7 +55,9 @@ def test_a_spec_is_a_game_unless_it_is_already_wrapped(monkeypatch):
 
 
 def test_the_names_are_those_that_ale_registers():
-    assert game_names() == sorted(spec.name for spec in gymnasium.registry.values() if spec.namespace == "ALE")
+    names = [spec.name for spec in gymnasium.registry.values() if spec.namespace == "ALE"]
+    unplayable = {"Combat", "Joust", "MazeCraze", "Warlords"} if ale_py.__version__.startswith("0.10") else set()
+    assert game_names() == sorted({name.removesuffix("-ram") for name in names} - unplayable)
     assert all(find_game(name.upper()).spec.name == name for name in game_names())
 
 

@@ -149,5 +149,7 @@ def test_another_games_state_is_refused_and_changes_nothing():
 
 @pytest.mark.parametrize(("game", "options"), [("MiniatureGolf", {}), ("Pong", {"sound_obs": True})])
 def test_what_cannot_be_exact_is_refused(game, options):
+    if options and not hasattr(ale_py.ALEInterface, "getAudio"):
+        pytest.skip("This ale-py has no sound.")
     with pytest.raises(envkit.SnapshotError, match="cannot be saved"):
         ale.save(console(game, **options))

@@ -97,6 +97,7 @@ def sample_envs():
     return VecFrameStack(make_vec(make, 2, backend="dummy", normalize=True), 2)
 
 
+@pytest.mark.skipif(np.__version__.startswith("1."), reason="The sample holds pickles of NumPy 2.")
 def test_the_stored_sample_opens():
     envs = sample_envs()
     envkit.restore(envs, pickle.loads((Path(__file__).parents[1] / "samples" / "snapshot-v1.pickle").read_bytes()))

@@ -12,8 +12,9 @@ from envkit.testing import Wander
 from tests.snapshots.replaying import assert_replays, play, started
 
 gymnasium.register_envs(ale_py)
+TAXI = "Taxi-v4" if "Taxi-v4" in gymnasium.registry else "Taxi-v3"
 PLAIN = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
-PLAIN += ["FrozenLake-v1", "Taxi-v4", "Blackjack-v1", "CliffWalkingSlippery-v1"]
+PLAIN += ["FrozenLake-v1", TAXI, "Blackjack-v1", "CliffWalkingSlippery-v1"]
 MUJOCO = [id for id, spec in gymnasium.registry.items() if "mujoco" in str(spec.entry_point) and id.endswith("-v5")]
 
 

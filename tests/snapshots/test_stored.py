@@ -14,14 +14,13 @@ from envkit.wrappers._base import Wrapper
 from tests.snapshots import released
 from tests.snapshots.replaying import assert_replays, started
 
-STORED = pickle.loads(gzip.decompress(released.SAMPLES.read_bytes()))
 
-
+@pytest.mark.skipif(np.__version__.startswith("1."), reason="The sample holds pickles of NumPy 2.")
 @pytest.mark.parametrize("name", released.BUILDERS)
 def test_a_snapshot_of_the_first_release_goes_on_identically(name):
     if name.startswith("atari") and version("ale-py") != "0.12.1":
         pytest.skip("The sample is of ale-py 0.12.1.")
-    state, expected = STORED[name]
+    state, expected = pickle.loads(gzip.decompress(released.SAMPLES.read_bytes()))[name]
     assert state["version"] == 1
     with released.BUILDERS[name]() as env, released.BUILDERS[name]() as new:
         envkit.restore(env, state)

@@ -7,7 +7,6 @@ from pathlib import Path
 import gymnasium
 import numpy as np
 import pytest
-from ale_py.vector_env import AtariVectorEnv
 from gymnasium.vector import AutoresetMode
 from gymnasium.wrappers import vector
 
@@ -132,6 +131,11 @@ def test_vector_envs_out_of_reach_are_refused():
     envs.close()
     with pytest.raises(envkit.SnapshotError, match="closed"):
         envkit.snapshot(envs)
+
+
+def test_ales_vector_env_is_refused():
+    from ale_py.vector_env import AtariVectorEnv
+
     with pytest.raises(envkit.SnapshotError, match=r"AtariVectorEnv\.ale"):
         envkit.snapshot(AtariVectorEnv("pong", 1, num_threads=1))
 

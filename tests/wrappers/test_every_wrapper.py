@@ -135,7 +135,7 @@ def test_in_random_stacks(make, names):
             continue
         try:
             wrap(make(), [*suited, name])
-        except (TypeError, ValueError):
+        except (TypeError, ValueError, AssertionError):  # Older Gymnasium wrappers assert what they need.
             continue
         suited.append(name)
     check_wrapper(partial(wrap, names=suited), make, examples=2, skip=skipped(suited))
