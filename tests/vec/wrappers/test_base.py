@@ -3,7 +3,6 @@ import gc
 import gymnasium
 import numpy as np
 import pytest
-from ale_py.vector_env import AtariVectorEnv
 
 import envkit
 from envkit.testing.envs import Count
@@ -95,6 +94,8 @@ def test_render_is_passed_on():
 
 
 def test_ale_final_observations_come_out_in_gymnasiums_layout():
+    from ale_py.vector_env import AtariVectorEnv
+
     def make():
         options = {"max_num_frames_per_episode": 100, "noop_max": 0, "img_height": 8, "img_width": 8}
         return AtariVectorEnv("breakout", 2, autoreset_mode=SAME, num_threads=1, **options)
