@@ -17,7 +17,7 @@ from envkit.checks import positive_number, whole_number
 from envkit.cli.env_options import add_env_arguments, env_options
 from envkit.introspection.layers import layers
 from envkit.make import make_env
-from envkit.make.probes import attach
+from envkit.make.probes import attach, watchable
 
 _WARM_UP_STEPS = 3
 
@@ -37,7 +37,7 @@ def run(args: argparse.Namespace) -> None:
         seeded.reset()
         env = layers(seeded)[1]  # The outermost layer only seeds the first reset, and vector envs do without it.
         _play(env, _WARM_UP_STEPS, seconds)
-        stack = layers(env)
+        stack = watchable(env)
         inner = array("d")
         timers = [{method: _Timer(inner) for method in ("step", "reset")} for _ in stack]
         for layer, pair in zip(stack, timers, strict=True):
@@ -47,10 +47,8 @@ def run(args: argparse.Namespace) -> None:
     overhead = _overhead()
     spent = [[timer.own_seconds(*overhead) * 1e6 / steps for timer in pair.values()] for pair in timers]
     names = [type(layer).__name__ for layer in stack]
-    for depth in range(len(stack) - 1, 0, -1):
-        if not timers[depth]["step"].calls:  # The layer around it does its work, as the fused Atari path does.
-            names[depth - 1] += f" + {names.pop(depth)}"
-            spent[depth - 1][1] += spent.pop(depth)[1]
+    if stack[-1] is not env.unwrapped:
+        names[-1] += f" + {type(env.unwrapped).__name__}"
     _report(f"{args.id}: {steps:,} random steps and {resets:,} resets", names, spent)
 
 

@@ -12,8 +12,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from envkit.errors import EnvError
-from envkit.introspection.layers import layers
-from envkit.make.probes import attach
+from envkit.make.probes import attach, watchable
 from envkit.spaces import describe, is_array, named_leaves, numbers, split
 
 
@@ -23,7 +22,7 @@ class BadOutput(EnvError, ValueError):
 
 def check_layers(env: gymnasium.Env[Any, Any], name: str) -> None:
     """From now on, raise `BadOutput` as soon as a layer of `env` gives one. `name` stands for the env in errors."""
-    stack = layers(env)[::-1]
+    stack = watchable(env)[::-1]
     checker = _Checker(name, stack)
     for depth, layer in enumerate(stack):
         attach(layer, "reset", partial(checker.reset, depth))

@@ -6,6 +6,18 @@ import functools
 from collections.abc import Callable
 from typing import Any
 
+from envkit.atari.fused import FusedFrames
+from envkit.introspection.layers import layers
+
+
+def watchable(env: Any) -> list[Any]:
+    """The layers that can take a probe, outermost first.
+
+    The fused Atari layer does the work of ALE's env. It would take a probe there for a user's change, and slow down.
+    """
+    stack = layers(env)
+    return stack[:-1] if len(stack) > 1 and isinstance(stack[-2], FusedFrames) else stack
+
 
 def attach(layer: Any, method: str, probe: Callable[..., Any]) -> None:
     """Make `layer.method(...)` call `probe(the real method, ...)`. Snapshots leave the probe out."""

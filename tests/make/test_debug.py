@@ -83,6 +83,7 @@ def test_a_wrapper_of_one_env_in_a_batch_is_named(backend):
         assert caught.value.index == 1
 
 
+@pytest.mark.filterwarnings("error:This Atari env was changed")
 @pytest.mark.parametrize("id", ["CartPole-v1", "Breakout", "Hopper-v5", Arm])
 def test_results_and_snapshots_are_unchanged(id):
     def results(env):
@@ -101,7 +102,7 @@ def test_results_and_snapshots_are_unchanged(id):
         envkit.restore(target, pickle.loads(state))
         assert data_equivalence(results(target), expected, exact=True)
     assert not any("step" in vars(layer) for layer in layers(plain))
-    assert all("step" in vars(layer) for layer in layers(checked)[1:])
+    assert all("step" in vars(layer) for layer in layers(checked)[1:-1])
 
 
 def test_a_copy_is_checked_on_its_own():
