@@ -57,7 +57,7 @@ def converting(spec: EnvSpec) -> EnvSpec:
 def registry() -> dict[str, Any]:
     """The ids that are registered with `gym`. There are none unless the program has imported it."""
     specs = getattr(sys.modules.get("gym.envs.registration"), "registry", {})
-    return specs if isinstance(specs, dict) else specs.env_specs  # type: ignore[attr-defined]
+    return specs if isinstance(specs, dict) else dict(specs.env_specs.items())  # type: ignore[attr-defined]
 
 
 def as_spec(old: Any) -> EnvSpec:

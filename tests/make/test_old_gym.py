@@ -70,7 +70,7 @@ class HalfPorted(gymnasium.Env):
 def kind(request):
     gym.register("OldWalk-v0", entry_point=request.param, max_episode_steps=4, kwargs={"length": 6})
     yield request.param
-    del gym.envs.registry["OldWalk-v0"]
+    del getattr(gym.envs.registry, "env_specs", gym.envs.registry)["OldWalk-v0"]
 
 
 def episode(env, seed=7):

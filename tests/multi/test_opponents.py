@@ -203,6 +203,8 @@ def test_the_opponent_is_changed_in_a_vector_env(backend):
     ("make", "agent", "moves"),
     [
         (tictactoe.env, "player_1", None),
+        (connect_four.env, "player_1", None),
+        (simple_tag.parallel_env, "agent_0", 5),
         (partial(Shifts, other=(0, 3), me=(0, 3)), "me", 2),
     ],
 )
