@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 import envkit
-from envkit.vec.backends import divide
+from envkit.vec.backends.choice import divide
 
 CASES = [("Pong", 8), ("BeamRider", 8), ("HalfCheetah-v5", 8), ("CartPole-v1", 64), ("CartPole-v1", 8)]
 STEPS = 3000

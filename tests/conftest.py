@@ -19,7 +19,7 @@ settings.load_profile("seeded")
 ONLY_BACKEND = os.environ.get("ENVKIT_TEST_BACKEND")
 
 
-@pytest.fixture(params=[ONLY_BACKEND] if ONLY_BACKEND else ["dummy", "subproc", "auto"])
+@pytest.fixture(params=[ONLY_BACKEND] if ONLY_BACKEND else ["dummy", "subproc", "mixed"])
 def backend(request):
     return request.param
 

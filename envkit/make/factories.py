@@ -30,7 +30,7 @@ from envkit.make.reset_options import ResetOptions
 from envkit.make.wrapper_entries import WrapperEntry
 from envkit.system.resources import usable_cpus
 from envkit.vec import Pool, VecEnv, VecNormalize
-from envkit.vec.backends import BACKENDS, MAX_ENVS
+from envkit.vec.backends.choice import BACKENDS, MAX_ENVS
 from envkit.wrappers.first_seed import FirstSeed
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ _Envs = TypeVar("_Envs", VecEnv, Pool)
 # Envs that step in a few microseconds, and how many such steps one more worker costs the caller. The time of a vector
 # step, n / workers + cost * workers, is then least at sqrt(n / cost) workers.
 _LIGHT_FAMILIES = ("gymnasium.envs.classic_control", "gymnasium.envs.toy_text")
-_STEPS_A_MESSAGE = 8
+_STEPS_A_WORKER = 2
 
 
 @with_advice()
@@ -183,7 +183,7 @@ def make_vec(
     settings = _normalize_settings(normalize)
     slots = _slots(id, n, seed, log_dir, options)
     if backend == "auto" and workers is None and all(map(_is_light, slots)):
-        options["workers"] = max(1, min(usable_cpus(), math.isqrt(len(slots) // _STEPS_A_MESSAGE)))
+        options["workers"] = max(1, min(usable_cpus(), math.isqrt(len(slots) // _STEPS_A_WORKER)))
     envs = _start(VecEnv, slots, options)
     with _closing_on_error(envs):
         return envs if settings is None else VecNormalize(envs, **settings)
@@ -251,7 +251,7 @@ def _start(kind: Callable[..., _Envs], slots: list[Recipe], options: Mapping[str
         raise
     with _closing_on_error(envs):
         _seed_actions(envs, slots[0])
-        envs.env_ids = _env_ids(envs, slots)  # type: ignore[attr-defined]
+        envs.env_ids = tuple(id for id in _env_ids(envs, slots) for _ in range(envs.num_envs // len(slots)))
     return envs
 
 

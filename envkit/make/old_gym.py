@@ -13,7 +13,7 @@ import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from envkit.extras import require
-from envkit.vec.shipping import portable_spec
+from envkit.vec.registry import portable_spec
 
 
 def is_old(env: Any) -> bool:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-import copy
+import functools
 import os
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, replace
@@ -21,15 +21,18 @@ from envkit.make.debug import check_layers
 from envkit.make.ids import EnvIds, Source, is_list, require_family, tasks
 from envkit.make.options import ByRank, EnvOptions, Folder
 from envkit.make.wrapper_entries import parse_wrappers
+from envkit.vec.backends.base import EnvFactory
+from envkit.vec.serialization import IMMUTABLE, copy_argument
 from envkit.wrappers.isolate_rng import build_isolated
 from envkit.wrappers.monitor import Monitor
 from envkit.wrappers.time_limit import replace_time_limit
 
 Env = gymnasium.Env[Any, Any]
+_STOCK_MODULES = ("gymnasium.", "ale_py.", "envkit.wrappers.")
 
 
 @dataclass(frozen=True)
-class Recipe:
+class Recipe(EnvFactory):
     """Call it to build the env. The first reset's seed and `reset_options` are left to whoever holds the env."""
 
     source: Source
@@ -61,9 +64,11 @@ class Recipe:
 
     def _build(self) -> Env:
         if self.copies:
-            source = _copied(self.source) if callable(self.source) else self.source
-            kwargs = {key: _copied(value) for key, value in (self.kwargs or {}).items()}
-            return replace(self, source=source, kwargs=kwargs, wrappers=_copied(self.wrappers), copies=False)._build()
+            source = copy_argument(self.source) if callable(self.source) else self.source
+            kwargs = {key: copy_argument(value) for key, value in (self.kwargs or {}).items()}
+            return replace(
+                self, source=source, kwargs=kwargs, wrappers=copy_argument(self.wrappers), copies=False
+            )._build()
         monitor = self._monitor if self.monitor else None
         if isinstance(self.source, games.Game):
             env = games.build(
@@ -85,14 +90,21 @@ class Recipe:
             check_layers(env, f"{self.name} (rank {self.rank})")
         return env
 
+    def is_stock(self) -> bool:
+        source = self.source
+        if isinstance(source, EnvSpec):
+            entry_points = [source.entry_point, *(wrapper.entry_point for wrapper in source.additional_wrappers)]
+            known = all(isinstance(each, str) and each.startswith(_STOCK_MODULES) for each in entry_points)
+            return known and _is_stock((*source.kwargs.values(), *(self.kwargs or {}).values(), *self.wrappers))
+        return isinstance(source, games.Game) and _is_stock((*(self.kwargs or {}).values(), *self.wrappers))
+
     def relayed(self, index: int) -> Recipe:
-        """This recipe for another machine, from which env `index` sends its episodes home instead of writing them."""
         return replace(self, log_path=None, relay_index=index)
 
     def _monitor(self, env: Env) -> Env:
         monitor = Monitor(env, self.log_path, self.info_keywords)
         if self.relay_index is not None:
-            monitor._writer = RelayWriter(self.relay_index, getattr(env.unwrapped.spec, "id", None))
+            monitor._writer = RelayWriter(self.relay_index, getattr(env.unwrapped.spec, "id", None), self.info_keywords)
         return monitor
 
     def _converts_itself(self) -> bool:
@@ -187,11 +199,13 @@ def _for_rank(name: str, given: ByRank, rank: int) -> Mapping[str, Any] | None:
     return value
 
 
-def _copied(value: Any) -> Any:
-    try:
-        return copy.deepcopy(value)
-    except Exception:  # It cannot go to a worker either, so it is only ever used in the caller.
-        return value
+def _is_stock(value: Any) -> bool:
+    """Whether a value cannot change, and holds no code but that of Gymnasium and envkit."""
+    if isinstance(value, functools.partial):
+        return _is_stock((value.func, *value.args, *value.keywords.values()))
+    if type(value) is tuple:
+        return all(map(_is_stock, value))
+    return type(value) in IMMUTABLE or (isinstance(value, type) and value.__module__.startswith(_STOCK_MODULES))
 
 
 def _an_env(value: Any, maker: Any) -> Env:

@@ -3,70 +3,143 @@
 from __future__ import annotations
 
 import math
+import mmap
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
 from envkit.vec.actions import Actions
+from envkit.vec.info_columns import USED_BYTES, InfoColumns
 from envkit.vec.observations import Observations
 
+Objects = dict[int, dict[int, Any]]  # By position in `Buffers.columns`, then by row.
 _CACHE_LINE = 64
 
 
-class Layout(NamedTuple):
-    """All that two processes must agree on to read one block alike."""
+class BufferSpec(NamedTuple):
+    """All that two processes must agree on to read one block alike.
+
+    Attributes:
+        agents: The rows of each env: None for one, else one for each agent.
+        slabs: How many spare batches of observations there are to lend.
+    """
 
     observation_space: spaces.Space[Any]
     action_space: spaces.Space[Any]
     n: int
+    agents: tuple[Any, ...] | None = None
+    slabs: int = 0
 
-    def size(self) -> int:
-        """The bytes that the block needs."""
-        return Buffers(self, None).size
+    @property
+    def rows_per_env(self) -> int:
+        return 1 if self.agents is None else len(self.agents)
+
+    def rows(self, indices: Sequence[int]) -> Sequence[int]:
+        """The rows of these envs."""
+        if self.agents is None:
+            return indices
+        count = len(self.agents)
+        if type(indices) is range:
+            return range(indices.start * count, indices.stop * count)
+        return [index * count + agent for index in indices for agent in range(count)]
 
 
 class Buffers:
-    """Views of a block, each with one row for every env. Without a block, it only works out `size`.
+    """Views of a block, each with one row for every env. Without a block, it only works out the sizes.
 
     Attributes:
-        activity: What each shard is doing, in the row of its first env. See `envkit.vec.reports.activity`.
+        size: The bytes that the block needs.
+        observation_bytes: Those of one batch of observations.
+        final_observations: With `final_infos`, the last step of an episode that same-step autoreset has ended.
+        slabs: Whole pages with room for a copy of `observations`. See `envkit.vec.lending`.
     """
 
-    def __init__(self, layout: Layout, memory: Any) -> None:
-        self.size = 0
+    def __init__(self, spec: BufferSpec, memory: Any) -> None:
+        self.spec, self.size = spec, 0
         self._memory = memory
-        self.observations = Observations(layout.observation_space, layout.n, self._carve)
-        self.actions = Actions(layout.action_space, layout.n, self._carve)
-        self.rewards = self._carve((layout.n,), np.float64)
-        self.terminated = self._carve((layout.n,), np.bool_)
-        self.truncated = self._carve((layout.n,), np.bool_)
-        self.activity = self._carve((layout.n, _CACHE_LINE // 8), np.int64)
+        n = spec.n * spec.rows_per_env
+        self.observations = Observations(spec.observation_space, n, self._allocate)
+        self.observation_bytes = self.size
+        self.final_observations = Observations(spec.observation_space, n, self._allocate)
+        self.actions = Actions(spec.action_space, n, self._allocate)
+        self.rewards = self._allocate((n,), np.float64)
+        self.flags = self._allocate((2, n), np.bool_)
+        self.terminated, self.truncated = self.flags if memory is not None else (self.flags, self.flags)
+        self.infos = InfoColumns(n, self._allocate, spec.rows_per_env)
+        self.final_infos = InfoColumns(n, self._allocate, spec.rows_per_env)
+        self.columns: Any = (self.observations, self.final_observations, self.infos, self.final_infos)
+        if spec.slabs:
+            self.size = _round_up(self.size, mmap.PAGESIZE)
+        slab_bytes = _round_up(self.observation_bytes, mmap.PAGESIZE)
+        self.slabs = [self._allocate((slab_bytes,), np.uint8) for _ in range(spec.slabs)]
 
-    def results(self) -> list[np.ndarray]:
-        """Every array that a step or a reset writes."""
-        return [*self.observations.arrays, self.rewards, self.terminated, self.truncated]
+    def slab_arrays(self, slab: np.ndarray) -> list[np.ndarray]:
+        """Views of a slab that match `observations.arrays`."""
+        arrays, offset = [], 0
+        for array in self.observations.arrays:
+            arrays.append(np.ndarray(array.shape, array.dtype, slab, offset))
+            offset += _round_up(array.nbytes, _CACHE_LINE)
+        return arrays
 
-    def row(self, index: int) -> tuple[Any, bool, bool] | None:
-        """One env's last observation and flags, or None before its first reset, if the space has no blank value."""
-        if self.observations.has_parcels and self.observations.parcels[index] is None:
+    def take_objects(self) -> Objects:
+        """Remove what was written since last time but is not in shared memory, to send it to the caller."""
+        objects = {position: dict(column.objects) for position, column in enumerate(self.columns) if column.objects}
+        for position in objects:
+            self.columns[position].objects.clear()
+        return objects
+
+    def put_objects(self, objects: Objects) -> None:
+        for position, rows in objects.items():
+            self.columns[position].objects.update(rows)
+
+    def get_row(self, index: int) -> tuple[Any, Any, Any] | None:
+        """One env's last observation and flags, with lists for several agents. None if it has no observation yet."""
+        rows = self.spec.rows([index])
+        if not self.observations.has(rows[0]):
             return None
-        return self.observations.row(index), bool(self.terminated[index]), bool(self.truncated[index])
+        row = [self.observations.row(row) for row in rows], *self.flags[:, rows].tolist()
+        return (row[0][0], row[1][0], row[2][0]) if self.spec.agents is None else row
 
-    def set_row(self, index: int, row: tuple[Any, bool, bool] | None) -> None:
-        """Put back what `row` returned."""
+    def set_row(self, index: int, row: tuple[Any, Any, Any] | None) -> None:
+        """Put back what `get_row` returned."""
         if row is not None:
-            observation, self.terminated[index], self.truncated[index] = row
-            self.observations.write(index, observation)
+            rows = list(self.spec.rows([index]))
+            observations, self.terminated[rows], self.truncated[rows] = row
+            for at, observation in zip(rows, [observations] if self.spec.agents is None else observations, strict=True):
+                self.observations.write(at, observation)
+
+    def export_results(self, indices: Sequence[int]) -> list[np.ndarray]:
+        """What a step or a reset wrote for these envs, for a caller that shares no memory with them."""
+        return [array[rows] for array, rows in self._result_parts(indices)]
+
+    def import_results(self, indices: Sequence[int], parts: Sequence[np.ndarray]) -> None:
+        for (array, rows), part in zip(self._result_parts(indices), parts, strict=True):
+            array[rows] = part
+
+    def _result_parts(self, indices: Sequence[int]) -> Any:
+        """Arrays with an index into each. It is lazy, because the later ones depend on what the earlier ones hold."""
+        rows = np.asarray(self.spec.rows(indices), int)
+        yield from ((array, rows) for array in (self.terminated, self.truncated, self.rewards))
+        ended = rows[self.terminated[rows] | self.truncated[rows]]
+        for observations, infos, chosen in (*self.columns[::2], rows), (*self.columns[1::2], ended):
+            if len(chosen):
+                yield from ((array, chosen) for array in (*observations.arrays, infos.ids))
+                yield infos.table[:, : (infos.ids[chosen] & USED_BYTES).max()], chosen
 
     def release(self) -> None:
         """Drop the views, even if a traceback keeps this object. The block goes when the last view of it does."""
-        for part in (self.observations, self.actions, self):
+        for part in (*getattr(self, "columns", ()), getattr(self, "actions", self), self):
             vars(part).clear()
 
-    def _carve(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
+    def _allocate(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
         offset = self.size
-        self.size += -(-math.prod(shape) * np.dtype(dtype).itemsize // _CACHE_LINE) * _CACHE_LINE
+        self.size += _round_up(math.prod(shape) * np.dtype(dtype).itemsize, _CACHE_LINE)
         if self._memory is None:
             return np.empty(0, dtype)
         return np.frombuffer(self._memory, dtype, math.prod(shape), offset).reshape(shape)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit

@@ -2,80 +2,83 @@
 
 from __future__ import annotations
 
-import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
 
 from envkit.spaces import assemble, cast, is_array, named_leaves, numbers, split
-from envkit.vec.parcels import seal, unseal
+from envkit.vec.serialization import Packed, pack, unpack_copy
 
-Carve = Callable[[tuple[int, ...], Any], np.ndarray]
+Allocate = Callable[[tuple[int, ...], Any], np.ndarray]
 _NAME = "The observation"
 
 
 class Observations:
-    """One array for each array leaf of the space, and one list of parcels for each other leaf.
+    """One shared array for each array leaf of the space. Other leaves, such as Text, are packed and sent.
 
     Attributes:
         arrays: The array leaves, each with a row for every env.
-        parcels: For each env, its other leaves. They are not in shared memory, so reports carry them.
-        has_parcels: Whether the space has such leaves.
+        objects: Each row's other leaves.
+        flat: The only array, if the space is not nested.
     """
 
-    def __init__(self, space: spaces.Space[Any], n: int, carve: Carve) -> None:
-        self._space = space
-        self._leaves = named_leaves(space, _NAME)
-        self.arrays = [carve((n, *leaf.shape), leaf.dtype) for _, leaf in self._leaves if is_array(leaf)]
-        self.parcels: list[Any] = [None] * n
-        self.has_parcels = len(self.arrays) < len(self._leaves)
-        self._flat = is_array(space)
-        self._shape, self._dtype = (space.shape, space.dtype) if self._flat else (None, None)
+    def __init__(self, space: spaces.Space[Any], n: int, allocate: Allocate) -> None:
+        self._space, self._n = space, n
+        self._leaves = [(name, leaf, is_array(leaf)) for name, leaf in named_leaves(space, _NAME)]
+        self.arrays = [allocate((n, *leaf.shape), leaf.dtype) for _, leaf, array in self._leaves if array]
+        self.objects: dict[int, list[Packed]] = {}
+        self.flat = self.arrays[0] if is_array(space) else None
         self._integers = range(0)
         if isinstance(space, spaces.Discrete):
             self._integers = range(int(space.start), int(space.start) + int(space.n))
 
-    def write(self, index: int, value: Any) -> None:
-        """Store one env's observation. Raises ValueError if it has another shape, or its dtype would change it."""
-        kind = type(value)
-        if (kind is np.ndarray and value.shape == self._shape and value.dtype == self._dtype) or (
-            kind is int and value in self._integers
-        ):
-            self.arrays[0][index] = value
+    def write(self, row: int, value: Any) -> None:
+        """Store one observation. Raises ValueError if it has another shape, or the space's dtype would change it."""
+        if type(value) is int and value in self._integers:
+            self.arrays[0][row] = value
             return
-        position, parcels = 0, []
-        for (name, leaf), part in zip(self._leaves, split(self._space, value, _NAME), strict=True):
-            if is_array(leaf):
-                self.arrays[position][index] = cast(numbers(part, leaf.shape, name), leaf.dtype, name)
-                position += 1
-            else:
-                parcels.append(seal(part, name))
-        self.parcels[index] = parcels
+        position, objects = 0, []
+        parts = split(self._space, value, _NAME) if self.flat is None else (value,)
+        for (name, leaf, array), part in zip(self._leaves, parts, strict=True):
+            if not array:
+                objects.append(pack(part, name))
+                continue
+            if not (type(part) is np.ndarray and part.shape == leaf.shape and part.dtype == leaf.dtype):
+                part = cast(numbers(part, leaf.shape, name), leaf.dtype, name)
+            self.arrays[position][row] = part
+            position += 1
+        if objects:
+            self.objects[row] = objects
 
-    def row(self, index: int) -> Any:
-        """A copy of one env's observation."""
-        return self._join([array[index].copy() for array in self.arrays], lambda at: self._open(index, at))
+    def has(self, row: int) -> bool:
+        """False before the first reset, if the space has no blank value."""
+        return len(self.arrays) == len(self._leaves) or row in self.objects
 
-    def batch(self, fresh: bool) -> Any:
-        """Every env's observation, as a copy or as views."""
-        if self._flat:
-            return self.arrays[0].copy() if fresh else self.arrays[0].view()
-        return self._stack([array.copy() if fresh else array.view() for array in self.arrays], range(len(self.parcels)))
+    def row(self, row: int) -> Any:
+        """A copy of one observation."""
+        if self.flat is not None:
+            return self.flat[row].copy()
+        return self._join([array[row].copy() for array in self.arrays], map(unpack_copy, self.objects.get(row, ())))
 
-    def take(self, indices: Sequence[int]) -> Any:
-        """A copy of some envs' observations, as a batch."""
-        return self._stack([array.take(indices, axis=0) for array in self.arrays], indices)
+    def batch(self, copy: bool) -> Any:
+        """Every row, as a copy or as views."""
+        if self.flat is not None:
+            return self.flat.copy() if copy else self.flat.view()
+        return self.nest([array.copy() if copy else array.view() for array in self.arrays])
 
-    def _stack(self, arrays: list[np.ndarray], indices: Sequence[int]) -> Any:
-        return self._join(arrays, lambda at: tuple(self._open(index, at) for index in indices))
+    def take(self, rows: Sequence[int]) -> Any:
+        """A copy of some rows, as a batch."""
+        return self.nest([array.take(rows, axis=0) for array in self.arrays], rows)
 
-    def _open(self, index: int, position: int) -> Any:
-        return copy.deepcopy(unseal(self.parcels[index][position]))
+    def nest(self, arrays: list[np.ndarray], rows: Sequence[int] | None = None) -> Any:
+        """A batch with these array leaves, and with the other leaves of `rows`, by default of all."""
+        if self.flat is not None:
+            return arrays[0]
+        others = [self.objects[row] for row in (range(self._n) if rows is None else rows)] if self.objects else []
+        return self._join(arrays, (tuple(map(unpack_copy, column)) for column in zip(*others, strict=True)))
 
-    def _join(self, arrays: list[Any], other: Callable[[int], Any]) -> Any:
-        rest, positions = iter(arrays), iter(range(len(self._leaves)))
-        return assemble(
-            self._space, (next(rest) if is_array(leaf) else other(next(positions)) for _, leaf in self._leaves)
-        )
+    def _join(self, arrays: Iterable[Any], others: Iterable[Any]) -> Any:
+        sources = iter(others), iter(arrays)
+        return assemble(self._space, (next(sources[array]) for _, _, array in self._leaves))

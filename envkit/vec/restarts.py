@@ -1,22 +1,35 @@
-"""The memory that `on_error="restart"` needs: what to rebuild, from where, and when to give up."""
+"""What `on_error="restart"` has to remember: how to rebuild each env, and when to give up."""
 
 from __future__ import annotations
 
+import itertools
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from envkit.vec.buffers import Buffers, Layout
-from envkit.vec.parcels import seal
-from envkit.vec.reports import Failure, Report
+from envkit.vec.buffers import Buffers
+from envkit.vec.commands import Failure, Rebuild, name_envs
+from envkit.vec.serialization import Packed, pack
 
 MAX_FAILURES = 5
 
 
-class Restarts:
-    """Bookkeeping for restarts.
+class Restarts(NamedTuple):
+    """The rows of a step or a reset that come from restarted envs.
+
+    Attributes:
+        restarted: The row is its env's first result since a restart.
+        placeholder: The row is no real transition. It repeats the last good observation, pays 0 and is truncated.
+    """
+
+    restarted: np.ndarray
+    placeholder: np.ndarray
+
+
+class RestartPolicy:
+    """Decides on restarts, and keeps what they need.
 
     Attributes:
         seeds: Each env's last explicit seed, from which its restart seeds derive.
@@ -24,17 +37,17 @@ class Restarts:
         attributes: What `set_attr` gave each env. A rebuilt env gets it again.
     """
 
-    def __init__(
-        self, factories: Sequence[Callable[[], Any]], seeds: Sequence[int | None], layout: Layout, next_step: bool
-    ) -> None:
-        self._factories, self._next_step = factories, next_step
+    def __init__(self, seeds: Sequence[int | None], buffers: Buffers, next_step: bool) -> None:
+        self._buffers, self._next_step = buffers, next_step
         self.seeds = list(seeds)
-        self.counts = [0] * layout.n
-        self.attributes: list[dict[str, Any]] = [{} for _ in factories]
-        self._total = 0
+        self.counts = [0] * len(seeds)
+        self.attributes: list[dict[str, Packed]] = [{} for _ in seeds]
+        self._serials, self._total = itertools.count(), 0
         self._in_a_row: dict[int, int] = {}
+        self._unreported: dict[int, bool] = {}
         # The last good rows. A worker that dies leaves the shared ones half written.
-        self._good = Buffers(layout, np.zeros(layout.size(), np.uint8))
+        spec = buffers.spec._replace(slabs=0)
+        self._good = Buffers(spec, np.zeros(Buffers(spec, None).size, np.uint8))
 
     def reseed(self, seeds: dict[int, int | None]) -> None:
         """Note the seeds of an explicit reset."""
@@ -42,35 +55,50 @@ class Restarts:
             if seed is not None:
                 self.seeds[index], self.counts[index] = seed, 0
 
-    def keep(self, method: str, report: Report, buffers: Buffers) -> None:
-        """Remember the rows of a job that wrote some."""
-        good, done = self._good, report.done
-        for index in [index for index in self._in_a_row if method == "step" and index in done]:
-            only_reset = self._next_step and (good.terminated[index] or good.truncated[index])
-            if index not in report.restarted and not only_reset:
+    def note_results(self, indices: Sequence[int], stepped: bool, restarted: dict[int, bool]) -> None:
+        """Remember the rows of envs that have just finished a step or a reset."""
+        good, buffers = self._good, self._buffers
+        self._unreported.update(restarted)
+        for index in [index for index in self._in_a_row if stepped and index in indices and index not in restarted]:
+            if not (self._next_step and good.flags[:, good.spec.rows([index])].any()):  # Else it was only reset.
                 del self._in_a_row[index]
-        rows: Any = slice(done.start, done.stop) if type(done) is range else list(done)
-        for target, source in zip(good.results(), buffers.results(), strict=True):
-            target[rows] = source[rows]
-        if good.observations.has_parcels:
-            for index in done:
-                good.observations.parcels[index] = buffers.observations.parcels[index]
+        rows = buffers.spec.rows(indices)
+        part = slice(rows.start, rows.stop) if type(rows) is range else list(rows)
+        good.flags[:, part] = buffers.flags[:, part]
+        for target, source in zip(good.observations.arrays, buffers.observations.arrays, strict=True):
+            target[part] = source[part]
+        if objects := buffers.observations.objects:
+            good.observations.objects.update({row: objects[row] for row in rows if row in objects})
+
+    def report(self, indices: Sequence[int]) -> Restarts | None:
+        """The restarts in a batch of these envs, if there are any. Each is reported once."""
+        if not self._unreported or not any(index in self._unreported for index in indices):
+            return None
+        found = [self._unreported.pop(index, None) for index in indices]
+        flags = [[each is not None for each in found], [bool(each) for each in found]]
+        return Restarts(*np.repeat(flags, self._good.spec.rows_per_env, axis=1))
+
+    def forget(self) -> None:
+        """Drop restarts whose results the caller will never see."""
+        self._unreported.clear()
 
     def allow(self, failure: Failure, lost: Sequence[int]) -> bool:
         """Count a failure, and warn that the envs in `lost` restart. False if it is time to give up."""
-        count = self._in_a_row[failure.index_] = self._in_a_row.get(failure.index_, 0) + 1
+        count = self._in_a_row[failure.index] = self._in_a_row.get(failure.index, 0) + 1
         if count >= MAX_FAILURES:
-            del self._in_a_row[failure.index_]
+            del self._in_a_row[failure.index]
+            failure.summary += f" (Gave up after {MAX_FAILURES} failures in a row.)"
             return False
         self._total += 1  # In the text, so that Python does not hide a warning as a repeat.
-        which = f"env {lost[0]}" if len(lost) == 1 else f"envs {lost[0]} to {lost[-1]}, which share a worker"
+        which = f"env {lost[0]}" if len(lost) == 1 else f"{name_envs(lost)}, which share a worker"
         warnings.warn(f"Restarting {which} (restart {self._total}). {failure.as_error()}", RuntimeWarning, stacklevel=1)
         return True
 
-    def order(self, index: int) -> tuple[Any, int | None, Any]:
-        """What a shard needs to rebuild an env: the recipe, a new seed and the last good row."""
+    def rebuild(self, index: int, options: Packed) -> Rebuild:
+        """The order to replace one env, with a new seed."""
         self.counts[index] += 1
         seed = self.seeds[index]
         if seed is not None:
             seed = int(np.random.SeedSequence(seed, spawn_key=(index, self.counts[index])).generate_state(1)[0])
-        return (self._factories[index], dict(self.attributes[index])), seed, seal(self._good.row(index), "The row")
+        row = pack(self._good.get_row(index), "The observation")
+        return Rebuild(next(self._serials), seed, dict(self.attributes[index]), options, row)

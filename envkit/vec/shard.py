@@ -3,244 +3,335 @@
 from __future__ import annotations
 
 import copy
-import warnings
+import itertools
+import traceback
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import gymnasium
+import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from envkit import snapshots
-from envkit.vec.buffers import Buffers, Layout
-from envkit.vec.infos import checked, record
-from envkit.vec.parcels import seal, unseal
-from envkit.vec.reports import BUILD, CALL, RESET, STEP, Failure, Job, Report, activity, read_activity
-from envkit.vec.shipping import identity
+from envkit.vec import commands as c
+from envkit.vec import compatibility, parallel
+from envkit.vec.buffers import Buffers, BufferSpec
+from envkit.vec.commands import Failure, Phase, Request, Result
+from envkit.vec.registry import identity
+from envkit.vec.rows import AgentRows, Rows
+from envkit.vec.serialization import Packed, pack, unpack, unpack_copy
 
-Each = dict[int, Any]
-_STRIDE = activity(1, STEP) - activity(0, STEP)
-_FIRST = activity(0, STEP)
+Env = gymnasium.Env[Any, Any]
+INDEX, PHASE = range(2)  # The words of `Shard.activity`.
+_IDLE, _STEP = int(Phase.IDLE), int(Phase.STEP)
 
 
-class Description(NamedTuple):
-    """What the caller needs to know of a newly built env. Envs with one `identity` are one object."""
+@dataclass
+class ShardSpec:
+    """What a shard starts from. Each dict is by env.
 
-    observation_space: gymnasium.Space[Any]
-    action_space: gymnasium.Space[Any]
-    metadata: dict[str, Any]
-    render_mode: str | None
-    identity: Any
+    Attributes:
+        seeds: For each env's next reset, unless that brings its own.
+        options: For every reset that brings none.
+        buffers: The packed `BufferSpec`, if that is known already, as it is when a lost worker is replaced.
+    """
+
+    indices: Sequence[int]
+    mode: AutoresetMode
+    factories: dict[int, Callable[[], Any]]
+    seeds: dict[int, int | None] = field(default_factory=dict)
+    options: dict[int, Packed] = field(default_factory=dict)
+    buffers: Packed = None
+
+
+class _Owed(NamedTuple):
+    """The step to report for a restarted env. If it is no placeholder, only its autoreset is left to do."""
+
+    step: tuple[Any, ...]
+    placeholder: bool
 
 
 class Shard:
-    """Some of the envs, and the code that moves them. Indices are always those of the whole vector env.
+    """Some of the envs, and the code that moves them.
 
     Args:
-        slots: The indices of its envs.
-        mode: The autoreset mode.
+        spec: Its envs.
+        activity: Two shared words, in which it posts the env that it is running and the `Phase`.
         open_memory: Returns the block that the buffers live in, given its size.
+        in_caller: Whether Ctrl-C and the program's signal handlers can interrupt it.
     """
 
-    def __init__(self, slots: range, mode: AutoresetMode, open_memory: Callable[[int], Any]) -> None:
-        self._slots, self._open_memory = slots, open_memory
-        self._same_step, self._next_step = mode is AutoresetMode.SAME_STEP, mode is AutoresetMode.NEXT_STEP
-        self._envs: dict[int, gymnasium.Env[Any, Any]] = {}
-        self._seeds: dict[int, int] = {}  # For an env's next reset, unless that brings its own.
-        self._recipes: Each = {}  # For envs that are to be rebuilt when they are next needed.
-        self._owed: Each = {}  # The last step of an episode whose env was lost, until it is delivered.
-        self._endings: Each = {}  # The last step of an episode whose autoreset raised. A restart will owe it.
-        self._activity: Any = [0]
-        self._layout: Layout | None = None
-        self.buffers: Buffers
+    def __init__(self, spec: ShardSpec, activity: Any, open_memory: Callable[[int], Any], in_caller: bool) -> None:
+        self._spec, self._activity, self._open_memory, self._in_caller = spec, activity, open_memory, in_caller
+        self._same_step, self._next_step = spec.mode is AutoresetMode.SAME_STEP, spec.mode is AutoresetMode.NEXT_STEP
+        self._envs: dict[int, Env] = {}
+        self._seeds, self._options = dict(spec.seeds), dict(spec.options)
+        self._ended: set[int] = set()  # In next-step mode, the envs whose next step is a reset.
+        self._rebuilds: dict[int, c.Rebuild] = {}
+        self._owed: dict[int, _Owed] = {}
+        self._failed_autoresets: dict[int, tuple[Any, ...]] = {}
+        self._result = Result(0)
+        self._buffers: Buffers | None = None
+        if spec.buffers is not None:
+            self._attach(unpack(spec.buffers))
 
-    def run(self, job: Job) -> Report:
-        """Do a job. Whatever an env raises comes back in the report."""
-        values: list[tuple[int, Any]] = []
-        finals: list[tuple[int, Any]] = []
-        done, failure = job.indices, None
+    def run(self, request: Request) -> Result:
+        """Do a command. Whatever an env raises comes back in the result."""
+        command = request.command
+        self._activity[INDEX], self._activity[PHASE] = command.indices[0], Phase.CALL
         try:
-            getattr(self, job.method)(done, job.each, job.common, values, finals)
-        except KeyboardInterrupt:
-            raise
+            for index, order in (request.rebuilds or {}).items():
+                self._retire(index, order)
+            self._do(command)
         except BaseException as error:
-            index, phase = read_activity(self._activity[0] or activity(done[0], BUILD))
-            done, failure = done[: done.index(index)], Failure.raised(index, phase, error)
-        finally:
-            self._activity[0] = 0
-        if job.method not in ("step", "reset"):
-            return Report(done, values, failure=failure)
-        restarted = [index for index in done if self._owed.pop(index, None)] if self._owed else ()
-        observations = self.buffers.observations
-        parcels = [(index, observations.parcels[index]) for index in done] if observations.has_parcels else ()
-        return Report(done, values, finals, parcels, restarted, failure)
+            self._fail(error)
+        return self._finish(request.ticket)
 
-    def running(self) -> int:
-        """The activity code of this moment. Another thread may ask."""
-        return self._activity[0]
+    def step_all(self, ticket: int, dtypes: str, slab: int) -> Result | None:
+        """The ordinary step. Returns None if the buffers hold all that there is to say.
 
-    def close(self) -> None:
-        """Close every env. One that raises gets a warning, and does not stop the others."""
-        for index in list(self._envs):
-            self._discard(index)
-        if self._layout is not None:
-            self._layout = None
-            for view in (self._activity, self._rewards, self._terminated, self._truncated):
-                view.release()
-            self._activity = [0]
-            self.buffers.release()
+        Args:
+            ticket: For the result.
+            dtypes: Those of the actions.
+            slab: The number of a slab that is to get a copy of the observations, or 0.
+        """
+        try:
+            self._step(self._spec.indices, dtypes, None)
+            if slab:
+                for target, source in self._slab_copies[slab - 1]:
+                    target[...] = source
+        except BaseException as error:
+            self._fail(error)
+        result = self._result
+        if result.failure or result.restarted or any(self._unshared):
+            return self._finish(ticket)
+        self._activity[PHASE] = _IDLE
+        return None
 
-    # Each method below is a job's, and takes its fields and the two lists of its report.
-
-    def step(self, indices: Sequence[int], parcels: Each | None, codes: str, infos: Any, finals: Any) -> None:
-        envs, owed, posted, write = self._envs, self._owed, self._activity, self.buffers.observations.write
-        rewards, terminated, truncated = self._rewards, self._terminated, self._truncated
-        same_step, next_step = self._same_step, self._next_step
-        posted[0] = _FIRST + _STRIDE * indices[0]
-        for index, action in zip(indices, self.buffers.actions.read(indices, codes, parcels), strict=False):
-            posted[0] = _FIRST + _STRIDE * index
-            if next_step and (terminated[index] or truncated[index]):
-                self.reset((index,), None, None, infos, finals)
-                continue
-            result = owed[index] if owed and index in owed else envs[index].step(action)
-            try:
-                observation, rewards[index], terminated[index], truncated[index], info = result
-            except (TypeError, ValueError) as error:
-                raise TypeError(
-                    "step must return five values: an observation, a number as the reward, two bools and an info "
-                    f"({error})."
-                ) from None
-            write(index, observation)
-            if same_step and (terminated[index] or truncated[index]):
-                final = seal(observation, "The observation"), seal(checked(info or {}), "The info")
-                try:
-                    entry = self._start_episode(index, None, None)
-                except Exception:  # The episode did end. If the env is restarted, that is still what to report.
-                    self._endings[index] = unseal(final[0]), *result[1:4], unseal(final[1])
-                    raise
-                finals.append((index, final))
-                if entry:
-                    infos.append((index, entry))
-            elif info:
-                infos.append((index, record(info)))
-
-    def reset(self, indices: Sequence[int], seeds: Each | None, options: Any, infos: Any, finals: Any) -> None:
-        for index in indices:
-            self._activity[0] = activity(index, RESET)
-            self._endings.pop(index, None)
-            own_options = None if options is None else unseal(seal(unseal(options), "options"))
-            entry = self._start_episode(index, seeds[index] if seeds else None, own_options)
-            self._rewards[index], self._terminated[index], self._truncated[index] = 0.0, False, False
-            if entry:
-                infos.append((index, entry))
-
-    def build(self, indices: Sequence[int], recipes: Each, _: None, values: Any, finals: Any) -> None:
-        for index in indices:
-            self._activity[0] = activity(index, BUILD)
-            factory, seed = recipes[index]
-            env = self._build(index, factory)
-            if seed is not None:
-                self._seeds[index] = seed
-            who = identity(env, factory)
-            found = env.observation_space, env.action_space, dict(env.metadata or {}), env.render_mode, who
-            values.append((index, seal(found, "The env's spaces or metadata")))
-
-    def attach(self, indices: Sequence[int], _: None, layout: Any, values: Any, finals: Any) -> None:
-        shape: Layout = unseal(layout)
-        self.buffers = buffers = Buffers(shape, self._open_memory(shape.size()))
-        # Memoryviews take single items faster than arrays do, and refuse a reward of None.
-        self._rewards: Any = buffers.rewards.data
-        self._terminated: Any = buffers.terminated.data
-        self._truncated: Any = buffers.truncated.data
-        self._activity = buffers.activity[self._slots[0]].data
-        self._layout = shape
-
-    def rebuild(self, indices: Sequence[int], orders: Each, _: None, values: Any, finals: Any) -> None:
-        """Give up these envs. Their episodes end as truncated, and new envs are built when they are needed."""
-        for index in indices:
-            self._activity[0] = activity(index, CALL)
-            self._discard(index)
-            self._recipes[index], seed, row = orders[index]
-            owed = self._endings.get(index) or self._owed.get(index)
-            row = unseal(row)
-            self._load_row(index, row, seed)
-            self._owed[index] = owed or (row and row[0], 0.0, False, True, {})
-
-    def apply(self, indices: Sequence[int], arguments: Each | None, function: Any, values: Any, finals: Any) -> None:
-        first_failure = None
-        for index in indices:  # Every env gets the call even if one raises, as envs in other workers do.
-            env = self._env(index, CALL)
-            try:
-                result = unseal(function)(env, *(unseal(arguments[index]) if arguments else ()))
-                values.append((index, seal(result, "The result")))
-            except Exception as error:
-                first_failure = first_failure or (index, error)
-        if first_failure:
-            self._activity[0] = activity(first_failure[0], CALL)
-            raise first_failure[1]
-
-    def snapshot(self, indices: Sequence[int], _: None, __: None, values: Any, finals: Any) -> None:
-        for index in indices:
-            state = {
-                "env": snapshots.snapshot(self._env(index, CALL)),
-                "seed": self._seeds.get(index),
-                "owed": self._owed.get(index),
-            }
-            values.append((index, seal(state, "The snapshot")))
-
-    def restore(self, indices: Sequence[int], states: Each, _: None, values: Any, finals: Any) -> None:
-        for index in indices:
-            env = self._env(index, CALL)
-            state = unseal(states[index])
-            snapshots.restore(env, state["env"])
-            self._load_row(index, state["row"], state["seed"])
-            if state["owed"]:
-                self._owed[index] = copy.deepcopy(state["owed"])
-
-    def _start_episode(self, index: int, seed: int | None, options: Any) -> Any:
-        """Reset one env and write its observation. Returns its info's record, or None for an empty info."""
-        env = self._env(index, RESET)
-        planned = self._seeds.get(index)
-        if seed is None and planned is None and options is None:
-            observation, info = env.reset()
-        else:
-            observation, info = env.reset(seed=planned if seed is None else seed, options=options)
-        if planned is not None:  # Only now: if the reset had raised, the next one would still need it.
-            del self._seeds[index]
-        self.buffers.observations.write(index, observation)
-        return record(info) if info else None
-
-    def _env(self, index: int, phase: int) -> gymnasium.Env[Any, Any]:
-        """One env, about to be used in `phase`."""
-        if index in self._recipes:
-            self._activity[0] = activity(index, BUILD)
-            factory, attributes = self._recipes[index]
-            env = self._build(index, factory)
-            if self._layout is not None and (env.observation_space, env.action_space) != self._layout[:2]:
-                raise ValueError("The rebuilt env has other spaces than the one that it replaces.")
-            for name, value in attributes.items():
-                env.set_wrapper_attr(name, copy.deepcopy(unseal(value)[0]))
-            del self._recipes[index]
-        self._activity[0] = _FIRST + _STRIDE * index + phase
+    def env(self, index: int, phase: Phase | None = Phase.CALL) -> Env:
+        """One env, about to be used in `phase`. It is built if it is new or was lost."""
+        if phase is None and index in self._envs:  # An onlooker's request, perhaps in the middle of a step.
+            return self._envs[index]
+        self._activity[INDEX] = index
+        if index not in self._envs:
+            self._activity[PHASE] = Phase.BUILD
+            env = parallel.as_env(self._spec.factories[index]())
+            if self._buffers is not None:
+                compatibility.check_rebuilt(env, self._buffers.spec)
+            for name, value in self._rebuilds[index].attributes.items() if index in self._rebuilds else ():
+                env.set_wrapper_attr(name, unpack_copy(value)[0])
+            self._envs[index] = env
+        self._activity[PHASE] = phase or _IDLE
         return self._envs[index]
 
-    def _build(self, index: int, factory: Callable[[], Any]) -> gymnasium.Env[Any, Any]:
-        env = factory()
-        if not isinstance(env, gymnasium.Env):
-            raise TypeError(f"The env function must return a gymnasium.Env, but it returned {env!r:.80}.")
-        self._envs[index] = env
-        return env
+    def _step(self, indices: Sequence[int], dtypes: str, objects: dict[int, Any] | None) -> None:
+        envs, rows, activity = self._envs, self._rows, self._activity
+        rewards, terminated, truncated, flat = rows.rewards, rows.terminated, rows.truncated, rows.flat
+        shape, dtype = self._flat_form
+        unusual = self._ended | self._owed.keys() if self._ended or self._owed else ()
+        activity[INDEX], activity[PHASE] = indices[0], _STEP
+        for index, action in zip(indices, rows.read_actions(indices, dtypes, objects)):  # noqa: B905 (it costs time)
+            activity[INDEX] = index
+            if index not in unusual:
+                step = envs[index].step(action)
+            elif (step := self._unusual_step(index)) is None:
+                continue
+            try:
+                observation, reward, over, cut, info = step
+                rewards[index], terminated[index], truncated[index] = reward, over, cut
+            except (TypeError, ValueError) as error:
+                raise compatibility.bad_step(step, error) from None
+            if over or cut:
+                if self._same_step:
+                    rows.write_final_observation(index, observation)
+                    rows.write_final_info(index, info)
+                    self._autoreset(index, step)
+                    continue
+                if self._next_step:
+                    self._ended.add(index)
+            if type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape:
+                flat[index] = observation
+            else:
+                rows.write_observation(index, observation)
+            if info:
+                rows.write_info(index, info)
+            else:
+                rows.info_ids[index] = 0
+
+    def _unusual_step(self, index: int) -> tuple[Any, ...] | None:
+        """The step of an env that has ended or was restarted, or None if this has written its rows."""
+        if index in self._ended:
+            self._reset(index, None, None, None)
+            self._activity[PHASE] = _STEP
+            return None
+        step, placeholder = self._owed[index]
+        if not placeholder:
+            self._rows.rewards[index], self._rows.terminated[index], self._rows.truncated[index] = step[1:4]
+            self._autoreset(index, step)
+        self._result.restarted[index] = self._owed.pop(index).placeholder
+        return step if placeholder else None
+
+    def _autoreset(self, index: int, step: tuple[Any, ...]) -> None:
+        try:
+            self._start_episode(index, None, None, None)
+        except BaseException:  # The episode did end. If the env is restarted, that is still what to report.
+            if not self._result.restarted.pop(index, False):
+                self._failed_autoresets[index] = step
+            raise
+        self._activity[PHASE] = _STEP
+
+    def _reset(self, index: int, seed: int | None, options: Packed, fallback: Packed) -> None:
+        self._failed_autoresets.pop(index, None)
+        self._start_episode(index, seed, options, fallback)
+        self._rows.rewards[index], self._rows.terminated[index], self._rows.truncated[index] = 0.0, False, False
+        self._ended.discard(index)
+        if self._owed.pop(index, None):
+            self._result.restarted[index] = False
+
+    def _start_episode(self, index: int, seed: int | None, options: Packed, fallback: Packed) -> None:
+        env = self.env(index, Phase.RESET)
+        seed = self._seeds.get(index) if seed is None else seed
+        options = self._options.get(index) if options is None else options
+        if seed is None and options is None and fallback is None:
+            observation, info = env.reset()
+        else:
+            observation, info = env.reset(seed=seed, options=unpack_copy(options or fallback or (None,))[0])
+            self._seeds[index] = None  # Only now: if the reset had raised, the next one would still need it.
+        self._rows.write_observation(index, observation)
+        self._rows.write_info(index, info)
+
+    def _do(self, command: c.Command) -> None:
+        match command:
+            case c.Step(indices, dtypes, objects):
+                self._step(indices, dtypes, objects)
+            case c.Reset(indices, seeds, options, fallback):
+                for index in indices:
+                    self._reset(index, seeds[index], options, fallback)
+            case c.Apply(indices, function, arguments):
+                self._apply(indices, function, arguments)
+            case c.SetOptions(_, options):
+                self._options.update(options)
+            case c.Build(indices):
+                for index in indices:
+                    env = self.env(index, Phase.BUILD)
+                    found = compatibility.describe(env, identity(parallel.inside(env), self._spec.factories[index]))
+                    self._result.values[index] = pack(found, "The env's spaces or metadata")
+            case c.Attach(_, spec):
+                self._attach(unpack(spec))
+            case c.Snapshot(indices):
+                for index in indices:
+                    self._result.values[index] = pack(self._save(index), "The snapshot")
+            case c.Restore(indices, states, check_only):
+                for index in indices:
+                    self._load(index, unpack(states[index]), check_only)
+            case c.Close():
+                self._close()
+
+    def _apply(self, indices: Sequence[int], function: Packed, arguments: dict[int, Packed] | None) -> None:
+        first_failure = None
+        for index in indices:  # Every env gets the call even if one raises, as envs in other workers do.
+            env = parallel.inside(self.env(index))
+            try:
+                value = unpack(function)(env, *(unpack_copy(arguments[index]) if arguments else ()))
+                self._result.values[index] = pack(value, "The result")
+            except Exception as error:
+                self._fail(error)
+                first_failure = first_failure or self._result.failure
+        self._result.failure = first_failure
+
+    def _attach(self, spec: BufferSpec) -> None:
+        self._buffers = buffers = Buffers(spec, self._open_memory(Buffers(spec, None).size))
+        self._rows = rows = Rows(buffers) if spec.agents is None else AgentRows(buffers)
+        self._flat_form = (None, None) if rows.flat is None else (rows.flat.shape[1:], rows.flat.dtype)
+        self._unshared = [column.objects for column in buffers.columns]
+        own = spec.rows(self._spec.indices)
+        part, homes = slice(own[0], own[-1] + 1), buffers.observations.arrays
+        self._slab_copies = [
+            [(array[part], home[part]) for array, home in zip(buffers.slab_arrays(slab), homes, strict=True)]
+            for slab in buffers.slabs
+        ]
+
+    def _retire(self, index: int, order: c.Rebuild) -> None:
+        """Give up an env. Its episode ends as truncated, and a new env is built when it is next needed."""
+        if index in self._rebuilds and self._rebuilds[index].serial == order.serial:
+            return
+        self._discard(index)
+        ending, row = self._failed_autoresets.get(index), unpack(order.row)
+        self._set_row(index, row, order.seed, order.options)
+        if ending is None:
+            self._owed[index] = _Owed((row and row[0], 0.0, False, True, self._rows.no_info), placeholder=True)
+        else:
+            self._owed[index] = _Owed(ending, placeholder=False)
+        self._rebuilds[index] = order
+
+    def _save(self, index: int) -> dict[str, Any]:
+        owed = self._owed.get(index)
+        return {"env": snapshots.snapshot(self.env(index)), "seed": self._seeds.get(index), "owed": owed and owed.step}
+
+    def _load(self, index: int, state: dict[str, Any], check_only: bool) -> None:
+        if check_only:
+            snapshots.check_fit(self.env(index), state["env"])
+            return
+        snapshots.restore(self.env(index), state["env"])
+        self._set_row(index, state["row"], state["seed"], state["options"])
+        if state["owed"]:
+            self._owed[index] = _Owed(copy.deepcopy(state["owed"]), placeholder=True)
+
+    def _set_row(self, index: int, row: Any, seed: int | None, options: Packed) -> None:
+        assert self._buffers is not None
+        self._buffers.set_row(index, row)
+        self._seeds[index], self._options[index] = seed, options
+        self._owed.pop(index, None)
+        self._failed_autoresets.pop(index, None)
+        self._ended.discard(index)
+        if self._next_step and row is not None and np.any(row[1:]):
+            self._ended.add(index)
 
     def _discard(self, index: int) -> None:
+        self._activity[INDEX], self._activity[PHASE] = index, Phase.CLOSE
         env = self._envs.pop(index, None)
         try:
             if env is not None:
                 env.close()
         except Exception as error:
-            warnings.warn(f"Env {index} raised in close: {error!r}", RuntimeWarning, stacklevel=1)
+            self._result.warnings.append(f"Env {index} raised in close: {error!r}")
 
-    def _load_row(self, index: int, row: Any, seed: int | None) -> None:
-        self.buffers.set_row(index, row)
-        for pending in (self._owed, self._endings, self._seeds):
-            pending.pop(index, None)
-        if seed is not None:
-            self._seeds[index] = seed
+    def _close(self) -> None:
+        for index in list(self._envs):
+            self._discard(index)
+        if self._buffers is not None:
+            self._buffers.release()
+            self._buffers = None
+            vars(self._rows).clear()
+            self._slab_copies = []
+
+    def _fail(self, error: BaseException) -> None:
+        """Blame the running env, unless the error interrupted it from outside."""
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        from_outside = self._in_caller and (isinstance(error, KeyboardInterrupt) or _has_signal_handler(frames))
+        for frame in frames[1:]:
+            if frame.f_code is Shard._step.__code__:
+                frame.clear()  # A kept error must not keep the shared memory alive.
+                len(frame.f_locals)  # Before Python 3.13, this refreshes the frame's own copy of them.
+        if from_outside:
+            self._finish(0)
+            raise error
+        self._result.failure = Failure.raised(self._activity[INDEX], Phase(self._activity[PHASE]), error)
+
+    def _finish(self, ticket: int) -> Result:
+        result, self._result = self._result, Result(0)
+        result.ticket = ticket
+        if self._buffers is not None:
+            result.objects = self._buffers.take_objects()
+        self._activity[PHASE] = _IDLE
+        return result
+
+
+def _has_signal_handler(frames: Sequence[Any]) -> bool:
+    """A handler is the only function that is given the very frame that it runs on top of."""
+    for outer, inner in itertools.pairwise(frames):
+        values = list(inner.f_locals.values())
+        if any(value is outer or (type(value) is tuple and any(item is outer for item in value)) for value in values):
+            return True
+    return False

@@ -1,92 +1,152 @@
-"""The lock-step vector env: check the input, fan out, gather."""
+"""The lock-step vector env: check the input, start the shards, wait, and read the buffers."""
 
 from __future__ import annotations
 
 import copy as copying
-from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+import functools
+import math
+import time
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any
 
-import gymnasium
 import numpy as np
+from gymnasium import Space
 from gymnasium.vector import AutoresetMode, VectorEnv
-from gymnasium.vector.utils import batch_space
+from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from envkit import snapshots
+from envkit.checks import real_number, switch
 from envkit.errors import SnapshotError
 from envkit.introspection.freezing import TrainingSwitch
-from envkit.vec.group import EnvGroup, OrderError, Seeds
-from envkit.vec.parcels import seal
-from envkit.vec.reports import Report
-from envkit.vec.results import merge_infos
+from envkit.vec import calls
+from envkit.vec import commands as c
+from envkit.vec.base import WAITING, BaseVecEnv, EnvFns, State, Step, exclusive
+from envkit.vec.gymnasium_api import NoCallError, Options, OrderError, PendingCallError, Seeds, WaitTimeout
+from envkit.vec.lending import Lender
+from envkit.vec.serialization import pack
+from envkit.vec.supervisor import Overdue
 
-Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
-EnvFns = Iterable[Callable[[], gymnasium.Env[Any, Any]]]
+if TYPE_CHECKING:
+    from typing_extensions import Unpack
 
-# The states of a vector env. Each but the first is the reason why it cannot step.
-_READY = ""
-_NEW = "Call reset() before step()."
-_WAITING = "A step is under way. Call step_wait() first."
-_BROKEN = "The last step or reset did not finish, so the envs are out of step. Reset them all, or restore a snapshot."
+_READY, _BROKEN = State.READY, State.BROKEN  # Looking a member up on its class costs time in a step.
 
 
-class VecEnv(TrainingSwitch, EnvGroup, VectorEnv[Any, Any, np.ndarray]):
+class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
     """Envs that step together, on any back end, with the results of Gymnasium's `SyncVectorEnv`.
 
     Args:
-        env_fns: One function for each env, which builds it.
-        workers: How many shards. Default: one for each usable CPU. Never more than there are envs.
+        env_fns: One function for each env, which builds a Gymnasium env or a PettingZoo parallel env.
+        workers: How many processes step envs. Default: one for each usable CPU. Never more than there are envs.
         copy: Return fresh observations. Otherwise they are views that hold until the next call.
-        options: `backend`, `autoreset`, `timeout`, `on_error` and `seed`, as for `EnvGroup`.
-            `autoreset_mode`, Gymnasium's name for `autoreset`, works too.
+        backend: "dummy" (all in this process), "subproc" (all in workers), "mixed" (this process steps a share),
+            "ray", or "auto" for the fastest that keeps the user's own code in one place.
+        **options: Those below. Gymnasium's `autoreset_mode`, `context`, `max_concurrency`, `shared_memory` and `daemon`
+            are accepted too.
+
+    Keyword Args:
+        autoreset (str): "same_step" (the default), "next_step", "disabled", or Gymnasium's enum.
+        timeout (float): Seconds allowed for one step, reset or call of one env.
+        on_error (str): "raise" (the default), or "restart" to rebuild envs that fail and go on.
+        seed (int | list): Seeds for the first reset, in the forms that `reset` takes.
+        reset_options (dict | Callable): The options of every reset that brings none, or a function from index to them.
+        start_method (str): "spawn" (the default) starts each worker afresh, and so does "forkserver". "fork" copies
+            this process.
+        observation_mode (str | tuple): "same" (the default), "different" if bounds may differ between envs, or the
+            batched and the single observation space.
+        ray_options (dict): With backend="ray", each actor's resources and placement, and `start_timeout`.
+
+    Attributes:
+        backend (str): What was chosen: "dummy", "subproc", "mixed" or "ray".
+        workers (int): How many processes step envs, counting this one if it does.
+        agents (tuple | None): Each row's agent, or None for single-agent envs.
+        restarts (Restarts | None): The rows of the latest step or reset that come from restarted envs.
     """
 
-    def __init__(self, env_fns: EnvFns, workers: int | None = None, *, copy: bool = True, **options: Any) -> None:
-        if "autoreset_mode" in options:
-            options["autoreset"] = options.pop("autoreset_mode")
-        super().__init__(env_fns, workers, **options)
-        self.copy = copy
-        self.observation_space = batch_space(self.single_observation_space, self.num_envs)
+    def __init__(
+        self,
+        env_fns: EnvFns,
+        workers: int | None = None,
+        *,
+        copy: bool = True,
+        backend: str = "auto",
+        **options: Unpack[Options],
+    ) -> None:
+        self.copy = switch("copy", copy)
+        super().__init__(env_fns, workers, backend, options)
         self.action_space = batch_space(self.single_action_space, self.num_envs)
+        buffers = self._supervisor.buffers
+        self._lender = Lender(buffers) if buffers.slabs else None
+        self._slab = 0
         self._manual = self.autoreset_mode is AutoresetMode.DISABLED
-        self._state = _NEW
+        self._state_after_call = State.NEW
 
+    @functools.cached_property
+    def observation_space(self) -> Space[Any]:  # type: ignore[override]
+        """The space of a batch. It is made when first used, since a Box's bounds take four times a batch's memory."""
+        if isinstance(self.observation_mode, tuple):
+            return self.observation_mode[0]
+        if self._differing_spaces is None:
+            return batch_space(self.single_observation_space, self.num_envs)
+        return batch_differing_spaces([each for each in self._differing_spaces for _ in range(self._spec.rows_per_env)])
+
+    @exclusive
     def reset(self, *, seed: Seeds = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Reset every env, or those in `options["reset_mask"]`. An int gives env `i` the seed `seed + i`."""
-        indices, seeds, env_options = self._parse_reset(seed, options)
-        if self._state is _WAITING or (self._state and len(indices) < self.num_envs):
-            raise OrderError("Reset every env before resetting only some." if self._state is _NEW else self._state)
-        self._crew.forget()
-        self._state = _BROKEN
-        self._submit_reset(indices, seeds, env_options)
-        observations, *_, infos = self._finish()
-        return observations, infos
+        self._start_reset(seed, options)
+        return self._finish_reset()
 
+    @exclusive
     def step(self, actions: Any) -> Step:
         """Step every env. Bad actions raise ValueError before any env moves."""
-        self._start(actions, None)
-        return self._finish()
+        self._start_step(actions, None)
+        return self._finish_step()
 
-    def step_async(self, actions: Any) -> None:
-        """Start a step. Envs in workers move while the caller does something else."""
-        self._start(actions, None)
-        self._state = _WAITING
-
-    def step_wait(self) -> Step:
-        """Finish the step that `step_async` started."""
-        self._check_open()
-        if self._state is not _WAITING:
-            raise OrderError("Call step_async() before step_wait().")
-        self._state = _BROKEN
-        return self._finish()
-
+    @exclusive
     def step_masked(self, actions: Any, mask: Any) -> Step:
         """Step only the envs where `mask` is True, with their rows of `actions`.
 
         The other rows of the result hold those envs' last observations, a reward of 0, False flags and no infos.
         """
-        self._start(actions, self._masked("mask", mask))
-        observations, rewards, terminated, truncated, infos = self._finish()
-        return observations, np.where(mask, rewards, 0.0), terminated & mask, truncated & mask, infos
+        self._start_step(actions, self._masked("mask", mask))
+        return self._finish_step(np.asarray(mask))
+
+    @exclusive
+    def step_async(self, actions: Any) -> None:
+        """Start a step. Envs in workers move while the caller does something else."""
+        self._start_step(actions, None)
+        self._state = State.STEPPING
+
+    @exclusive
+    def step_wait(self, timeout: float | None = None) -> Step:
+        """Finish the step that `step_async` started.
+
+        After `timeout` seconds this raises `multiprocessing.TimeoutError`. The step goes on, so wait for it again.
+        """
+        return self._wait(State.STEPPING, timeout, self._finish_step)
+
+    @exclusive
+    def reset_async(self, seed: Seeds = None, options: dict[str, Any] | None = None) -> None:
+        """Start a reset."""
+        self._start_reset(seed, options)
+        self._state = State.RESETTING
+
+    @exclusive
+    def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
+        """Finish the reset that `reset_async` started. `timeout` is as for `step_wait`."""
+        return self._wait(State.RESETTING, timeout, self._finish_reset)
+
+    @exclusive
+    def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
+        """Start a `call` of every env."""
+        function = pack(functools.partial(calls.call, name, args, kwargs), "The arguments", share=True)
+        self._before_call()
+        self._supervisor.submit(c.Apply(range(self._count), function))
+        self._state_after_call, self._state = self._state, State.CALLING
+
+    @exclusive
+    def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
+        """Finish the call that `call_async` started. `timeout` is as for `step_wait`."""
+        return self._wait(State.CALLING, timeout, lambda: self._values(range(self._count)))
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
@@ -98,86 +158,154 @@ class VecEnv(TrainingSwitch, EnvGroup, VectorEnv[Any, Any, np.ndarray]):
         """Each env's seed."""
         return self.get_attr("np_random_seed")
 
+    @exclusive
     def envkit_snapshot(self) -> dict[str, Any]:
         """The hook behind `envkit.snapshot`."""
-        if self._state is _BROKEN or self._state is _WAITING:
-            raise SnapshotError(f"Cannot take a snapshot now. {self._state}")
-        slots = self._ask("snapshot", range(self.num_envs), None, None, patient=True)
-        restarts = self._crew.restarts
+        if self._state is State.BROKEN or self._state in WAITING:
+            raise SnapshotError(f"Cannot take a snapshot now. {self._refusal()}")
+        slots, supervisor = self._ask(c.Snapshot(range(self._count))), self._supervisor
+        restarts, options = supervisor.restarts, copying.deepcopy(supervisor.options)
         return {
-            "slots": [{**slot, "row": self._crew.buffers.row(index)} for index, slot in enumerate(slots)],
-            "started": self._state is _READY,
+            "slots": [{**s, "row": supervisor.buffers.get_row(i), "options": options[i]} for i, s in enumerate(slots)],
+            "started": self._state is State.READY,
             "restarts": restarts and copying.deepcopy([restarts.seeds, restarts.counts, restarts.attributes]),
         }
 
+    @exclusive
     def envkit_check(self, state: dict[str, Any]) -> None:
         """Refuse a snapshot unless it fits every env."""
-        envs = {index: seal((slot["env"],), "The snapshot") for index, slot in enumerate(state["slots"])}
-        self._ask("apply", range(self.num_envs), envs, seal(snapshots.check_fit, "The function"), patient=True)
+        self._ask(c.Restore(range(self._count), self._packed_slots(state), check_only=True))
 
+    @exclusive
     def envkit_restore(self, state: dict[str, Any]) -> None:
         """The hook behind `envkit.restore`."""
-        slots, everyone = state["slots"], range(self.num_envs)
-        self._state = _BROKEN
-        self._ask("restore", everyone, {index: seal(slots[index], "The snapshot") for index in everyone}, None, True)
-        crew = self._crew
-        for index, slot in enumerate(slots):
-            crew.buffers.set_row(index, slot["row"])
-        if crew.restarts is not None:
-            crew.restarts.keep("restore", Report(everyone), crew.buffers)
+        supervisor, everyone, slots = self._supervisor, range(self._count), self._packed_slots(state)
+        self._before_call()
+        self._state = State.BROKEN
+        self._run(c.Restore(everyone, slots))
+        for index, slot in enumerate(state["slots"]):
+            supervisor.buffers.set_row(index, slot["row"])
+            supervisor.options[index] = copying.deepcopy(slot.get("options", supervisor.options[index]))
+        if (restarts := supervisor.restarts) is not None:
+            restarts.forget()
+            restarts.note_results(everyone, False, {})
             if state["restarts"]:
-                crew.restarts.seeds, crew.restarts.counts, crew.restarts.attributes = copying.deepcopy(
-                    state["restarts"]
-                )
-        self._state = _READY if state["started"] else _NEW
+                restarts.seeds, restarts.counts, restarts.attributes = copying.deepcopy(state["restarts"])
+        self._state = State.READY if state["started"] else State.NEW
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(num_envs={self.num_envs}, backend={self.backend!r}, workers={self.workers})"
 
+    def _start_step(self, actions: Any, indices: Sequence[int] | None) -> None:
+        supervisor = self._supervisor
+        if self._state is not _READY:
+            self._check_open()
+            raise self._refusal()
+        supervisor.check_alive()
+        buffers = supervisor.buffers
+        if indices is None and not self._manual and buffers.actions.all_arrays:
+            dtypes = buffers.actions.write(actions)[0]
+        else:
+            command = self._write_actions(actions, indices)
+            dtypes = command.dtypes
+            if indices is not None or command.objects is not None:
+                self._state = _BROKEN
+                supervisor.abandon()
+                buffers.infos.ids.fill(0)
+                supervisor.submit(command)
+                return
+        self._state = _BROKEN  # Until the results are out, so that an error or Ctrl-C anywhere leaves it so.
+        self._slab = self._lender.free_slab() if self._lender is not None and self.copy else 0
+        supervisor.start_step(dtypes, self._slab)
+
+    def _finish_step(self, mask: np.ndarray | None = None) -> Step:
+        supervisor = self._supervisor
+        try:
+            lent = supervisor.finish_step() and self._slab
+        except Overdue:
+            self._check_open()
+            raise
+        buffers = supervisor.buffers
+        observations = self._lender.lend(lent) if lent else buffers.observations.batch(self.copy)  # type: ignore
+        rewards, terminated, truncated = buffers.rewards.copy(), buffers.terminated.copy(), buffers.truncated.copy()
+        if mask is not None:
+            rewards, terminated, truncated = np.where(mask, rewards, 0.0), terminated & mask, truncated & mask
+        ended = terminated | truncated if self._same_step and 1 in buffers.flags.tobytes() else None
+        infos = self._infos(None, None if mask is not None and ended is not None and not ended.any() else ended)
+        self._state = _READY
+        return observations, rewards, terminated, truncated, infos
+
+    def _start_reset(self, seed: Seeds, options: dict[str, Any] | None) -> None:
+        command, supervisor = self._parse_reset(seed, options), self._supervisor
+        if self._state in WAITING or (self._state is not State.READY and len(command.indices) < self._count):
+            raise (
+                OrderError("Reset every env before resetting only some.")
+                if self._state is State.NEW
+                else self._refusal()
+            )
+        if self._state is State.BROKEN and supervisor.restarts is not None:
+            supervisor.restarts.forget()
+        self._state = State.BROKEN
+        supervisor.abandon()
+        if len(command.indices) < self._count:
+            supervisor.buffers.infos.ids.fill(0)
+        self._submit_reset(command)
+
+    def _finish_reset(self) -> tuple[Any, dict[str, Any]]:
+        self._gather()
+        self._supervisor.finished.clear()
+        result = self._supervisor.buffers.observations.batch(self.copy), self._infos(None, None)
+        self._state = State.READY
+        return result
+
+    def _wait(self, state: State, timeout: float | None, finish: Callable[[], Any]) -> Any:
+        self._check_open()
+        if self._state is not state:
+            raise NoCallError(f"Call {state.value}_async() before {state.value}_wait().", state.value)
+        if timeout is not None and timeout != math.inf:
+            self._supervisor.deadline = time.monotonic() + real_number("timeout", timeout, 0)
+        self._state = self._state_after_call if state is State.CALLING else State.BROKEN
+        try:
+            return finish()
+        except Overdue:
+            self._state = state
+            raise WaitTimeout(
+                f"The {state.value} did not finish within {timeout:g} s. Call {state.value}_wait() again, or close()."
+            ) from None
+        finally:
+            self._supervisor.deadline = math.inf
+
     def _before_call(self) -> None:
         self._check_open()
-        if self._state is _WAITING:
-            raise OrderError(self._state)
-        self._crew.forget()
+        if self._state in WAITING:
+            raise self._refusal()
+        self._supervisor.abandon()
 
-    def _start(self, actions: Any, indices: Sequence[int] | None) -> None:
-        crew = self._crew
-        self._check_open()
-        if self._state or crew.unsettled:
-            self._before_call()
-            if self._state:
-                raise OrderError(self._state)
-        if self._manual:
-            self._refuse_ended(indices)
-        codes, parcels = crew.buffers.actions.write(actions, indices)
-        self._state = _BROKEN  # Until the results are out, so that an error or Ctrl-C anywhere leaves it so.
-        crew.submit("step", indices, parcels, codes)
-
-    def _finish(self) -> Step:
-        crew = self._crew
-        crew.gather()
-        reports, crew.moves = crew.moves, []
-        buffers = crew.buffers
-        result = (
-            buffers.observations.batch(self.copy),
-            buffers.rewards.copy(),
-            buffers.terminated.copy(),
-            buffers.truncated.copy(),
-            merge_infos(reports, self.num_envs),
+    def _refusal(self) -> OrderError:
+        """Why the envs cannot step now."""
+        if self._state in WAITING:
+            name = self._state.value
+            return PendingCallError(f"A {name} is under way. Call {name}_wait() first.", name)
+        if self._state is State.NEW:
+            return OrderError("Call reset() before step().")
+        return OrderError(
+            "The last step or reset did not finish, so the envs are out of step. Reset them all, or restore a snapshot."
         )
-        self._state = _READY
-        return result
+
+    def _packed_slots(self, state: dict[str, Any]) -> dict[int, Any]:
+        options = self._supervisor.options  # They stay, if the snapshot is from before there were any.
+        return {i: pack({"options": options[i], **slot}, "The snapshot") for i, slot in enumerate(state["slots"])}
 
 
 class DummyVecEnv(VecEnv):
     """A `VecEnv` that steps every env in the caller, one after another."""
 
-    def __init__(self, env_fns: EnvFns, **options: Any) -> None:
-        super().__init__(env_fns, backend="dummy", **options)
+    def __init__(self, env_fns: EnvFns, copy: bool = True, workers: int | None = None, **options: Unpack[Options]):
+        super().__init__(env_fns, workers, copy=copy, backend="dummy", **options)
 
 
 class SubprocVecEnv(VecEnv):
     """A `VecEnv` that runs no env in the caller: `workers` processes each step several."""
 
-    def __init__(self, env_fns: EnvFns, workers: int | None = None, **options: Any) -> None:
-        super().__init__(env_fns, workers, backend="subproc", **options)
+    def __init__(self, env_fns: EnvFns, workers: int | None = None, *, copy: bool = True, **options: Unpack[Options]):
+        super().__init__(env_fns, workers, copy=copy, backend="subproc", **options)

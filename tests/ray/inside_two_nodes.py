@@ -19,7 +19,7 @@ import ray
 
 import envkit
 from envkit.testing.envs import Count
-from envkit.vec.workers.ray_site import RaySite
+from envkit.vec.backends.ray_backend import RayBackend
 from tests.ray.namespace import refuse_to_run_outside, unshare
 from tests.vec.same import assert_same
 
@@ -149,7 +149,7 @@ def test_too_few_resources(joined):
     [({}, 3), ({"num_cpus": 0.5}, 6), ({"num_cpus": 1.5}, 1), ({"num_cpus": 0}, 3), (ON_FAR, 1), ({"num_gpus": 1}, 1)],
 )
 def test_the_default_is_the_workers_that_fit(joined, options, workers):
-    assert RaySite(options).capacity() == workers
+    assert RayBackend(options).capacity() == workers
 
 
 def test_games_that_end_inside_a_reset_are_logged(joined):
@@ -176,7 +176,7 @@ def test_breakout_on_both_nodes_and_losing_one(joined, tmp_path):
     twin = envkit.make_vec("ALE/Breakout-v5", log_dir=tmp_path, backend="dummy", **common)
     raising = envkit.make_vec(Count, backend="ray", ray_options=ON_FAR)
     homeless = envkit.make_vec(Count, backend="ray", ray_options=ON_FAR, on_error="restart")
-    homeless._crew.site.cluster.start_timeout = 2  # Too short for the first start, on a busy machine.
+    homeless._supervisor.backend.cluster.start_timeout = 2  # Too short for the first start, on a busy machine.
     with envs, twin, raising, homeless:
         far = np.array(envs.apply(node)) == "far"
         assert far.sum() == 2

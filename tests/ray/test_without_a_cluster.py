@@ -6,12 +6,12 @@ import sys
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from envkit.vec.workers.channel import wait
+from envkit.vec.workers.ray_link import Door
 
 import envkit
 from envkit.logs.relay import HomeLogs, RelayWriter, Spool
 from envkit.vec import VecEnv
-from envkit.vec.workers.channel import wait
-from envkit.vec.workers.ray_link import Door
 from tests.ray import namespace
 
 

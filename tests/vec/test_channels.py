@@ -1,24 +1,18 @@
-"""Both kinds of channel deliver every message once and in order, whoever sleeps when."""
+"""A channel delivers every message once and in order, whoever sleeps when."""
 
 import socket
 import threading
 
-import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envkit.vec.workers.channel import Channel, wait
-from envkit.vec.workers.express import BLOCK_SIZE, ExpressChannel
+from envkit.vec.backends.channel import Channel, wait
 
-SIZES = st.sampled_from([0, 10, 16_290, 16_330, 300_000])
-KINDS = pytest.mark.parametrize("express", [False, True])
+SIZES = st.sampled_from([0, 10, 65_536, 300_000])
 
 
-def pair(express):
-    block = bytearray(BLOCK_SIZE)
-    return [
-        ExpressChannel(end, block, side) if express else Channel(end) for side, end in enumerate(socket.socketpair())
-    ]
+def pair():
+    return [Channel(end) for end in socket.socketpair()]
 
 
 def take(channel, spin=0.0):
@@ -27,10 +21,9 @@ def take(channel, spin=0.0):
     return message
 
 
-@KINDS
 @given(st.lists(st.lists(SIZES, min_size=1, max_size=5), max_size=6), st.sampled_from([0.0, 1e-4]))
-def test_bursts_come_back_in_order(express, bursts, spin):
-    near, far = pair(express)
+def test_bursts_come_back_in_order(bursts, spin):
+    near, far = pair()
 
     def echo():
         while message := take(far, spin):
@@ -50,9 +43,8 @@ def test_bursts_come_back_in_order(express, bursts, spin):
     near.close()
 
 
-@KINDS
-def test_last_words_arrive(express):
-    near, far = pair(express)
+def test_last_words_arrive():
+    near, far = pair()
     far.send("first")
     far.send("last")
     far.close()

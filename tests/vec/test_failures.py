@@ -131,7 +131,8 @@ def test_a_late_report_is_never_taken_for_a_new_one(vec, isolated):
 def test_close_survives_envs_that_raise_or_hang_in_it(vec, isolated, tmp_path):
     mark = tmp_path / "closed"
     envs = vec([partial(Faulty, "raise", "close"), partial(Faulty, "hang", "close", mark)], isolated, workers=1)
-    envs.close()
+    with pytest.warns(RuntimeWarning, match="Env 1 was still in close"):
+        envs.close(timeout=2)
     assert mark.exists()
 
 

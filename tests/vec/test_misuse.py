@@ -179,7 +179,7 @@ def test_buffers_larger_than_memory(vec):
         env.observation_space = spaces.MultiBinary(10**14)
         return env
 
-    with pytest.raises(MemoryError, match=r"n=2 envs need 200,000,000,000,\d+ bytes"):
+    with pytest.raises(MemoryError, match=r"n=2 envs need 400,000,000,00\d,\d+ bytes"):
         vec([huge] * 2, "dummy")
     assert len(built) == 1
 
@@ -188,7 +188,7 @@ def test_too_little_room_in_shared_memory(vec):
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000_000, limits[1]))
     try:
-        with pytest.raises(MemoryError, match=r"no room for 60,000,\d+ bytes of shared memory"):
+        with pytest.raises(MemoryError, match=r"no room for [\d,]{11} bytes of shared memory"):
             vec([partial(Says, spaces.MultiBinary(30_000_000))] * 2, "subproc", workers=1)
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, limits)

@@ -5,7 +5,7 @@ import pytest
 from envkit.system.resources import usable_cpus
 from envkit.testing.envs import Count
 from envkit.vec import VecEnv
-from envkit.vec.workers import process
+from envkit.vec.backends import process
 
 pytestmark = pytest.mark.skipif(
     not hasattr(os, "sched_getaffinity") or usable_cpus() < 2, reason="this needs Linux and two CPUs"
@@ -25,7 +25,7 @@ def cpus_in_a_step(envs, monkeypatch, caller, brisk=True):
 
 @pytest.fixture
 def envs():
-    with VecEnv([lambda: Located(100)] * 2, 2) as envs:
+    with VecEnv([lambda: Located(100)] * 2, 2, backend="mixed") as envs:
         envs.reset()
         yield envs
 

@@ -101,11 +101,12 @@ def test_ctrl_c_reaches_the_caller_alone(tmp_path):
     wait_for(tmp_path / "stuck")
     os.killpg(script.pid, signal.SIGINT)
     os.kill(workers[0], signal.SIGINT)
-    assert script.communicate() == ("interrupted (1,)\n", "")
+    output, errors = script.communicate()
+    assert output == "interrupted (1,)\n" and "Env 1 was still in step" in errors and "Traceback" not in errors
     assert_end(workers)
 
 
-@pytest.mark.parametrize("backend_name", ["dummy", "subproc", "auto"])
+@pytest.mark.parametrize("backend_name", ["dummy", "subproc", "mixed"])
 def test_an_interrupt_at_any_moment_leaves_envs_that_reset(backend_name):
     script = start(f"""
         envs = envkit.make_vec(Count, 4, backend={backend_name!r}, workers=2, env_kwargs={{"length": 10**6}})
@@ -187,7 +188,8 @@ def test_who_runs_where(vec):
         return [each == os.getpid() for each in vec([Faulty] * 2, *arguments, **options).apply(pid)]
 
     assert in_caller("dummy") == [True, True]
-    assert in_caller("auto") == [True, False]
+    assert in_caller("mixed") == [True, False]
+    assert in_caller("auto") == [False, False]
     assert in_caller("subproc", 1) == in_caller("auto", 1, timeout=9) == [False, False]
     assert in_caller("auto", 1, on_error="restart") == [False, False]
 

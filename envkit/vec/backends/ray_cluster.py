@@ -7,7 +7,6 @@ import math
 import os
 import threading
 import time
-import warnings
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -52,12 +51,6 @@ class Cluster:
         global _opened
         if self._identity is not None:
             return
-        if os.environ.get("RAY_USE_TLS", "0").lower() in ("1", "true"):
-            warnings.warn(
-                "RAY_USE_TLS does not cover envkit's connections to its actors: steps travel unencrypted.",
-                RuntimeWarning,
-                stacklevel=1,
-            )
         ray = self.ray
         with _lock:
             if not ray.is_initialized():
@@ -98,10 +91,6 @@ class Cluster:
     def is_local(self) -> bool:
         """Whether envkit started this cluster, on this machine."""
         return self._opened is not None and self._opened.local
-
-    def stops_on_release(self) -> bool:
-        """Whether this is the last hold on a cluster that envkit started."""
-        return self._opened is not None and self._opened.local and self._opened.users == {self}
 
     def release(self) -> None:
         """Let go. This may be repeated."""

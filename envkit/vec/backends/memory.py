@@ -8,16 +8,18 @@ import secrets
 import sys
 import tempfile
 
+Handle = int | str  # A file descriptor, or on Windows a mapping's tag.
+
 
 class SharedBlock:
     """Made empty, so that workers can inherit it before the spaces, and so its size, are known.
 
     Attributes:
-        handle: What a worker passes to `open_block`: a file descriptor, or on Windows a mapping's tag.
+        handle: What a worker passes to `open_block`.
     """
 
     def __init__(self) -> None:
-        self.handle: int | str
+        self.handle: Handle
         if sys.platform == "win32":
             self.handle = f"envkit-{secrets.token_hex(16)}"
         elif hasattr(os, "memfd_create"):  # Unlike /dev/shm, which containers keep tiny, this is plain memory.
@@ -26,14 +28,20 @@ class SharedBlock:
             with tempfile.TemporaryFile() as file:
                 self.handle = os.dup(file.fileno())
 
-    def allocate(self, size: int) -> mmap.mmap:
-        """Reserve every page now: touching a page that cannot be had later would raise SIGBUS."""
+    def allocate(self, size: int, reserve: bool = True) -> mmap.mmap:
+        """Map the block. To `reserve` its pages now avoids SIGBUS from touching one that cannot be had later."""
         try:
-            if isinstance(self.handle, int):
-                os.ftruncate(self.handle, size)
-                if hasattr(os, "posix_fallocate"):
-                    os.posix_fallocate(self.handle, 0, size)
-            return open_block(self.handle, size)
+            if isinstance(self.handle, str):
+                return open_block(self.handle, size)
+            os.ftruncate(self.handle, size)
+            memory = open_block(self.handle, size)  # First, because it fails at once under a cap on address space.
+            if reserve and hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(self.handle, 0, size)
+            elif reserve:
+                zeros, done = memoryview(bytes(1 << 20)), 0
+                while done < size:
+                    done += os.write(self.handle, zeros[: size - done])
+            return memory
         except OSError as error:
             raise MemoryError(
                 f"There is no room for {size:,} bytes of shared memory ({error.strerror}). "
@@ -46,7 +54,7 @@ class SharedBlock:
         self.handle = ""
 
 
-def open_block(handle: int | str, size: int) -> mmap.mmap:
+def open_block(handle: Handle, size: int) -> mmap.mmap:
     if sys.platform == "win32":
         return mmap.mmap(-1, size, tagname=str(handle))
     return mmap.mmap(int(handle), size)

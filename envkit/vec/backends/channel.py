@@ -31,22 +31,23 @@ class Channel:
 
     def __init__(self, connection: socket.socket) -> None:
         connection.setblocking(False)
+        if connection.family in (socket.AF_INET, socket.AF_INET6):  # Also Windows' socket pairs.
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
         self.ended = False
         self.outbox = bytearray()
-        self._readable = _poller([connection], [])
         self._inbox = bytearray()
 
     def send(self, message: Any) -> None:
         """Send what fits now. `receive` sends the rest."""
         payload = pickle.dumps(message, pickle.HIGHEST_PROTOCOL)
         self.outbox += _HEADER.pack(len(payload)) + payload
-        self._flush()
+        self.flush()
 
     def receive(self) -> Any:
         """The next message, or None if none is whole yet."""
         if self.outbox:
-            self._flush()
+            self.flush()
         inbox = self._inbox
         while True:
             held = len(inbox)
@@ -64,22 +65,18 @@ class Channel:
                 self.ended = True
                 return None
 
-    def stirred(self) -> bool:
-        """A quick look at whether a message is coming."""
-        return bool(self._readable(0))
+    def has_more(self) -> bool:
+        """Whether it holds bytes that are yet to be sent, or to be taken by `receive`."""
+        return bool(self.outbox or self._inbox)
 
-    def doze(self) -> bool:
-        """Prepare to sleep on the socket. False if there is already something to receive."""
-        return True
-
-    def wake(self) -> None:
-        """Undo `doze`."""
+    def is_readable(self) -> bool:
+        return bool(_poller([self.socket], [])(0))
 
     def close(self) -> None:
         self.ended = True
         self.socket.close()
 
-    def _flush(self) -> None:
+    def flush(self) -> None:
         try:
             any(map(self.outbox.__delitem__, map(slice, map(self.socket.send, (self.outbox,)))))
         except BlockingIOError:
@@ -88,18 +85,18 @@ class Channel:
             self.outbox.clear()
 
 
-def wait(channels: Sequence[Channel], seconds: float | None, spin: float = 0.0) -> None:
-    """Return when a channel can make progress, or after `seconds`. The first `spin` seconds may be spent polling."""
+def wait(channels: Sequence[Channel], seconds: float | None, spin: float = 0.0, also: Sequence[int] = ()) -> None:
+    """Return when a channel can make progress or a descriptor in `also` is readable, or after `seconds`.
+
+    The first `spin` seconds may be spent polling.
+    """
     writers = [channel.socket for channel in channels if channel.outbox]
-    if spin and not writers:
-        _spinner.spin(channels[0].stirred if len(channels) == 1 else lambda: any(c.stirred() for c in channels), spin)
-    if all([channel.doze() for channel in channels]):  # noqa: C419
-        _poller([channel.socket for channel in channels], writers)(None if seconds is None else seconds * 1000)
-    for channel in channels:
-        channel.wake()
+    poll = _poller([*(channel.socket for channel in channels), *also], writers)
+    if not (spin and spinner.spin(lambda: poll(0), spin)):
+        poll(None if seconds is None else seconds * 1000)
 
 
-def _poller(readers: list[socket.socket], writers: list[socket.socket]) -> Callable[[float | None], Any]:
+def _poller(readers: list[Any], writers: list[socket.socket]) -> Callable[[float | None], Any]:
     """A function that waits some milliseconds for one of the sockets, and returns whether one is ready."""
     if not hasattr(select, "poll"):
         return lambda ms: any(select.select(readers, writers, [], None if ms is None else ms / 1000))
@@ -121,16 +118,20 @@ class _Spinner:
     def __init__(self) -> None:
         self._rest, self._rest_until = self._SHORTEST_REST, 0.0
 
-    def spin(self, ready: Callable[[], bool], seconds: float) -> None:
+    def spin(self, ready: Callable[[], Any], seconds: float) -> bool:
+        """Poll until `ready()`, and return True. False means that it is time to sleep."""
         now = time.perf_counter()
         until = now + seconds
-        while self._rest_until < now < until and not ready():
+        while self._rest_until < now < until:
+            if ready():
+                return True
             _yield_cpu()
             before, now = now, time.perf_counter()
             if now - before > self._TAKEN_SECONDS:
                 crowded = before - self._rest_until < 0.02  # It happened again soon after the last rest.
                 self._rest = min(self._rest * 4, self._LONGEST_REST) if crowded else self._SHORTEST_REST
                 self._rest_until = now + self._rest
+        return False
 
 
-_spinner = _Spinner()
+spinner = _Spinner()

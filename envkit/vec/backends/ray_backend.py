@@ -1,0 +1,258 @@
+"""Shards in Ray actors: the caller's side.
+
+A request goes out with its rows of actions, and its result comes back with the rows that it wrote. While a request
+lasts, the actor also says now and then what the shard is doing, which is how a timeout follows each env.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import signal
+import sys
+import time
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from envkit.errors import EnvError
+from envkit.logs.relay import CallerLogs
+from envkit.vec.backends import ray_link
+from envkit.vec.backends.base import Backend, EnvFactory, Factory, Worker, WorkerLost
+from envkit.vec.backends.channel import Channel, wait
+from envkit.vec.backends.ray_actor import EnvShard
+from envkit.vec.backends.ray_cluster import Cluster
+from envkit.vec.backends.ray_link import HEARTBEAT_SECONDS, CallChannel, Order, Update
+from envkit.vec.buffers import Buffers, BufferSpec
+from envkit.vec.commands import Close, Phase, Request, Result, Step, name_envs
+from envkit.vec.registry import export_world
+from envkit.vec.shard import ShardSpec
+
+_QUIET_SECONDS = 2.0  # How long a busy actor may be silent before that counts as a hang, and Ray is asked about it.
+_VERDICT_SECONDS = 1.0  # After a connection breaks, the wait for Ray to say why.
+_CONNECT_SECONDS = 5.0  # After this, the direct link is taken to be blocked.
+
+
+class RayWorker(Worker):
+    """One actor.
+
+    Attributes:
+        channel: The link, once the actor has started.
+        silence: How long the caller has waited for this actor since it last spoke.
+    """
+
+    def __init__(self, indices: Sequence[int], actor: Any, backend: RayBackend) -> None:
+        super().__init__(indices)
+        self._actor, self._backend, self._cluster = actor, backend, backend.cluster
+        self._greeting = actor.greet.remote(backend.direct)
+        self._deadline = time.monotonic() + self._cluster.start_timeout
+        self._connecting: Any = None
+        self._serving: Any = None
+        self._unsent: list[Order] = []
+        self._last = Update((indices[0], Phase.IDLE))
+        self._closing = False
+        self._next_check = 0.0
+        self._pid = 0
+        self.channel: Channel | CallChannel | None = None
+        self.silence = 0.0
+
+    def send(self, request: Request) -> None:
+        actions, command = [], request.command
+        if type(command) is Step:
+            buffers = self._backend.buffers
+            actions = [array.take(buffers.spec.rows(command.indices), axis=0) for array in buffers.actions.arrays]
+        self._closing |= type(command) is Close
+        if self.channel is None:
+            self._unsent.append(Order(request, actions))
+        elif self._actor is not None and self._cluster_is_up():
+            self.channel.send(Order(request, actions))
+
+    def poll(self) -> Result | None:
+        if self._actor is None or (self._closing and self.channel is None):
+            raise WorkerLost(self._last.ended or "was ended")
+        if not self._cluster_is_up():
+            raise self._lost("ray.shutdown() was called")
+        if (channel := self.channel or self._connect()) is None:
+            return None
+        while not self._last.ended and (update := channel.receive()) is not None:
+            self._last, self.silence = update, 0.0
+            if update.episodes:
+                self._log(update)
+            if update.rows:
+                self._backend.buffers.import_results(update.indices, update.rows)
+            if update.result is not None:
+                return update.result
+        if self._last.ended:
+            raise WorkerLost(self._last.ended)
+        if channel.ended:
+            self._fetch(self._serving, _VERDICT_SECONDS)
+            raise self._lost("its connection broke")
+        if self._serving and self.silence > _QUIET_SECONDS and time.monotonic() > self._next_check:
+            self._next_check = time.monotonic() + _VERDICT_SECONDS
+            self._fetch(self._serving)  # A machine that loses power closes no socket.
+        return None
+
+    def activity(self) -> tuple[int, Phase]:
+        return self._last.activity
+
+    def stalled(self, elapsed: float) -> float:
+        """No env is blamed for the time that an actor takes to start, or for a short delay in the network."""
+        delayed = self.channel is None or 3 * HEARTBEAT_SECONDS < self.silence < _QUIET_SECONDS
+        return super().stalled(0.0 if delayed else elapsed)
+
+    def stack(self) -> str:
+        deadline = time.monotonic() + _VERDICT_SECONDS
+        with contextlib.suppress(WorkerLost):
+            if self.channel is not None and self.silence < _QUIET_SECONDS:
+                self.channel.send(Order(None))
+                while time.monotonic() < deadline:
+                    if (update := self.channel.receive()) is None:
+                        time.sleep(0.01)
+                        continue
+                    self._backend.logs.write(update.episodes)
+                    if update.stack is not None:
+                        return update.stack
+        return ""
+
+    def kill(self) -> None:
+        actor, self._actor = self._actor, None
+        if actor is None:
+            return
+        if isinstance(self.channel, Channel) and self._cluster.is_local():
+            self._end_if_frozen(self.channel)
+        if self.channel is not None:
+            self.channel.close()
+        if self._cluster.connected():
+            with contextlib.suppress(Exception):  # A cluster that is gone has no actor to end.
+                self._cluster.ray.kill(actor)
+
+    def _end_if_frozen(self, channel: Channel) -> None:
+        """Ray ends a frozen actor only after a delay, and never if the cluster stops first, as ours may."""
+        if not (channel.ended or self._last.ended):  # Connected, so the id is still its own.
+            with contextlib.suppress(OSError):
+                if channel.socket.getsockname()[0] == channel.socket.getpeername()[0]:
+                    os.kill(self._pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+    def _cluster_is_up(self) -> bool:
+        """Asked only where Ray's calls are about to be used, which would start a new cluster after a shutdown."""
+        return not isinstance(self.channel, CallChannel) or self._cluster.connected()
+
+    def _log(self, update: Update) -> None:
+        for index, error in self._backend.logs.write(update.episodes).items():
+            if not self._closing:
+                raise EnvError(f"Env {index}'s log failed with {type(error).__name__}: {error}", index) from error
+            warnings.warn(f"The last episodes were not logged: {error}", RuntimeWarning, stacklevel=1)
+
+    def _connect(self) -> Channel | CallChannel | None:
+        if not self._pid:
+            if (greeting := self._fetch(self._greeting)) is None:
+                if time.monotonic() > self._deadline:
+                    # Not a lost worker, which would be restarted in vain. It stays queued, so a later reset can work.
+                    self._deadline = time.monotonic() + self._cluster.start_timeout
+                    raise self._no_room()
+                return None
+            pid, address, authkey = greeting
+            self._connecting = address and ray_link.connect(address, authkey)
+            self._deadline, self._pid = time.monotonic() + _CONNECT_SECONDS, pid
+        connecting = self._connecting
+        if connecting and not connecting.done() and time.monotonic() < self._deadline:
+            return None
+        channel: Channel | CallChannel
+        if connecting and connecting.done() and connecting.exception() is None:
+            channel, self._serving = connecting.result(), self._actor.serve.remote()
+        else:
+            channel = CallChannel(self._actor.exchange.remote, self._fetch)
+        self.channel = channel
+        while self._unsent:
+            channel.send(self._unsent.pop(0))
+        return channel
+
+    def _fetch(self, call: Any, seconds: float = 0.0) -> Any:
+        """What a call returned, or None if it has not yet. Raises `WorkerLost` if Ray knows that it never will."""
+        if not self._cluster.connected():
+            raise self._lost("ray.shutdown() was called")
+        ray = self._cluster.ray
+        try:
+            return ray.get(call) if ray.wait([call], timeout=seconds)[0] else None
+        except ray.exceptions.RayError as error:
+            raise self._lost(f"{type(error).__name__}: {' '.join(str(error).split())}") from None
+
+    def _lost(self, cause: str) -> WorkerLost:
+        self._last = Update((self.indices[0], Phase.IDLE))  # Whichever env ran last is not known to be the cause.
+        return WorkerLost(f"was lost with its Ray actor or node ({cause})")
+
+    def _no_room(self) -> EnvError:
+        cluster = self._cluster
+        return EnvError(
+            f"Ray did not start the actor for {name_envs(self.indices)} within {cluster.start_timeout:g} s. "
+            f"{cluster.describe_room()} Use fewer workers, ask for less in ray_options (such as 'num_cpus': 0.5), or "
+            "add nodes. If the cluster only needs longer, raise ray_options['start_timeout'].",
+            self.indices[0],
+        )
+
+
+class RayBackend(Backend):
+    """Shards in actors. The caller's buffers are its own, and rows are copied in and out of them.
+
+    Args:
+        ray_options: The resources and placement of each actor, and `start_timeout`.
+
+    Attributes:
+        direct: Whether to try the direct link, which is not encrypted.
+    """
+
+    def __init__(self, ray_options: Mapping[str, Any] | None = None) -> None:
+        self.cluster = Cluster(ray_options)
+        self.logs = CallerLogs()
+        self.direct = os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true")
+        self.buffers: Buffers
+
+    def capacity(self) -> int:
+        self.cluster.connect()
+        return self.cluster.capacity()
+
+    def prepare(self, factories: Sequence[Factory]) -> list[Factory]:
+        relayed = list(factories)
+        for index, factory in enumerate(factories):
+            if isinstance(factory, EnvFactory) and factory.log_path is not None:
+                self.logs.paths[index], relayed[index] = factory.log_path, factory.relayed(index)
+        pickled, self._world = export_world(relayed, 0, mixed=False)
+        return pickled
+
+    def start(self, number: int, shard: ShardSpec) -> Worker:
+        self.cluster.connect()
+        if not self.cluster.connected():
+            message = "ray.shutdown() ended these envs' actors. Close these envs, and make new ones."
+            raise EnvError(message, shard.indices[0])
+        kind = _actor_class(self.cluster.ray).options(**self.cluster.options)
+        path = [os.path.abspath(entry) for entry in sys.path]
+        return RayWorker(shard.indices, kind.remote(shard, self._world, path), self)
+
+    def allocate(self, spec: BufferSpec, size: int) -> Buffers:
+        self.buffers = super().allocate(spec, size)
+        return self.buffers
+
+    def wait(self, workers: Sequence[Any], seconds: float) -> None:
+        direct = [worker.channel for worker in workers if isinstance(worker.channel, Channel)]
+        calls = [w.channel.calls[0] for w in workers if isinstance(w.channel, CallChannel) and w.channel.calls]
+        start = time.monotonic()
+        if not workers:
+            return
+        if len(calls) == len(workers) and self.cluster.connected():
+            self.cluster.ray.wait(calls, timeout=seconds)
+        elif direct:
+            wait(direct, seconds if len(direct) == len(workers) else 0.002)
+        elif any(worker.channel is None for worker in workers):
+            time.sleep(0.01)
+        waited = min(time.monotonic() - start, 2 * seconds)
+        for worker in workers:
+            worker.silence += waited if worker.channel is not None else 0.0
+
+    def close(self) -> None:
+        self.cluster.release()
+
+
+@functools.cache
+def _actor_class(ray: Any) -> Any:
+    return ray.remote(EnvShard)

@@ -1,0 +1,262 @@
+"""Infos in shared memory, so that the caller batches them with a few array operations, whatever the number of envs.
+
+An info's *layout* is its keys and the types of its values. Each row holds the layout as JSON and then the values as a
+C struct, and `ids` holds a hash of the layout. So rows describe themselves, and a layout may change at any step.
+An info that fits no row (text, lists, objects, large arrays) is packed and sent in a message instead.
+"""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import json
+import math
+import struct
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from envkit.vec.commands import unpack_from
+from envkit.vec.infos import NUMBERS, batch_infos
+from envkit.vec.observations import Allocate
+from envkit.vec.serialization import Packed, pack
+
+ROW_BYTES = 1984
+EMPTY, SENT = 0, -(2**12)  # Ids with a meaning of their own. In any other, the low 12 bits are the bytes in use.
+USED_BYTES = 2**12 - 1
+_TYPES: dict[str, Any] = {f"{kind.__module__}.{kind.__name__}": kind for kind in (*NUMBERS, np.bool_)}
+_NAMES = {kind: name for name, kind in _TYPES.items()}
+_STRUCT_CODES = {np.dtype(code).str: code for code in "?bBhHiIqQefd"}
+_BOOL_OBJECTS = np.empty(2, object)
+_BOOL_OBJECTS[0], _BOOL_OBJECTS[1] = np.False_, np.True_
+_MOST_LAYOUTS = 256
+
+
+class _Field(NamedTuple):
+    """One number or array of a layout: its type, and its value in every row."""
+
+    kind: type
+    column: np.ndarray
+
+
+class _Key(NamedTuple):
+    """How to batch one key: the layouts that have it, and their columns or else the keys nested in it."""
+
+    name: str
+    mask_name: str
+    layouts: tuple[int, ...]
+    columns: list[np.ndarray]
+    nested: list[_Key] | None
+    as_objects: bool
+
+
+class InfoColumns:
+    """One info for each row.
+
+    Attributes:
+        ids: Each row's layout.
+        table: Each row's bytes.
+        objects: The infos of the rows whose id is `SENT`.
+    """
+
+    def __init__(self, n: int, allocate: Allocate, rows_per_env: int) -> None:
+        self.ids = allocate((n,), np.int64)
+        self.table = allocate((n, ROW_BYTES), np.uint8)
+        self.objects: dict[int, Packed] = {}
+        self._rows_per_env = rows_per_env
+        self._ids, self._bytes = self.ids.data, self.table.reshape(-1).data
+        self._fields: dict[int, dict[str, Any]] = {}
+        self._plans: dict[tuple[int, ...], list[_Key] | None] = {}
+        self._everyone = np.ones(n, np.bool_)
+
+    def write(self, row: int, info: dict[str, Any]) -> None:
+        """Store a copy of one info."""
+        if not isinstance(info, dict):
+            if info:
+                raise TypeError(f"The info must be a dict, but it is {info!r:.80}.")
+            info = {}
+        values: Any = info.values()
+        layout = _layout(*info, *map(type, values))
+        if layout is _NESTED:
+            values = []
+            layout = _layout(*_flatten(info, values))
+        if layout is not None:
+            self._ids[row], header, pack_into = layout
+            try:
+                pack_into(self._bytes, row * ROW_BYTES, header, *values)
+                return
+            except struct.error:  # An int that needs more than 64 bits.
+                pass
+        self._ids[row], self.objects[row] = SENT, pack(info, "The info")
+
+    def batch(self, rows: np.ndarray | None = None, only: np.ndarray | None = None) -> dict[str, Any]:
+        """The infos of `rows`, by default all, in Gymnasium's layout. `only` masks those to include."""
+        ids = self.ids if rows is None else self.ids[rows]
+        if only is not None:
+            ids = ids * only
+        raw = ids.tobytes()
+        alike = raw == raw[:8] * len(ids)
+        layouts = (ids.item(0),) if alike else tuple(dict.fromkeys(ids.tolist()))
+        plan = self._plans[layouts] if layouts in self._plans else self._plan(layouts)
+        if plan is None:
+            places = range(len(ids)) if rows is None else rows.tolist()
+            filled = ids.nonzero()[0].tolist()
+            del ids  # A traceback from here must not keep the shared memory alive.
+            return batch_infos([(at, self._read(places[at])) for at in filled], len(places))
+        if alike and rows is None:
+            return self._copy_columns(plan)
+        return _merge_columns(plan, {(layout,): ids == layout for layout in layouts if layout}, rows)
+
+    def _copy_columns(self, plan: list[_Key]) -> dict[str, Any]:
+        infos: dict[str, Any] = {}
+        for name, mask_name, _, columns, nested, as_objects in plan:
+            if nested is not None:
+                infos[name] = self._copy_columns(nested)
+            else:
+                infos[name] = _BOOL_OBJECTS[columns[0].view(np.uint8)] if as_objects else columns[0].copy()
+            infos[mask_name] = self._everyone.copy()
+        return infos
+
+    def _plan(self, layouts: tuple[int, ...]) -> list[_Key] | None:
+        """How to batch rows with these layouts, or None if they disagree, so that it must be done row by row."""
+        if len(self._plans) > _MOST_LAYOUTS or len(self._fields) > _MOST_LAYOUTS:
+            self._plans, self._fields = {}, {}
+        plan = None if SENT in layouts else _merge({layout: self._fields_of(layout) for layout in layouts if layout})
+        self._plans[layouts] = plan
+        return plan
+
+    def _fields_of(self, layout: int) -> dict[str, Any]:
+        """A layout's `_Field`s, nested as its infos are."""
+        if layout not in self._fields:
+            header = self.table[(self.ids == layout).argmax()].tobytes().partition(b"\0")[0]
+            offset = len(header) + 1
+
+            def fields(description: Any) -> Any:
+                nonlocal offset
+                if isinstance(description, dict):
+                    return {key: fields(part) for key, part in description.items()}
+                kind, dtype, shape = _parse(description)
+                start, offset = offset, offset + dtype.itemsize * math.prod(shape)
+                return _Field(kind, self.table[:, start:offset].view(dtype).reshape(len(self.table), *shape))
+
+            self._fields[layout] = fields(json.loads(header))
+        return self._fields[layout]
+
+    def _read(self, row: int) -> dict[str, Any]:
+        """One row's info, as its env returned it."""
+
+        def values(part: Any) -> Any:
+            if isinstance(part, dict):
+                return {key: values(item) for key, item in part.items()}
+            return part.column[row, ...].copy() if part.kind is np.ndarray else part.kind(part.column[row])
+
+        if self._ids[row] == SENT:
+            return unpack_from(row // self._rows_per_env, self.objects[row])
+        return values(self._fields_of(self._ids[row]))
+
+
+_NESTED: Any = object()
+
+
+@functools.lru_cache(maxsize=_MOST_LAYOUTS)
+def _layout(*keys_then_kinds: Any) -> tuple[int, bytes, Callable[..., None]] | None:
+    """A layout's id, header and writer. `_NESTED` if it needs `_flatten` first, and None if it fits no row."""
+    if dict in keys_then_kinds or np.ndarray in keys_then_kinds:
+        return _NESTED
+    try:
+        description = _describe(keys_then_kinds)
+    except KeyError:
+        return None
+    header = json.dumps(description, separators=(",", ":")).encode() + b"\0"
+    packer = struct.Struct(f"={len(header)}s" + "".join(_struct_codes(description)))
+    if packer.size > ROW_BYTES:
+        return None
+    digest = int.from_bytes(hashlib.blake2b(header, digest_size=8).digest(), "little")
+    return (digest >> 13 << 12 | packer.size if description else EMPTY), header, packer.pack_into
+
+
+def _flatten(info: dict[str, Any], values: list[Any]) -> tuple[Any, ...]:
+    """Append the numbers and arrays of a nested info to `values`, and return its keys and then its kinds."""
+    kinds: list[Any] = []
+    for value in info.values():
+        kind = type(value)
+        if kind is dict:
+            kinds.append(_flatten(value, values))
+        elif kind is not np.ndarray:
+            kinds.append(kind)
+            values.append(value)
+        elif value.nbytes <= ROW_BYTES and value.dtype.kind in "biufc":
+            kinds.append((np.ndarray, value.dtype.str, value.shape))
+            values.append(value.tobytes())
+        else:
+            kinds.append(None)
+    return (*info, *kinds)
+
+
+def _describe(kind: Any) -> Any:
+    """What `_flatten` returned, as data for JSON. Raises KeyError for what has no column."""
+    if type(kind) is not tuple:
+        return _NAMES[kind]
+    if len(kind) % 2:
+        return kind[1:]
+    keys, kinds = kind[: len(kind) // 2], kind[len(kind) // 2 :]
+    if "final_obs" in keys or not all(type(key) is str for key in keys):
+        raise KeyError
+    return dict(zip(keys, map(_describe, kinds), strict=True))
+
+
+def _parse(description: Any) -> tuple[type, np.dtype[Any], Sequence[int]]:
+    if isinstance(description, str):
+        return _TYPES[description], np.dtype(_TYPES[description]), ()
+    return np.ndarray, np.dtype(description[0]), description[1]
+
+
+def _struct_codes(description: Any) -> Iterator[str]:
+    if isinstance(description, dict):
+        for part in description.values():
+            yield from _struct_codes(part)
+    else:
+        kind, dtype, shape = _parse(description)
+        yield f"{dtype.itemsize * math.prod(shape)}s" if kind is np.ndarray else _STRUCT_CODES[dtype.str]
+
+
+def _merge(layouts: dict[int, dict[str, Any]]) -> list[_Key] | None:
+    keys = dict.fromkeys(key for fields in layouts.values() for key in fields)
+    plan = []
+    for key in keys:
+        parts = {layout: fields[key] for layout, fields in layouts.items() if key in fields}
+        forms = {
+            dict if isinstance(part, dict) else (part.kind is np.bool_, part.column.dtype, part.column.shape)
+            for part in parts.values()
+        }
+        if len(forms) > 1 or f"_{key}" in keys:
+            return None
+        if dict not in forms:
+            as_objects = next(iter(parts.values())).kind is np.bool_
+            plan.append(_Key(key, f"_{key}", tuple(parts), [part.column for part in parts.values()], None, as_objects))
+        elif (nested := _merge(parts)) is not None:
+            plan.append(_Key(key, f"_{key}", tuple(parts), [], nested, False))
+        else:
+            return None
+    return plan
+
+
+def _merge_columns(plan: list[_Key], masks: dict[Any, np.ndarray], rows: np.ndarray | None) -> dict[str, Any]:
+    """`masks` says which rows have each layout. It gains the unions that keys need."""
+    infos: dict[str, Any] = {}
+    for name, mask_name, layouts, columns, nested, as_objects in plan:
+        if layouts not in masks:
+            masks[layouts] = functools.reduce(np.logical_or, [masks[layout,] for layout in layouts])
+        present = masks[layouts]
+        if nested is not None:
+            infos[name] = _merge_columns(nested, masks, rows)
+        else:
+            shape = (len(present), *columns[0].shape[1:])
+            infos[name] = batch = np.empty(shape, object) if as_objects else np.zeros(shape, columns[0].dtype)
+            for layout, column in zip(layouts, columns, strict=True):
+                chosen = masks[layout,]
+                values = column[chosen if rows is None else rows[chosen]]
+                batch[chosen] = _BOOL_OBJECTS[values.view(np.uint8)] if as_objects else values
+        infos[mask_name] = present.copy()
+    return infos

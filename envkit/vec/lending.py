@@ -1,0 +1,69 @@
+"""Returning a large batch of observations without copying it in the caller.
+
+Each shard copies its own rows into a spare *slab* of shared memory, and the caller returns views of that. A slab is
+used again only when no view of it is left, so the batch is as good as a copy: it never changes, it may be written to,
+and it outlives `close()`. While every slab is held, the caller copies.
+"""
+
+from __future__ import annotations
+
+import ctypes
+import mmap
+import os
+import weakref
+from typing import Any
+
+import numpy as np
+
+from envkit.vec.buffers import Buffers
+
+SLABS = 3
+LEND_FROM_BYTES = 100_000  # A smaller batch is copied faster than it is lent.
+
+
+class _Slab:
+    def __init__(self, memory: np.ndarray) -> None:
+        self.memory = memory
+        self.retired = False
+
+
+# Every view of a loan keeps one array alive, which is the value here.
+_loans: weakref.WeakValueDictionary[_Slab, np.ndarray] = weakref.WeakValueDictionary()
+
+
+class Lender:
+    """The slabs of one vector env. They are numbered from 1, and 0 means none."""
+
+    def __init__(self, buffers: Buffers) -> None:
+        self._buffers = buffers
+        self._slabs = dict(enumerate(map(_Slab, buffers.slabs), 1))
+
+    def free_slab(self) -> int:
+        for number, slab in self._slabs.items():
+            if not slab.retired and slab not in _loans:
+                return number
+        return 0
+
+    def lend(self, number: int) -> Any:
+        """The batch that the shards have put in a slab."""
+        slab = self._slabs[number]
+        _loans[slab] = loan = np.frombuffer(slab.memory.data, np.uint8)
+        return self._buffers.observations.nest(self._buffers.slab_arrays(loan))
+
+
+def _make_loans_private() -> None:
+    """Swap the pages of each lent slab for private ones, so that a forked child's batch is its own, as a copy is."""
+    for slab, loan in list(_loans.items()):
+        if not slab.retired:
+            slab.retired = True
+            libc, size = ctypes.CDLL(None), ctypes.c_size_t(loan.nbytes)
+            libc.mmap.restype = libc.mremap.restype = ctypes.c_void_p
+            flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
+            private = ctypes.c_void_p(libc.mmap(None, size, *flags, -1, ctypes.c_long(0)))
+            if private.value != ctypes.c_void_p(-1).value:
+                ctypes.memmove(private, loan.ctypes.data, loan.nbytes)
+                libc.mremap(private, size, size, 3, ctypes.c_void_p(loan.ctypes.data))  # MAYMOVE | FIXED
+
+
+if hasattr(os, "register_at_fork"):  # Only Linux lends, so only there is there ever a loan.
+    os.register_at_fork(before=_make_loans_private)

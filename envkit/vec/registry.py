@@ -1,0 +1,112 @@
+"""Carrying env functions, and the ids that they may ask for, to a process that never imports the caller's script."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import io
+import os
+import pickle
+import secrets
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import gymnasium
+from gymnasium.envs.registration import EnvSpec, load_env_creator
+
+from envkit.vec import module_settings, serialization
+
+_THIS_RUN = secrets.token_hex(8)
+
+
+class Unpicklable(TypeError):
+    """An env function cannot be sent to a worker."""
+
+
+class World(NamedTuple):
+    """What a new interpreter needs of the caller's program, as it was when the envs were built."""
+
+    registry: bytes
+    settings: bytes
+
+
+class PickledFactory:
+    """An env function as bytes. It is loaded when it is called, so a failure to load is that env's failure."""
+
+    def __init__(self, factory: Callable[..., Any]) -> None:
+        file = io.BytesIO()
+        pickler = serialization.Pickler(file, share=True)
+        pickler.dump(factory)
+        pickler.dump({identity(env): env.unwrapped for env in pickler.envs})  # One pickler: the same objects.
+        self.payload = file.getvalue()
+        self.captured: dict[Any, Any] = {}
+
+    def __call__(self, **kwargs: Any) -> Any:
+        unpickler = serialization.Unpickler(io.BytesIO(self.payload))
+        factory, self.captured = unpickler.load(), unpickler.load()
+        return factory(**kwargs)
+
+
+def export_world(factories: Sequence[Callable[[], Any]], first: int, mixed: bool) -> tuple[list[Any], World]:
+    """Pickle the functions of the envs from index `first` on, with all that they may depend on.
+
+    If the back end is `mixed`, the caller's envs see any change that was made to Gymnasium's own env modules, so the
+    settings of those are carried too.
+    """
+    pickled = []
+    for index, factory in enumerate(factories, first):
+        try:
+            pickled.append(PickledFactory(factory))
+        except Exception as error:
+            raise Unpicklable(
+                f"Env {index}'s function or arguments cannot be pickled for a worker ({error}). Create such objects "
+                "inside the env's constructor, or use backend='dummy' or start_method='fork'."
+            ) from error
+    registry = export_registry()
+    return pickled, World(registry, module_settings.capture([each.payload for each in pickled], registry, mixed))
+
+
+def identity(env: gymnasium.Env[Any, Any], factory: Any = None) -> tuple[str, int, int]:
+    """Names an env object across processes. One that `factory` only carried here keeps its first name."""
+    carried = factory.captured.items() if isinstance(factory, PickledFactory) else ()
+    return next((name for name, copy in carried if copy is env.unwrapped), (_THIS_RUN, os.getpid(), id(env.unwrapped)))
+
+
+def portable_spec(spec: EnvSpec) -> EnvSpec:
+    """`spec`, with an entry point that another process could not import replaced by the object that it names."""
+    if isinstance(spec.entry_point, str) and not serialization.importable(spec.entry_point.partition(":")[0]):
+        creator: Any = load_env_creator(spec.entry_point)
+        return dataclasses.replace(spec, entry_point=creator)
+    return spec
+
+
+def export_registry() -> bytes:
+    """The caller's Gymnasium registry. Loading it imports nothing: code in it is loaded only if it is used."""
+    specs = {}
+    for name, registered in gymnasium.registry.items():
+        try:
+            spec = portable_spec(registered)
+            if not serialization.is_plain([spec.entry_point, spec.kwargs]):
+                creator = PickledFactory(functools.partial(_create, spec.entry_point, spec.kwargs))
+                spec = dataclasses.replace(spec, entry_point=creator, kwargs={})
+            specs[name] = serialization.dumps(dataclasses.replace(spec, vector_entry_point=None))
+        except Exception:  # An id that cannot travel matters only if it is asked for, and is then not found.
+            continue
+    return pickle.dumps(specs)
+
+
+def import_registry(exported: bytes) -> None:
+    """Register the caller's ids in this process."""
+    # A package that registered its ids in the caller does so again when it is imported here.
+    warnings.filterwarnings("ignore", message=".*Overriding environment")
+    for name, payload in pickle.loads(exported).items():
+        try:
+            gymnasium.registry[name] = serialization.loads(payload)
+        except Exception:
+            continue
+
+
+def _create(entry_point: Any, defaults: dict[str, Any], /, **kwargs: Any) -> Any:
+    creator = entry_point if callable(entry_point) else load_env_creator(entry_point)
+    return creator(**{**defaults, **kwargs})

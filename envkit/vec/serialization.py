@@ -1,0 +1,191 @@
+"""Copying values between the caller and the envs.
+
+Every back end makes the same copies, so a value that cannot cross to another process fails on all of them alike.
+This is cloudpickle, corrected in three ways. Code goes by value whenever a worker could not import it. Loading never
+rewrites a class that this process already has. And objects that exist to be shared stay shared on their way to an env.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import functools
+import io
+import os
+import sys
+import types
+import weakref
+from typing import Any
+
+import cloudpickle
+import gymnasium
+import numpy as np
+
+from envkit.snapshots import migration
+
+Packed = Any  # What `pack` returns: plain data, or a `Pickled`.
+
+_NUMPY_SCALARS = {np.dtype(code).type for code in "?bBhHiIlLqQefd"}
+IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), *_NUMPY_SCALARS})
+_known_classes: weakref.WeakSet[type] = weakref.WeakSet()
+
+
+class Pickled(bytes):
+    """A value that is not plain data, as its pickle."""
+
+
+class _NotPlain(Exception):
+    pass
+
+
+def pack(value: Any, name: str, share: bool = False) -> Packed:
+    """A copy of `value`, taken now, that the standard `pickle` can carry. `name` is for the error."""
+    try:
+        return _copy_plain(value)
+    except (_NotPlain, RecursionError):
+        pass
+    try:
+        return Pickled(dumps(value, share))
+    except Exception as error:
+        raise TypeError(f"{name} cannot be pickled ({error}). Put only data in it.") from error
+
+
+def unpack(packed: Packed) -> Any:
+    """The value that `pack` was given."""
+    return loads(packed) if type(packed) is Pickled else packed
+
+
+def unpack_copy(packed: Packed) -> Any:
+    """As `unpack`, but a new copy each time."""
+    return loads(packed) if type(packed) is Pickled else _copy_plain(packed)
+
+
+def is_plain(value: Any) -> bool:
+    """Whether `value` is made only of numbers, text, arrays and containers, so that loading it imports nothing."""
+    try:
+        _copy_plain(value)
+    except (_NotPlain, RecursionError):
+        return False
+    return True
+
+
+def copy_argument(value: Any) -> Any:
+    """A deep copy for an env in the caller, with the sharing that it would have in a worker."""
+    try:
+        pickler = Pickler(io.BytesIO(), share=True)
+        with contextlib.suppress(Exception):
+            pickler.dump(value)
+        return copy.deepcopy(value, {id(shared): shared for shared in pickler.shared})
+    except Exception:  # It cannot go to a worker either, so it is only ever used in the caller.
+        return value
+
+
+def dumps(value: Any, share: bool = False) -> bytes:
+    file = io.BytesIO()
+    Pickler(file, share).dump(value)
+    return file.getvalue()
+
+
+def loads(payload: bytes) -> Any:
+    return Unpickler(io.BytesIO(payload)).load()
+
+
+class Pickler(cloudpickle.Pickler):
+    """With `share`, Manager proxies and memory maps are pickled as references.
+
+    Attributes:
+        envs: The envs that it met.
+        shared: The proxies and memory maps that it met.
+    """
+
+    def __init__(self, file: Any, share: bool = False) -> None:
+        super().__init__(file)
+        self.envs: list[Any] = []
+        self.shared: list[Any] = []
+        self._share = share
+        self._by_value: list[types.ModuleType] = []
+
+    def dump(self, obj: Any) -> None:
+        try:
+            super().dump(obj)
+        finally:
+            while self._by_value:
+                cloudpickle.unregister_pickle_by_value(self._by_value.pop())
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, type | types.FunctionType | types.ModuleType):
+            if isinstance(obj, type):
+                _known_classes.add(obj)
+            name = obj.__name__ if isinstance(obj, types.ModuleType) else obj.__module__
+            if name in sys.modules and name != "__main__" and not importable(name):
+                module = sys.modules[name]
+                if module.__name__ == name and name not in cloudpickle.list_registry_pickle_by_value():
+                    cloudpickle.register_pickle_by_value(module)
+                    self._by_value.append(module)
+        elif isinstance(obj, gymnasium.Env):
+            self.envs.append(obj)
+        elif self._share and isinstance(obj, np.memmap) and obj.mode not in (None, "c"):
+            self.shared.append(obj)
+            return _reduce_memmap(obj)
+        elif self._share and isinstance(obj, getattr(sys.modules.get("multiprocessing.managers"), "BaseProxy", ())):
+            self.shared.append(obj)
+            rebuild, (*arguments, keywords) = obj.__reduce__()
+            return rebuild, (*arguments, {**keywords, "authkey": bytes(obj._authkey)})
+        return super().reducer_override(obj)
+
+
+class Unpickler(migration.Unpickler):
+    def find_class(self, module: str, name: str) -> Any:
+        found = super().find_class(module, name)
+        if name == "_class_setstate" and module.startswith("cloudpickle"):
+            return functools.partial(_fill_if_new, found)
+        return found
+
+
+def importable(module: str) -> bool:
+    """Whether a new interpreter with this `sys.path` would find the module."""
+    top = module.partition(".")[0]
+    return top != "__main__" and (top not in sys.modules or _findable(top, tuple(sys.path)))
+
+
+def _copy_plain(value: Any) -> Any:
+    kind = type(value)
+    if kind in IMMUTABLE:
+        return value
+    if kind is np.ndarray and not value.dtype.hasobject:
+        return value.copy()
+    if kind is dict and IMMUTABLE.issuperset(map(type, value)):
+        return {key: item if type(item) in IMMUTABLE else _copy_plain(item) for key, item in value.items()}
+    if kind is tuple or kind is list:
+        return kind([_copy_plain(item) for item in value])
+    raise _NotPlain
+
+
+def _reduce_memmap(array: Any) -> Any:
+    whole = array
+    while isinstance(whole.base, np.ndarray):
+        whole = whole.base
+    if array.filename is None or not os.path.exists(array.filename):
+        raise TypeError("a numpy.memmap of a deleted or nameless file cannot be opened again")
+    start = array.ctypes.data - whole.ctypes.data
+    place = str(array.filename), "r" if array.mode == "r" else "r+", whole.offset, whole.nbytes
+    return _open_memmap, (*place, array.shape, array.dtype, start, array.strides)
+
+
+def _open_memmap(path: str, mode: Any, offset: int, size: int, shape: Any, dtype: Any, start: int, strides: Any) -> Any:
+    whole = np.memmap(path, np.uint8, mode, offset, (size,))
+    view = np.ndarray.__new__(np.memmap, shape, dtype, whole, start, strides)
+    view.__array_finalize__(whole)
+    return view
+
+
+def _fill_if_new(fill: Any, kind: type, state: Any) -> None:
+    """cloudpickle would put back a known class's attributes, and detach its methods from their module's globals."""
+    if kind not in _known_classes:
+        fill(kind, state)
+        _known_classes.add(kind)
+
+
+@functools.lru_cache(maxsize=256)
+def _findable(top: str, path: tuple[str, ...]) -> bool:
+    return any(finder.find_spec(top, None) for finder in sys.meta_path if hasattr(finder, "find_spec"))

@@ -1,1 +1,0 @@
-"""Where shards live: in the caller, in processes, or in Ray actors."""
