@@ -13,8 +13,9 @@ from tests.snapshots.replaying import assert_replays, play, started
 
 gymnasium.register_envs(ale_py)
 TAXI = "Taxi-v4" if "Taxi-v4" in gymnasium.registry else "Taxi-v3"
+CLIFF = "CliffWalkingSlippery-v1" if "CliffWalkingSlippery-v1" in gymnasium.registry else "CliffWalking-v0"
 PLAIN = ["CartPole-v1", "Pendulum-v1", "Acrobot-v1", "MountainCar-v0", "MountainCarContinuous-v0"]
-PLAIN += ["FrozenLake-v1", TAXI, "Blackjack-v1", "CliffWalkingSlippery-v1"]
+PLAIN += ["FrozenLake-v1", TAXI, "Blackjack-v1", CLIFF]
 MUJOCO = [id for id, spec in gymnasium.registry.items() if "mujoco" in str(spec.entry_point) and id.endswith("-v5")]
 
 
