@@ -125,29 +125,84 @@ def deepmind() -> None:
             row(name, *against(result, ["SB3"], name), f"{result.ratio(name, 'limit')[1]:.0%}")
 
 
-def other() -> None:
-    def recording(id: str, n: int) -> Any:
-        """SyncVectorEnv with the work that our defaults add: episode statistics and final observations."""
-        wrappers = [gymnasium.wrappers.RecordEpisodeStatistics]
-        return gymnasium.make_vec(id, n, "sync", {"autoreset_mode": "SameStep"}, wrappers)
+class Own(gymnasium.Env):
+    """A user's own env, with two numbers in its info. A step computes for `seconds`, and an episode has about 300."""
 
-    further = ("recording Sync", "EnvPool", "NumPy")
-    with table("Env", "n", *AGAINST, "The limit's ratio", *(f"Against {name}" for name in further)) as row:
-        for id, n in (("CartPole-v1", 8), ("CartPole-v1", 64), ("HalfCheetah-v5", 8)):
+    action_space = gymnasium.spaces.Discrete(2)
+
+    def __init__(self, seconds: float, shape: tuple[int, ...] = (16,), dtype: Any = np.float32) -> None:
+        self.observation_space = gymnasium.spaces.Box(0, 255, shape, dtype)
+        self.seconds, self.picture = seconds, np.zeros(shape, dtype)
+
+    def reset(self, *, seed: int | None = None, options: Any = None) -> Any:
+        super().reset(seed=seed)
+        self.t = int(self.np_random.integers(200))
+        return self.picture, {"lives": 5, "frame": 0}
+
+    def step(self, action: int) -> Any:
+        self.t += 1
+        until = time.thread_time() + self.seconds
+        while time.thread_time() < until:
+            pass
+        return self.picture, 0.0, self.t >= 400, False, {"lives": 5, "frame": self.t}
+
+
+OTHER = [("CartPole-v1", 8), ("CartPole-v1", 64), ("Pendulum-v1", 16), ("HalfCheetah-v5", 8)]
+MORE = [("CartPole-v1", 2), ("CartPole-v1", 4), ("FrozenLake-v1", 16), ("Acrobot-v1", 8), ("LunarLander-v3", 8)]
+
+
+def other(cases: Sequence[tuple[str, int]] = OTHER) -> None:
+    with table("Env", "n", *AGAINST) as row:
+        for id, n in cases:
             field = {
                 "envkit": ours(id, n),
                 "Async": stepping(gymnasium_envs, id, n, asynchronous=True),
                 "Sync": stepping(gymnasium_envs, id, n, asynchronous=False),
-                "recording Sync": stepping(recording, id, n),
-                "EnvPool": stepping(envpool_envs, id, n),
-                "limit": partial(stepping_limit, id, n),
             }
+            row(id, n, *against(run(id, n, field, turn_seconds=0.05), ["Sync", "Async"]))
+
+
+def more() -> None:
+    other([*MORE, ("Hopper-v5", 4), ("Ant-v5", 32)])
+
+
+def rewritten() -> None:
+    """Simulators that were rewritten in C++ or NumPy."""
+    with table("Env", "n", "Against EnvPool", "Against Gymnasium's NumPy version") as row:
+        for id, n in (("CartPole-v1", 64), ("HalfCheetah-v5", 8)):
+            field = {"envkit": ours(id, n), "EnvPool": stepping(envpool_envs, id, n)}
             if gymnasium.spec(id).vector_entry_point:
                 field["NumPy"] = stepping(gymnasium.make_vec, id, n, vectorization_mode="vector_entry_point")
-            result = run(id, n, field, turn_seconds=0.1)
-            ratios = [result.describe("envkit", name) if name in field else "" for name in further]
-            limit = against(result, ["Sync", "Async"], "limit")[-1]
-            row(id, n, *against(result, ["Sync", "Async"]), limit, *ratios)
+            result = run(id, n, field, turn_seconds=0.05)
+            row(id, n, *(result.describe("envkit", name) if name in field else "" for name in ("EnvPool", "NumPy")))
+
+
+def own() -> None:
+    with table("A step takes", "Back end", *AGAINST) as row:
+        for microseconds, backends in ((100, ("subproc", "auto")), (5, ("auto",))):
+            make = partial(Own, microseconds / 1e6)
+            field = {name: ours(make, 8, backend=name) for name in backends}
+            result = run(make, 8, field | {"Sync": stepping(gymnasium.vector.SyncVectorEnv, [make] * 8)}, 0.05)
+            for name in backends:
+                row(f"{microseconds} µs", name, *against(result, ["Sync"], name))
+
+
+def sb3() -> None:
+    from stable_baselines3.common.env_util import make_vec_env
+    from stable_baselines3.common.vec_env import VecNormalize
+
+    from envkit.adapters import to_sb3
+
+    def adapted(id: str, normalize: bool) -> Any:
+        return to_sb3(envkit.make_vec(id, 8, seed=0, normalize=normalize))
+
+    def theirs(id: str, normalize: bool) -> Any:
+        return VecNormalize(make_vec_env(id, 8, seed=0)) if normalize else make_vec_env(id, 8, seed=0)
+
+    with table("Env", "Normalised", *AGAINST) as row:
+        for case in (("CartPole-v1", False), ("HalfCheetah-v5", True)):
+            result = run(case[0], 8, {"envkit": stepping(adapted, *case), "SB3": stepping(theirs, *case)}, 0.05)
+            row(case[0], "yes" if case[1] else "no", *against(result, ["SB3"]))
 
 
 def scaling() -> None:
@@ -195,16 +250,7 @@ def policy() -> None:
 
 
 def checks() -> None:
-    """The price of checking actions and observations, of `timeout` with restarts, and of the whole vector env."""
-
-    def unchecked() -> Contender:
-        envs = envkit.make_vec("Breakout", 8, seed=0, atari="gymnasium", backend="dummy")
-        buffers = envs._crew.buffers
-        rows = buffers.actions.arrays[0].view(np.int64)[:, 0]
-        buffers.observations.write = buffers.observations.arrays[0].__setitem__
-        buffers.actions.write = lambda actions, _: rows.__setitem__(..., actions) or (rows.dtype.char, None)
-        envs._check_open = lambda: None
-        return lock_step(envs)
+    """The price of the whole vector env with its checks, and of `timeout` with restarts."""
 
     def bare_loop() -> Contender:
         envs = [envkit.make_env("Breakout", 0, rank, atari="gymnasium").env for rank in range(8)]
@@ -220,14 +266,13 @@ def checks() -> None:
 
     field = {
         "dummy": ours("Breakout", 8, backend="dummy"),
-        "dummy without its checks": unchecked,
         "a bare loop": bare_loop,
         "subproc with timeout and restart": ours("Breakout", 8, backend="subproc", timeout=10, on_error="restart"),
         "subproc": ours("Breakout", 8, backend="subproc"),
     }
-    result, names = run("Breakout", 8, field, turn_seconds=0.1, repeats=4), list(field)  # The gaps are small.
+    result, names = run("Breakout", 8, field, turn_seconds=0.05, repeats=2), list(field)  # The gaps are small.
     with table("Checked", "Against", "Ratio") as row:
-        for name, plain in (names[:2], names[3:], (names[0], names[2])):
+        for name, plain in (names[:2], names[2:]):
             low, middle, high = result.ratio(name, plain)
             row(name, plain, f"{middle:.3f}x ({low:.3f}-{high:.3f})")
 
@@ -298,19 +343,44 @@ def pool() -> None:
             row(name, *against(run(Uneven, 16, field, turn_seconds=0.8), ["lock-step"]))
 
 
+def ordered() -> None:
+    """The policy waits 0.2 ms for each row, as for a GPU."""
+
+    def think(observations: np.ndarray) -> None:
+        time.sleep(0.0002 * len(observations))
+
+    def in_two_groups() -> Contender:
+        pool = envkit.make_pool("Breakout", 16, 8, seed=0, atari="gymnasium", ordered=True)
+        pool.async_reset()
+        resting = [pool.recv() for _ in range(2)]
+
+        def play(actions: Sequence[Any]) -> None:
+            for batch in np.reshape(actions, (-1, 8)):
+                observations, *_, infos = resting.pop(0) if resting else pool.recv()
+                think(observations)
+                pool.send(batch, infos["env_id"])
+            resting.extend(pool.recv() for _ in range(2))
+
+        return Contender(play, pool.close)
+
+    with table("Ordered pool", *AGAINST) as row:
+        result = run("Breakout", 16, {"envkit": in_two_groups, "lock-step": ours("Breakout", 16, think=think)})
+        row("Breakout, two groups of 8", *against(result, ["lock-step"]))
+
+
 def caller() -> None:
-    """The caller's own CPU time for a vector step. The cases tell the cost of an env from that of a worker."""
-    cases = [(32, 2), (32, 8), (128, 8)]
-    with table("Env", *(f"n={n}, {workers} workers" for n, workers in cases)) as row:
-        for id in ("Breakout", "HalfCheetah-v5"):
-            microseconds = []
-            for n, workers in cases:
-                with envkit.make_vec(id, n, seed=0, backend="subproc", workers=workers) as envs:
-                    contender, actions = lock_step(envs), [envs.action_space.sample() for _ in range(100)]
+    """The caller's own CPU time for a step, with Atari-sized observations. It also runs on older releases."""
+    with table("Envs", "Workers", "µs") as row:
+        for n, workers in ((32, 2), (128, 8), (512, 32)):
+            make = partial(Own, 2e-4, (4, 84, 84), np.uint8)
+            with envkit.make_vec(make, n, seed=0, backend="subproc", workers=workers) as envs:
+                contender, actions = lock_step(envs), [envs.action_space.sample() for _ in range(10)]
+                microseconds = []
+                for _ in range(9):
                     start = time.thread_time()
                     contender.play(actions)
                     microseconds.append((time.thread_time() - start) / len(actions) * 1e6)
-            row(id, *microseconds)
+            row(n, workers, float(np.median(microseconds)))
 
 
 def ray() -> None:
@@ -320,7 +390,8 @@ def ray() -> None:
 
 
 if __name__ == "__main__":
-    makers = atari, games, deepmind, other, scaling, policy, checks, kernel, pool, caller, ray
+    makers = atari, games, deepmind, other, more, own, sb3, rewritten, scaling, policy, checks, kernel, pool
+    makers += ordered, caller, ray
     tables = {make.__name__: make for make in makers}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="+", choices=tables)
