@@ -25,7 +25,7 @@ class Actions:
 
     Attributes:
         arrays: The raw bytes of each array leaf, with a row for every env.
-        all_arrays: Whether the space has no other leaves, which must be sent in a message.
+        write_usual: A shortcut for `write`, which returns the dtypes, or "" if it does not apply.
     """
 
     def __init__(self, space: spaces.Space[Any], n: int, allocate: Allocate) -> None:
@@ -36,7 +36,7 @@ class Actions:
         self._others = [(name, leaf) for name, leaf in named if not is_array(leaf)]
         self._is_array = [is_array(leaf) for _, leaf in named]
         self.arrays = [leaf.raw for leaf in self._arrays]
-        self.all_arrays = not self._others
+        self.write_usual = self._arrays[0].write_usual if self._flat else lambda actions: ""
         self._n = n
 
     def write(
@@ -100,9 +100,10 @@ def _fits(space: Any, action: Any) -> bool:
 class _ArrayLeaf:
     def __init__(self, name: str, space: Any, n: int, allocate: Allocate) -> None:
         self._name, self._space = name, space
-        self._shape, self._dtype = space.shape, space.dtype
+        self._shape, self._dtype = space.shape, np.dtype(space.dtype.str)
         self._continuous = space.dtype.kind == "f"
         self.raw = allocate((n, math.prod(space.shape) * max(8, space.dtype.itemsize)), np.uint8)
+        self._whole, self._code = (n, *space.shape), self._dtype.char
         self._views: dict[str, np.ndarray] = {}
         self._bounds: tuple[Any, Any] | None = None  # A Box has none: envs clip, or expect to be exceeded.
         self._few: frozenset[int] = frozenset()  # A small Discrete's actions. A set beats NumPy on a few dozen numbers.
@@ -115,26 +116,35 @@ class _ArrayLeaf:
             self._bounds = 0, 1
 
     def write(self, actions: Any, size: int, pick: Sequence[int] | None, indices: Sequence[int] | None) -> str:
-        batch = actions
-        if not (type(batch) is np.ndarray and batch.dtype == self._dtype and batch.shape == (size, *self._shape)):
-            batch = numbers(batch, (size, *self._shape), self._name)
+        batch = numbers(actions, (size, *self._shape), self._name)
         if pick is not None:
             batch = batch.take(pick, axis=0)
         if self._continuous:
             if batch.dtype.itemsize > 8:
                 batch = cast(batch, self._dtype, self._name)
-            if 1 in np.isnan(batch).tobytes():  # Quicker than `any`.
+            if 1 in np.isnan(batch).tobytes():
                 self._refuse(batch, batch != batch, indices, "An action must not be NaN.")
         else:
-            if batch.dtype is not self._dtype:
-                batch = cast(batch, self._dtype, self._name)
-            if self._bounds is not None and not (size <= 64 and self._few and self._few.issuperset(batch.tolist())):
+            batch = cast(batch, self._dtype, self._name)
+            if self._bounds is not None:
                 outside = (batch < self._bounds[0]) | (batch > self._bounds[1])
                 if 1 in outside.tobytes():
                     self._refuse(batch, outside, indices, f"It must be in {self._space}.")
         code = batch.dtype.char
         self._view(code)[... if indices is None else list(indices)] = batch
         return code
+
+    def write_usual(self, actions: Any) -> str:
+        """Store a whole batch that is valid and of the space's own dtype, and return its code. Else return ""."""
+        if type(actions) is not np.ndarray or actions.dtype is not self._dtype or actions.shape != self._whole:
+            return ""
+        if self._continuous:
+            if 1 in np.isnan(actions).tobytes():  # Quicker than `any`.
+                return ""
+        elif len(actions) > 128 or not self._few or not self._few.issuperset(actions.tolist()):
+            return ""
+        self._view(self._code)[...] = actions
+        return self._code
 
     def read(self, indices: Sequence[int], code: str) -> np.ndarray:
         if type(indices) is range:

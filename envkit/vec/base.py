@@ -300,10 +300,11 @@ class BaseVecEnv:
             for key in sorted(self._own_keys):
                 infos = set_aside(infos, key, batched=True)
         if ended is not None:
-            finals = np.empty(len(ended), object)
-            for at in ended.nonzero()[0].tolist():
+            finals, places = np.empty(len(ended), object), ended.nonzero()[0].tolist()
+            for at in places:
                 finals[at] = buffers.final_observations.row(at if rows is None else int(rows[at]))
-            last = buffers.final_infos.batch(rows, ended)
+            columns = buffers.final_infos
+            last = columns.batch_few(places, ended) if rows is None else columns.batch(rows, ended)
             if last and not self._own_keys.isdisjoint(last):
                 for key in sorted(self._own_keys):
                     last = set_aside(last, key, batched=True)

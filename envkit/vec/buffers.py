@@ -134,8 +134,8 @@ class Buffers:
             vars(part).clear()
 
     def _allocate(self, shape: tuple[int, ...], dtype: Any) -> np.ndarray:
-        offset = self.size
-        self.size += _round_up(math.prod(shape) * np.dtype(dtype).itemsize, _CACHE_LINE)
+        offset, dtype = self.size, np.dtype(np.dtype(dtype).str)  # NumPy's own instance: unpickling makes another.
+        self.size += _round_up(math.prod(shape) * dtype.itemsize, _CACHE_LINE)
         if self._memory is None:
             return np.empty(0, dtype)
         return np.frombuffer(self._memory, dtype, math.prod(shape), offset).reshape(shape)

@@ -68,14 +68,15 @@ class InfoColumns:
         self._ids, self._bytes = self.ids.data, self.table.reshape(-1).data
         self._fields: dict[int, dict[str, Any]] = {}
         self._plans: dict[tuple[int, ...], list[_Key] | None] = {}
-        self._everyone = np.ones(n, np.bool_)
+        self._everyone, self._all_empty = np.ones(len(self.ids), np.bool_), bytes(self.ids.nbytes)
 
     def write(self, row: int, info: dict[str, Any]) -> None:
         """Store a copy of one info."""
+        if not info:
+            self._ids[row] = EMPTY
+            return
         if not isinstance(info, dict):
-            if info:
-                raise TypeError(f"The info must be a dict, but it is {info!r:.80}.")
-            info = {}
+            raise TypeError(f"The info must be a dict, but it is {info!r:.80}.")
         values: Any = info.values()
         layout = _layout(*info, *map(type, values))
         if layout is _NESTED:
@@ -92,6 +93,8 @@ class InfoColumns:
 
     def batch(self, rows: np.ndarray | None = None, only: np.ndarray | None = None) -> dict[str, Any]:
         """The infos of `rows`, by default all, in Gymnasium's layout. `only` masks those to include."""
+        if rows is None and self._ids.tobytes() == self._all_empty:
+            return {}
         ids = self.ids if rows is None else self.ids[rows]
         if only is not None:
             ids = ids * only
@@ -107,6 +110,14 @@ class InfoColumns:
         if alike and rows is None:
             return self._copy_columns(plan)
         return _merge_columns(plan, {(layout,): ids == layout for layout in layouts if layout}, rows)
+
+    def batch_few(self, rows: list[int], only: np.ndarray) -> dict[str, Any]:
+        """The same as `batch(None, only)`, where `only` marks `rows`. It is quicker for a few rows that are alike."""
+        layouts = tuple({self._ids[row] for row in rows})
+        if len(rows) > 8 or len(layouts) > 1:
+            return self.batch(None, only)
+        plan = self._plans[layouts] if layouts in self._plans else self._plan(layouts)
+        return self.batch(None, only) if plan is None else _copy_rows(plan, rows, only)
 
     def _copy_columns(self, plan: list[_Key]) -> dict[str, Any]:
         infos: dict[str, Any] = {}
@@ -173,7 +184,7 @@ def _layout(*keys_then_kinds: Any) -> tuple[int, bytes, Callable[..., None]] | N
     if packer.size > ROW_BYTES:
         return None
     digest = int.from_bytes(hashlib.blake2b(header, digest_size=8).digest(), "little")
-    return (digest >> 13 << 12 | packer.size if description else EMPTY), header, packer.pack_into
+    return digest >> 13 << 12 | packer.size, header, packer.pack_into
 
 
 def _flatten(info: dict[str, Any], values: list[Any]) -> tuple[Any, ...]:
@@ -240,6 +251,20 @@ def _merge(layouts: dict[int, dict[str, Any]]) -> list[_Key] | None:
         else:
             return None
     return plan
+
+
+def _copy_rows(plan: list[_Key], rows: list[int], mask: np.ndarray) -> dict[str, Any]:
+    infos: dict[str, Any] = {}
+    for name, mask_name, _, columns, nested, as_objects in plan:
+        if nested is not None:
+            infos[name] = _copy_rows(nested, rows, mask)
+        else:
+            column = columns[0]
+            infos[name] = batch = np.empty(len(mask), object) if as_objects else np.zeros(column.shape, column.dtype)
+            for row in rows:
+                batch[row] = column[row]
+        infos[mask_name] = mask.copy()
+    return infos
 
 
 def _merge_columns(plan: list[_Key], masks: dict[Any, np.ndarray], rows: np.ndarray | None) -> dict[str, Any]:

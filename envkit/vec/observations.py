@@ -30,13 +30,17 @@ class Observations:
         self.arrays = [allocate((n, *leaf.shape), leaf.dtype) for _, leaf, array in self._leaves if array]
         self.objects: dict[int, list[Packed]] = {}
         self.flat = self.arrays[0] if is_array(space) else None
+        self._form = None if self.flat is None else (space.shape, space.dtype)
         self._integers = range(0)
         if isinstance(space, spaces.Discrete):
             self._integers = range(int(space.start), int(space.start) + int(space.n))
 
     def write(self, row: int, value: Any) -> None:
         """Store one observation. Raises ValueError if it has another shape, or the space's dtype would change it."""
-        if type(value) is int and value in self._integers:
+        kind = type(value)
+        if (kind is np.ndarray and (value.shape, value.dtype) == self._form) or (
+            kind is int and value in self._integers
+        ):
             self.arrays[0][row] = value
             return
         position, objects = 0, []

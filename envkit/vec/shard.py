@@ -128,7 +128,7 @@ class Shard:
     def _step(self, indices: Sequence[int], dtypes: str, objects: dict[int, Any] | None) -> None:
         envs, rows, activity = self._envs, self._rows, self._activity
         rewards, terminated, truncated, flat = rows.rewards, rows.terminated, rows.truncated, rows.flat
-        shape, dtype = self._flat_form
+        (shape, dtype), ndarray, info_ids = self._flat_form, np.ndarray, rows.info_ids
         unusual = self._ended | self._owed.keys() if self._ended or self._owed else ()
         activity[INDEX], activity[PHASE] = indices[0], _STEP
         for index, action in zip(indices, rows.read_actions(indices, dtypes, objects)):  # noqa: B905 (it costs time)
@@ -150,14 +150,14 @@ class Shard:
                     continue
                 if self._next_step:
                     self._ended.add(index)
-            if type(observation) is np.ndarray and observation.dtype is dtype and observation.shape == shape:
+            if type(observation) is ndarray and observation.dtype is dtype and observation.shape == shape:
                 flat[index] = observation
             else:
                 rows.write_observation(index, observation)
             if info:
                 rows.write_info(index, info)
             else:
-                rows.info_ids[index] = 0
+                info_ids[index] = 0
 
     def _unusual_step(self, index: int) -> tuple[Any, ...] | None:
         """The step of an env that has ended or was restarted, or None if this has written its rows."""

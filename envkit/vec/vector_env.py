@@ -203,9 +203,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
             raise self._refusal()
         supervisor.check_alive()
         buffers = supervisor.buffers
-        if indices is None and not self._manual and buffers.actions.all_arrays:
-            dtypes = buffers.actions.write(actions)[0]
-        else:
+        if indices is not None or self._manual or not (dtypes := buffers.actions.write_usual(actions)):
             command = self._write_actions(actions, indices)
             dtypes = command.dtypes
             if indices is not None or command.objects is not None:

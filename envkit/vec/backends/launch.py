@@ -78,7 +78,9 @@ def spawn(connection: socket.socket, links: Links) -> Child:
     else:
         link = connection.fileno()
         inherited: Any = (link, links.block, links.control, *links.events)
-        process = subprocess.Popen(command, pass_fds=inherited, start_new_session=True, **options)
+        # A session of its own would be scheduled apart from the caller's, which makes handing over a CPU slower.
+        options |= {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
+        process = subprocess.Popen(command, pass_fds=inherited, **options)
     authkey = bytes(multiprocessing.current_process().authkey) if "multiprocessing.managers" in sys.modules else None
     lifeline: Any = process.stdin
     with contextlib.suppress(OSError):  # If it is dead already, its exit code will say how.

@@ -26,6 +26,7 @@ from envkit.vec.registry import World, export_world
 from envkit.vec.shard import INDEX, PHASE, ShardSpec
 
 _SPIN_SECONDS = 0.005  # The longest that anyone polls before sleeping.
+_SPIN_MICROSECONDS = int(_SPIN_SECONDS * 1e6)
 _BRISK_SECONDS = 0.001  # Workers spin only while the caller comes back this soon: otherwise a policy needs the CPU.
 _CHECK_SECONDS = 0.2  # How often to look for a dead worker whose socket one of its children holds open.
 
@@ -44,6 +45,7 @@ class ProcessWorker(Worker):
         self._links, self._control = links, control
         self._activity = control.activities[links.number]
         self._activity[PHASE], control.flags[links.number] = Phase.IDLE, shared.DONE
+        control.asleep[links.number] = False
         self._last_words: tuple[int, Phase] | None = None
         self._ending = "was ended"
         self._next_check = 0.0
@@ -214,7 +216,7 @@ class ProcessBackend(Backend):
         if self._left and self._workers_spin:
             brisk, self._left = time.perf_counter() - self._left < _BRISK_SECONDS, 0.0
             words = self._control.words
-            words[shared.SPIN_MICROSECONDS] = int(_SPIN_SECONDS * 1e6) if brisk else 0
+            words[shared.SPIN_MICROSECONDS] = _SPIN_MICROSECONDS if brisk else 0
             # A slow caller may be on another CPU next time.
             words[shared.CALLER_CPU] = current_cpu() if brisk and self._in_caller else NOWHERE
 

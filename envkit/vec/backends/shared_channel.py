@@ -17,8 +17,9 @@ from typing import Any
 from envkit.vec.backends.channel import Channel, spinner
 
 DONE, GO, SENT = range(3)  # A worker's flag. SENT means that it is done, and has sent a result as well.
-TICKET, SLAB, SPIN_MICROSECONDS, CALLER_CPU, DTYPES = range(5)  # The words of the control block.
+TICKET, SLAB, SPIN_MICROSECONDS, CALLER_CPU, DTYPES, CALLER_POLLS = range(6)  # The words of the control block.
 MOST_DTYPES, STACK_BYTES = 1024, 16384
+_GLANCES = range(400)  # Where everyone has a CPU, this many looks at a flag come before any system call: some 10 µs.
 _LINE = 128  # What different processes write stays this far apart, so that they do not fight over a cache line.
 
 
@@ -33,6 +34,7 @@ class ControlBlock:
     Attributes:
         words: Written by the caller. `DTYPES` is the length of the text in `dtypes`.
         flags: A byte for each worker.
+        asleep: Another, which it sets while it needs waking.
         activities: Two words for each worker. See `Shard`.
         stack: Where a stuck worker writes its traceback. It is last, because that write knows no bound.
     """
@@ -40,13 +42,13 @@ class ControlBlock:
     def __init__(self, memory: Any, workers: int) -> None:
         view, flags, activities = memoryview(memory), _LINE + MOST_DTYPES, self.size(workers) - STACK_BYTES
         self.words, self.dtypes = view[:_LINE].cast("q"), view[_LINE:flags]
-        self.flags = view[flags : flags + workers]
+        self.flags, self.asleep = view[flags:][:workers], view[flags + workers :][:workers]
         self.activities = [view[activities - _LINE * (n + 1) :][:16].cast("q") for n in range(workers)]
         self.stack = view[activities:]
 
     @staticmethod
     def size(workers: int) -> int:
-        return _LINE + MOST_DTYPES + _LINE * (workers // _LINE + 1) + _LINE * workers + STACK_BYTES
+        return _LINE + MOST_DTYPES + _LINE * (2 * workers // _LINE + 1) + _LINE * workers + STACK_BYTES
 
 
 class SharedMemoryChannel:
@@ -65,7 +67,7 @@ class SharedMemoryChannel:
     def __init__(self, control: ControlBlock, first: int) -> None:
         self._words, self._dtypes, self._flags = control.words, control.dtypes, control.flags[first:]
         self._all_go, self._all_done = bytes([GO]) * len(self._flags), bytes([DONE]) * len(self._flags)
-        self._last_dtypes = ""
+        self._asleep, self._last_dtypes, self._fence = control.asleep, "", threading.Lock()
         with contextlib.ExitStack() as stack:
             self.events: list[int] = []
             for _ in range(2):
@@ -83,12 +85,18 @@ class SharedMemoryChannel:
             self._last_dtypes = dtypes
         words[TICKET], words[SLAB] = ticket, slab
         self._flags[:] = self._all_go
-        os.eventfd_write(self.events[0], 1)
+        with self._fence:  # A store, then a load: either we see that a worker sleeps, or it sees its flag.
+            pass
+        if 1 in self._asleep.tobytes():
+            os.eventfd_write(self.events[0], 1)
 
     def join(self, seconds: float, spin: float) -> bool:
         """Whether all are done with nothing to say. It returns early if one has sent a result."""
         if spin:
-            spinner.spin(self._nobody_runs, spin)
+            self._words[CALLER_POLLS] = True
+            if spinner.spin(self._nobody_runs, spin) and self._flags == self._all_done:
+                return True
+        self._stop_polling()
         while (flags := self._flags.tobytes()) != self._all_done:
             if SENT in flags or not self._all_done_event.poll(seconds, 1):
                 return False
@@ -96,11 +104,21 @@ class SharedMemoryChannel:
 
     def rearm(self) -> int:
         """A descriptor that will be readable when all are done. Look at the flags between this and the wait."""
+        self._stop_polling()
         self._all_done_event.poll(0, 1)
         return self._all_done_event.fileno()
 
     def _nobody_runs(self) -> bool:
-        return GO not in self._flags.tobytes()
+        flags, all_done = self._flags, self._all_done
+        for _ in _GLANCES:
+            if flags == all_done:
+                return True
+        return GO not in flags.tobytes()
+
+    def _stop_polling(self) -> None:
+        self._words[CALLER_POLLS] = False
+        with self._fence:
+            pass
 
 
 class WorkerEnd:
@@ -109,6 +127,7 @@ class WorkerEnd:
     def __init__(self, control: ControlBlock, number: int, events: list[int], channel: Channel) -> None:
         assert sys.platform == "linux"
         self._flags, self._number, self._all_done = control.flags, number, events[1]
+        self._words, self._asleep = control.words, control.asleep
         self._socket = channel.socket.fileno()
         self._events = select.epoll()
         self._events.register(events[0], select.EPOLLIN | select.EPOLLET)
@@ -120,20 +139,26 @@ class WorkerEnd:
         """Wait for a step or a message, and return whether there is a message."""
         self._mail = False
         if not spinner.spin(self._look, spin):
+            self._asleep[self._number] = True
+            with self._fence:
+                pass
             while not self._look(-1):
                 pass
+            self._asleep[self._number] = False
         return self._mail
 
     def finish(self, flag: int) -> None:
         self._flags[self._number] = flag
         with self._fence:  # Orders that store before the loads below, so that the last to finish knows that it is.
             pass
-        if flag == SENT or GO not in self._flags.tobytes():
+        if not self._words[CALLER_POLLS] and (flag == SENT or GO not in self._flags.tobytes()):
             os.eventfd_write(self._all_done, 1)
 
     def _look(self, seconds: float = 0) -> bool:
-        if self._flags[self._number] == GO:
-            return True
+        flags, number = self._flags, self._number
+        for _ in _GLANCES if self._words[CALLER_POLLS] else _GLANCES[:1]:
+            if flags[number] == GO:
+                return True
         for descriptor, _ in self._events.poll(seconds, 2):
             self._mail |= descriptor == self._socket
-        return self._mail or self._flags[self._number] == GO
+        return self._mail or flags[number] == GO

@@ -75,7 +75,7 @@ def run_forked(connection: socket.socket, lifeline: int, links: Links, spec: Sha
     """The main function of a forked child."""
     import numpy as np
 
-    os.setsid()
+    os.setpgid(0, 0)
     np.random.seed()  # As in a new interpreter. Otherwise every worker would draw the same numbers.
     _serve(*_set_up(connection, lifeline, links), links, spec)
 
@@ -139,6 +139,8 @@ def _set_up(connection: socket.socket, lifeline: int, links: Links) -> tuple[Cha
         return Channel(connection), control
     for handle in (links.block, links.control, *links.events):
         os.set_inheritable(int(handle), False)
+    for number in (signal.SIGTTIN, signal.SIGTTOU):  # Touching the terminal would stop this process group.
+        signal.signal(number, signal.SIG_IGN)
     os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     faulthandler.register(STACK_SIGNAL, int(links.control), all_threads=False)  # This works without the GIL.
     if links.cpus is not None and sys.platform == "linux":
