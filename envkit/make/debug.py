@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -14,6 +14,7 @@ from gymnasium import Space, spaces
 from envkit.errors import EnvError
 from envkit.make.probes import attach, watchable
 from envkit.spaces import describe, is_array, named_leaves, numbers, split
+from envkit.vec import parallel
 
 
 class BadOutput(EnvError, ValueError):
@@ -22,11 +23,12 @@ class BadOutput(EnvError, ValueError):
 
 def check_layers(env: gymnasium.Env[Any, Any], name: str) -> None:
     """From now on, raise `BadOutput` as soon as a layer of `env` gives one. `name` stands for the env in errors."""
-    stack = watchable(env)[::-1]
-    checker = _Checker(name, stack)
-    for depth, layer in enumerate(stack):
-        attach(layer, "reset", partial(checker.reset, depth))
-        attach(layer, "step", partial(checker.step, depth))
+    _Checker(name, watchable(env)[::-1])
+
+
+def check_parallel_layers(env: Any, name: str) -> None:
+    """The same for a PettingZoo env. Turn-based layers inside it are judged by the parallel one around them."""
+    _ParallelChecker(name, [layer for layer in parallel.layers(env)[::-1] if parallel.is_pettingzoo(layer)])
 
 
 class _Checker:
@@ -35,6 +37,9 @@ class _Checker:
     def __init__(self, name: str, stack: list[Any]) -> None:
         self._name, self._stack = name, stack
         self._episodes = self._steps = 0
+        for depth, layer in enumerate(stack):
+            attach(layer, "reset", partial(self.reset, depth))
+            attach(layer, "step", partial(self.step, depth))
 
     def reset(self, depth: int, reset: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
         if depth == len(self._stack) - 1:
@@ -42,7 +47,7 @@ class _Checker:
         result = reset(*args, **kwargs)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise self._error(depth, "reset", f"The result must be (observation, info), but it is {result!r:.80}.")
-        if fault := _observation_fault(self._stack[depth].observation_space, result[0]):
+        if fault := self._fault(self._stack[depth], result[0]):
             raise self._error(depth, "reset", fault)
         return result
 
@@ -51,9 +56,12 @@ class _Checker:
         result = step(action)
         if not (isinstance(result, tuple) and len(result) == 5):
             raise self._error(depth, "step", f"The result must be a tuple of five values, but it is {result!r:.80}.")
-        if fault := _observation_fault(self._stack[depth].observation_space, result[0]) or _reward_fault(result[1]):
+        if fault := self._fault(self._stack[depth], *result[:2]):
             raise self._error(depth, "step", f"{fault} Its action was {' '.join(str(action).split()):.120}.")
         return result
+
+    def _fault(self, layer: Any, observation: Any, *reward: Any) -> str | None:
+        return _fault(layer.observation_space, observation, *reward)
 
     def _error(self, depth: int, method: str, fault: str) -> BadOutput:
         when = f"step {self._steps}" if self._steps else "the reset"
@@ -62,6 +70,21 @@ class _Checker:
         return BadOutput(
             f"{self._name}, at {when} of episode {self._episodes}: bad output from {layer} ({place}). {fault}"
         )
+
+
+class _ParallelChecker(_Checker):
+    def _fault(self, layer: Any, observation: Any, *reward: Any) -> str | None:
+        if not all(isinstance(each, Mapping) for each in (observation, *reward)):
+            return "The observations and the rewards must be dicts with an entry for each agent."
+        for agent in filter(observation.__contains__, layer.possible_agents):
+            paid = [each.get(agent, 0.0) for each in reward]
+            if fault := _fault(layer.observation_space(agent), observation[agent], *paid):
+                return f"Agent {agent!r}: {fault}"
+        return None
+
+
+def _fault(space: Space[Any], observation: Any, reward: Any = 0.0) -> str | None:
+    return _observation_fault(space, observation) or _reward_fault(reward)
 
 
 def _reward_fault(reward: Any) -> str | None:

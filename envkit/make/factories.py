@@ -31,6 +31,7 @@ from envkit.make.wrapper_entries import WrapperEntry
 from envkit.system.resources import usable_cpus
 from envkit.vec import Pool, VecEnv, VecNormalize
 from envkit.vec.backends.choice import BACKENDS, MAX_ENVS
+from envkit.vec.parallel import ParallelRows, declared_name, is_pettingzoo
 from envkit.wrappers.first_seed import FirstSeed
 
 if TYPE_CHECKING:
@@ -87,8 +88,14 @@ def make_env(
     """
     options: Any = dict(locals())
     (recipe,) = recipes(id, seed, [whole_number("rank", rank, 0)], log_dir, options)
-    env = recipe() if reset_options is None else ResetOptions(recipe(), recipe.reset_options)
-    return FirstSeed(env, recipe.reset_seed)
+    env = recipe()
+    if isinstance(env, ParallelRows):
+        env.close()
+        raise TypeError(
+            "make_env returns a gymnasium.Env, which has one agent. Give a PettingZoo parallel env to make_vec, which "
+            "has a row for each agent, or play one agent with envkit.multi.AgainstOpponents."
+        )
+    return FirstSeed(env if reset_options is None else ResetOptions(env, recipe.reset_options), recipe.reset_seed)
 
 
 @overload
@@ -157,6 +164,9 @@ def make_vec(
     """Build a `gymnasium.vector.VectorEnv` whose env `i` is `make_env(id, seed, start_rank + i, log_dir, ...)`.
 
     `make_env` describes the arguments that are not listed here. The result's `env_ids` names each env's task.
+
+    If `id` is a callable that returns a PettingZoo parallel env, the result has a row for each agent of each env: row
+    `i * len(possible_agents) + a` is agent `a` of env `i`. `wrappers` then takes PettingZoo's and SuperSuit's.
 
     Args:
         n: How many envs.
@@ -266,12 +276,13 @@ def _name_tasks(error: Exception, slots: list[Recipe]) -> None:
 
 def _env_ids(envs: VecEnv | Pool, slots: list[Recipe]) -> tuple[str, ...]:
     """Each id as it was given. A callable's env goes by its registered id, as in its log, if it has one."""
-    registered = envs.apply(_registered_id) if any(callable(slot.source) for slot in slots) else [None] * len(slots)
+    ask = any(callable(slot.source) for slot in slots) and not (envs.agents and slots[0].one_of_several)
+    registered = envs.apply(_registered_id) if ask else [None] * len(slots)
     return tuple(id if id and callable(slot.source) else slot.name for slot, id in zip(slots, registered, strict=True))
 
 
 def _registered_id(env: Env) -> str | None:
-    return getattr(getattr(env.unwrapped, "spec", None), "id", None)
+    return declared_name(env) if is_pettingzoo(env) else getattr(getattr(env.unwrapped, "spec", None), "id", None)
 
 
 @contextmanager

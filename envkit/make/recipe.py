@@ -17,11 +17,12 @@ from envkit.checks import switch, whole_number
 from envkit.logs.relay import RelayWriter
 from envkit.logs.writer import LogWriter
 from envkit.make import old_gym
-from envkit.make.debug import check_layers
+from envkit.make.debug import check_layers, check_parallel_layers
 from envkit.make.ids import EnvIds, Source, is_list, require_family, tasks
 from envkit.make.options import ByRank, EnvOptions, Folder
 from envkit.make.wrapper_entries import parse_wrappers
 from envkit.vec.backends.base import EnvFactory
+from envkit.vec.parallel import ParallelRows, as_env, declared_name, is_pettingzoo, possible_agents
 from envkit.vec.serialization import IMMUTABLE, copy_argument
 from envkit.wrappers.isolate_rng import build_isolated
 from envkit.wrappers.monitor import Monitor
@@ -60,7 +61,15 @@ class Recipe(EnvFactory):
         return replace(self, copies=True)
 
     def __call__(self) -> Env:
-        return build_isolated(self._build, self.reset_seed) if self.isolate_rng else self._build()
+        if not self.isolate_rng:
+            return self._build()
+        env = build_isolated(self._build, self.reset_seed)
+        if not isinstance(rows := env.env, ParallelRows):
+            return env
+        from envkit.make.parallel_wrappers import ParallelIsolateRNG
+
+        rows.parallel_env = ParallelIsolateRNG(rows.parallel_env, env._streams)  # Calls go to what is inside the rows.
+        return rows
 
     def _build(self) -> Env:
         if self.copies:
@@ -81,6 +90,8 @@ class Recipe(EnvFactory):
             )
         else:
             env = self._plain(self.source)
+            if not isinstance(env, gymnasium.Env):
+                return self._in_rows(env)
             env = env if monitor is None else monitor(env)
         for wrapper in self.wrappers:
             env = _an_env(wrapper(env), wrapper)
@@ -89,6 +100,24 @@ class Recipe(EnvFactory):
         if self.debug:
             check_layers(env, f"{self.name} (rank {self.rank})")
         return env
+
+    def _in_rows(self, env: Any) -> ParallelRows:
+        """The same steps for a PettingZoo parallel env."""
+        from envkit.make import parallel_wrappers as ours  # It imports PettingZoo.
+
+        env, reports = ours.limit_time(env, self.max_episode_steps), None
+        if self.monitor:
+            env_id = self.name if self.one_of_several else declared_name(env)
+            env = ours.ParallelMonitor(env, functools.partial(self._log, env_id), self.info_keywords)
+            reports = env._finish
+        for wrapper in self.wrappers:
+            env = ours.wrapped(env, wrapper)
+        if self.action_seed is not None:
+            for row, agent in reversed(list(enumerate(possible_agents(env)))):  # Agents may share one space.
+                env.action_space(agent).seed(self.action_seed + row)
+        if self.debug:
+            check_parallel_layers(env, f"{self.name} (rank {self.rank})")
+        return ParallelRows(env, reports)
 
     def is_stock(self) -> bool:
         source = self.source
@@ -104,20 +133,28 @@ class Recipe(EnvFactory):
     def _monitor(self, env: Env) -> Env:
         monitor = Monitor(env, self.log_path, self.info_keywords)
         if self.relay_index is not None:
-            monitor._writer = RelayWriter(self.relay_index, getattr(env.unwrapped.spec, "id", None), self.info_keywords)
+            monitor._writer = self._log(getattr(env.unwrapped.spec, "id", None), self.info_keywords)
         return monitor
+
+    def _log(self, env_id: str | None, columns: tuple[str, ...]) -> LogWriter:
+        if self.relay_index is None:
+            return LogWriter(self.log_path, env_id, columns)
+        return RelayWriter(self.relay_index, env_id, columns)
 
     def _converts_itself(self) -> bool:
         """With no Monitor in between, the first wrapper may be the user's own cure for a half-ported env."""
         is_ported = isinstance(self.source, type) and issubclass(self.source, gymnasium.Env)
         return is_ported and bool(self.wrappers) and not self.monitor
 
-    def _plain(self, source: EnvSpec | Callable[..., Env]) -> Env:
+    def _plain(self, source: EnvSpec | Callable[..., Any]) -> Any:
         kwargs = dict(self.kwargs or {})
         if self.render_mode is not None:
             kwargs["render_mode"] = self.render_mode
         if not isinstance(source, EnvSpec):
-            env = _an_env(source(**kwargs) if self._converts_itself() else old_gym.build(source, **kwargs), source)
+            env = source(**kwargs) if self._converts_itself() else old_gym.build(source, **kwargs)
+            if is_pettingzoo(env) and not isinstance(env, gymnasium.Env):
+                return env
+            env = as_env(env, source)
             if self.one_of_several and env.unwrapped.spec is None:
                 env.unwrapped.spec = EnvSpec(self.name)  # Logs of different tasks are told apart by this id.
             return replace_time_limit(env, self.max_episode_steps)

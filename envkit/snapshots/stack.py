@@ -113,15 +113,19 @@ def _savers(env: Any, held: bool) -> list[Saver]:
             saver = found[id(layer)] = _saver_for(layer)
             saver.streams = streams
             for part in _held(saver) if held else ():
-                add(part, streams)
+                add(part, _streams_inside(layer, streams))
 
     streams = None
     for layer in layers(env):
         if not _only_watches(layer):
             add(layer, streams)
-        if isinstance(own := vars(layer).get("_streams"), Streams):
-            streams = own
+        streams = _streams_inside(layer, streams)
     return list(found.values())
+
+
+def _streams_inside(layer: Any, around: Streams | None) -> Streams | None:
+    own = getattr(layer, "__dict__", {}).get("_streams")
+    return own if isinstance(own, Streams) else around
 
 
 def _held(saver: Saver) -> Iterator[Any]:

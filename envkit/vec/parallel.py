@@ -3,15 +3,20 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
+from types import MethodType
 from typing import Any, ClassVar
 
 import gymnasium
 import numpy as np
 
+from envkit.logs.episodes import set_aside
 from envkit.spaces import assemble, is_array, leaves
 
-_RUNNING, _TERMINATED, _TRUNCATED = range(3)
+Info = dict[str, Any]
+_RUNNING, _TERMINATED, _TRUNCATED = range(3)  # An agent that left with both flags has their sum.
 
 
 class _Flags(list[bool]):
@@ -25,7 +30,12 @@ class ParallelRows(gymnasium.Env[Any, Any]):
     """Takes a list of actions and returns lists, in the order of `possible_agents`.
 
     An absent agent shows zeros and is paid 0. All rows end together, when the last agent leaves, each with the flag
-    with which its own agent left. An agent that never joined is terminated, as there is nothing to bootstrap from.
+    with which its own agent left. An agent that never acted is terminated, as there is nothing to bootstrap from.
+
+    Args:
+        env: A parallel env.
+        reports: Called at the end of an episode, for each agent's `info["episode"]`. The reports do not travel in the
+            env's infos, because wrappers drop those of agents that have left.
 
     Attributes:
         parallel_env: The env itself.
@@ -34,11 +44,9 @@ class ParallelRows(gymnasium.Env[Any, Any]):
 
     _envkit_state: ClassVar[dict[str, str]] = {"exits": "_exits"}
 
-    def __init__(self, env: Any) -> None:
-        if not getattr(env, "possible_agents", None):
-            raise TypeError("A parallel env needs possible_agents, so that each agent can have a row of its own.")
+    def __init__(self, env: Any, reports: Callable[[], Mapping[Any, Info]] | None = None) -> None:
         self.parallel_env = env
-        self.row_agents = tuple(env.possible_agents)
+        self.row_agents = possible_agents(env)
         self.observation_space = _common_space(env.observation_space, self.row_agents, "observation")
         self.action_space = _common_space(env.action_space, self.row_agents, "action")
         self.metadata, self.render_mode = getattr(env, "metadata", {}), getattr(env, "render_mode", None)
@@ -46,40 +54,48 @@ class ParallelRows(gymnasium.Env[Any, Any]):
         if not all(map(is_array, parts)):
             raise TypeError(f"An absent agent shows zeros, which {self.observation_space} does not have. Use arrays.")
         self._zeros = assemble(self.observation_space, (np.zeros(part.shape, part.dtype) for part in parts))
+        self._reports, self._known = reports, frozenset(self.row_agents)
+        self._own_keys = ("alive",) if reports is None else ("alive", "episode")
         self._exits = [_RUNNING] * len(self.row_agents)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        observations, infos = self.parallel_env.reset(seed=seed, options=options)
-        alive = self.parallel_env.agents
+        result = self.parallel_env.reset(seed=seed, options=options)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise TypeError(f"A parallel env's reset must return (observations, infos), not {result!r:.80}.")
+        (observations, infos), alive = result, self.parallel_env.agents
         if not alive:
-            raise ValueError("A parallel env must have at least one agent after a reset.")
+            raise ValueError("A parallel env must have at least one agent in `agents` after a reset.")
+        self._check_agents(alive, observations)
         self._exits = [_RUNNING] * len(self.row_agents)
         seen = [observations[agent] if agent in alive else self._zeros for agent in self.row_agents]
-        return seen, [{**infos.get(agent, {}), **_alive(agent in alive, infos.get(agent))} for agent in self.row_agents]
+        return seen, [self._info(infos.get(agent), agent in alive) for agent in self.row_agents]
 
     def step(self, actions: Sequence[Any]) -> Any:
         env, agents, exits = self.parallel_env, self.row_agents, self._exits
-        acting = set(env.agents)
-        observations, rewards, terminated, truncated, infos = env.step(
-            {agent: action for agent, action in zip(agents, actions, strict=True) if agent in acting}
-        )
-        alive = {agent for agent in env.agents if not (terminated.get(agent) or truncated.get(agent))}
-        seen, paid, told, over, cut = [], [], [], _Flags(), _Flags()
+        listed = set(env.agents)
+        acting = {agent: actions[row] for row, agent in enumerate(agents) if agent in listed and not exits[row]}
+        observations, rewards, terminated, truncated, infos = env.step(acting.copy())
+        alive = staying(env.agents, terminated, truncated)
+        self._check_agents(alive, observations)
+        seen, paid, told = [], [], []
         for row, agent in enumerate(agents):
-            present = agent in acting or agent in alive
-            if agent in alive:
+            stays, acted = agent in alive, agent in acting
+            if stays:
                 exits[row] = _RUNNING
-            elif present:
+            elif acted:
                 exits[row] = _TERMINATED * bool(terminated.get(agent)) + _TRUNCATED * bool(truncated.get(agent))
             # A row that goes on after its agent has left shows zeros. A row that ends now shows what its agent saw.
-            shown = agent in alive or (present and not alive and agent in observations)
+            shown = stays or (acted and not alive and agent in observations)
             seen.append(observations[agent] if shown else self._zeros)
-            paid.append(float(rewards.get(agent, 0.0)) if present else 0.0)
-            info = infos.get(agent)
-            told.append({**info, **_alive(agent in alive, info)} if info else {"alive": agent in alive})
-            over.append(not alive and exits[row] != _TRUNCATED)
-            cut.append(not alive and exits[row] >= _TRUNCATED)
-        return seen, paid, over, cut, told
+            paid.append(float(rewards.get(agent, 0.0)) if stays or acted else 0.0)
+            told.append(self._info(infos.get(agent), stays))
+        if alive:
+            return seen, paid, False, False, told
+        reports = {} if self._reports is None else self._reports()
+        for agent, info in zip(agents, told, strict=True):
+            if agent in reports:
+                info["episode"] = reports[agent]
+        return seen, paid, _Flags(e != _TRUNCATED for e in exits), _Flags(e >= _TRUNCATED for e in exits), told
 
     def set_wrapper_attr(self, name: str, value: Any, **_: Any) -> Any:
         return set_attribute(self.parallel_env, name, value)
@@ -87,13 +103,50 @@ class ParallelRows(gymnasium.Env[Any, Any]):
     def close(self) -> None:
         self.parallel_env.close()
 
+    def _info(self, info: Info | None, alive: bool) -> Info:
+        if not info:
+            return {"alive": alive}
+        if not isinstance(info, dict):
+            raise TypeError(f"Each agent's info must be a dict, but one is {info!r:.80}.")
+        for key in self._own_keys:
+            if key in info:
+                info = set_aside(info, key)
+        return {**info, "alive": alive}
+
+    def _check_agents(self, alive: Iterable[Any], observations: Mapping[Any, Any]) -> None:
+        for agent in alive:
+            if agent not in self._known:
+                raise ValueError(f"The agent {agent!r} has no row. Add it to possible_agents in the env's constructor.")
+            if agent not in observations:
+                raise ValueError(f"The agent {agent!r} is in the env's `agents`, but it was given no observation.")
+
+
+def possible_agents(env: Any) -> tuple[Any, ...]:
+    agents = tuple(getattr(env, "possible_agents", ()))
+    if not agents or len(set(agents)) < len(agents):
+        raise TypeError(
+            "A parallel env's constructor must set possible_agents and name each agent once, so that each can have a "
+            f"row of its own. This one has {list(agents) or 'none'}."
+        )
+    return agents
+
+
+def declared_name(env: Any) -> str | None:
+    """What a PettingZoo env has in place of an id, such as "simple_spread_v3"."""
+    return (getattr(env.unwrapped, "metadata", None) or {}).get("name")
+
+
+def staying(agents: Iterable[Any], terminated: Mapping[Any, bool], truncated: Mapping[Any, bool]) -> set[Any]:
+    """The agents that act next. Some envs still list those that have just left."""
+    return {agent for agent in agents if not (terminated.get(agent) or truncated.get(agent))}
+
 
 def is_pettingzoo(env: Any, kind: str = "ParallelEnv") -> bool:
     return isinstance(env, getattr(sys.modules.get("pettingzoo"), kind, ()))
 
 
-def as_env(built: Any) -> gymnasium.Env[Any, Any]:
-    """What an env function returned, as an env for the stepping loop."""
+def as_env(built: Any, maker: Any = None) -> gymnasium.Env[Any, Any]:
+    """What the env function `maker` returned, as an env for the stepping loop."""
     if isinstance(built, gymnasium.Env):
         return built
     if is_pettingzoo(built):
@@ -103,7 +156,8 @@ def as_env(built: Any) -> gymnasium.Env[Any, Any]:
             "A turn-based PettingZoo env cannot be stepped in rows. Use its parallel_env, "
             "or play one agent with envkit.multi.AgainstOpponents."
         )
-    raise TypeError(f"The env function must return a gymnasium.Env, but it returned {built!r:.80}.")
+    name = "The env function" if maker is None else repr(maker)
+    raise TypeError(f"{name} must return a gymnasium.Env, but it returned {built!r:.80}.")
 
 
 def inside(env: Any) -> Any:
@@ -126,10 +180,14 @@ def get_attribute(env: Any, name: str) -> Any:
     """Gymnasium's `get_wrapper_attr`, for PettingZoo's envs too."""
     if isinstance(env, gymnasium.Env):
         return env.get_wrapper_attr(name)
-    if name in ("get_wrapper_attr", "has_wrapper_attr"):
-        has = lambda key: any(hasattr(layer, key) for layer in layers(env))  # noqa: E731
-        return has if name == "has_wrapper_attr" else lambda key: get_attribute(env, key)
-    return getattr(next((layer for layer in layers(env) if hasattr(layer, name)), env), name)
+    if name == "get_wrapper_attr":
+        return partial(get_attribute, env)
+    if name == "set_wrapper_attr":
+        return partial(set_attribute, env)
+    if name == "has_wrapper_attr":
+        return lambda key: _isolated(env, any, (hasattr(layer, key) for layer in layers(env)))
+    value = _isolated(env, lambda: getattr(next((layer for layer in layers(env) if hasattr(layer, name)), env), name))
+    return partial(_isolated, env, value) if "_streams" in vars(env) and isinstance(value, MethodType) else value
 
 
 def set_attribute(env: Any, name: str, value: Any) -> None:
@@ -137,20 +195,21 @@ def set_attribute(env: Any, name: str, value: Any) -> None:
     if isinstance(env, gymnasium.Env):
         env.set_wrapper_attr(name, value)
     else:
-        setattr(next((layer for layer in layers(env) if name in dir(layer)), env), name, value)
+        _isolated(env, setattr, next((layer for layer in layers(env) if name in dir(layer)), env), name, value)
 
 
-def _alive(alive: bool, info: dict[str, Any] | None) -> dict[str, Any]:
-    return {"alive": alive, "env_alive": info["alive"]} if info and "alive" in info else {"alive": alive}
+def _isolated(env: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    """Call `function` with the env's own `np.random` and `random`, if `isolate_rng` gave it any."""
+    with vars(env).get("_streams") or nullcontext():
+        return function(*args, **kwargs)
 
 
 def _common_space(space_of: Any, agents: Sequence[Any], kind: str) -> gymnasium.Space[Any]:
     first = space_of(agents[0])
-    for agent in agents[1:]:
-        if space_of(agent) != first:
-            wrapper = "pad_observations_v0" if kind == "observation" else "pad_action_space_v0"
-            raise ValueError(
-                f"All agents need the same {kind} space, but {agents[0]!r} has {first} and {agent!r} has "
-                f"{space_of(agent)}. Pad them with wrappers=[supersuit.{wrapper}]."
-            )
+    if others := [f"{agent!r} has {space_of(agent)}" for agent in agents[1:] if space_of(agent) != first]:
+        more = f" and {len(others) - 3} more differ" if len(others) > 3 else ""
+        raise ValueError(
+            f"All agents need the same {kind} space, but {agents[0]!r} has {first} while {', '.join(others[:3])}{more}."
+            " SuperSuit pads them: wrappers=[supersuit.pad_observations_v0, supersuit.pad_action_space_v0]."
+        )
     return first

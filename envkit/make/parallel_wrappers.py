@@ -1,0 +1,180 @@
+"""The time limit, the monitor and `isolate_rng` for a PettingZoo parallel env. Importing this imports PettingZoo."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+import gymnasium
+from pettingzoo import ParallelEnv
+from pettingzoo.utils.wrappers import BaseParallelWrapper
+
+from envkit.logs.writer import LogWriter
+from envkit.snapshots.streams import Streams
+from envkit.vec.parallel import Info, possible_agents, staying
+
+Parallel = ParallelEnv[Any, Any, Any]
+
+
+class _Wrapper(BaseParallelWrapper[Any, Any, Any]):
+    @property
+    def agents(self) -> list[Any]:
+        return self.env.agents
+
+    @agents.setter
+    def agents(self, agents: list[Any]) -> None:  # A wrapper outside may remove agents from the env in this way.
+        self.env.agents = agents
+
+
+class ParallelTimeLimit(_Wrapper):
+    """Truncates the agents that are left after `max_episode_steps` steps."""
+
+    _envkit_state: ClassVar[dict[str, str]] = {"steps": "_steps"}
+
+    def __init__(self, env: Parallel, max_episode_steps: int) -> None:
+        super().__init__(env)
+        self._saved_kwargs = {"max_episode_steps": max_episode_steps}  # A snapshot must have the same.
+        self._limit, self._steps = max_episode_steps, 0
+
+    @_Wrapper.agents.getter  # type: ignore[attr-defined, untyped-decorator]
+    def agents(self) -> list[Any]:
+        return self.env.agents if self._steps < self._limit else []
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        self._steps = 0
+        return self.env.reset(seed=seed, options=options)
+
+    def step(self, actions: dict[Any, Any]) -> Any:
+        observations, rewards, terminated, truncated, infos = self.env.step(actions)
+        self._steps += 1
+        if self._steps >= self._limit:  # As in Gymnasium, an agent that terminates in this very step has both flags.
+            truncated = {**truncated, **dict.fromkeys((*terminated, *self.env.agents), True)}
+        return observations, rewards, terminated, truncated, infos
+
+
+class ParallelMonitor(_Wrapper):
+    """Logs a row for each agent that acted, when the last one leaves. An agent that comes back goes on counting.
+
+    Args:
+        env: A parallel env.
+        open_log: Returns the log, given its extra columns.
+        info_keywords: Keys of each agent's own last info.
+    """
+
+    reports_episodes = True
+    _envkit_state: ClassVar[dict[str, str]] = {
+        "alive": "_alive",
+        "returns": "_returns",
+        "lengths": "_lengths",
+        "last_infos": "_last_infos",
+        "reports": "_reports",
+    }
+
+    def __init__(
+        self, env: Parallel, open_log: Callable[[tuple[str, ...]], LogWriter], info_keywords: tuple[str, ...]
+    ) -> None:
+        super().__init__(env)
+        self._order = possible_agents(env)
+        self._keywords = tuple(key for key in info_keywords if key != "agent")
+        self._writer = open_log((*self._keywords, "agent"))
+        self._start(set())
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        result = self.env.reset(seed=seed, options=options)
+        self._start(set(self.env.agents))
+        return result
+
+    def step(self, actions: dict[Any, Any]) -> Any:
+        result = _, rewards, terminated, truncated, infos = self.env.step(actions)
+        acted, returns, lengths = self._alive, self._returns, self._lengths
+        self._alive = alive = staying(self.env.agents, terminated, truncated)
+        for agent in acted | alive:
+            returns[agent] = returns.get(agent, 0.0) + float(rewards.get(agent, 0.0))
+            lengths[agent] = lengths.get(agent, 0) + (agent in acted)
+            if self._keywords:
+                self._last_infos[agent] = dict(infos.get(agent) or {})
+        if not alive:  # A wrapper outside may reset the env before anybody asks.
+            self._finish()
+        return result
+
+    def _finish(self) -> dict[Any, Info]:
+        """End the episode, if only a wrapper outside has done so, and return each agent's report."""
+        lengths, self._alive = self._lengths.copy(), set()
+        self._lengths.clear()
+        for agent in self._order:
+            if lengths.get(agent):
+                info = {**self._last_infos.get(agent, {}), "agent": agent}
+                self._reports[agent] = report = self._writer.write(self._returns[agent], lengths[agent], info)
+                del report["agent"]  # The row says which it is, and an info without text stays in shared memory.
+        return self._reports
+
+    def _start(self, alive: set[Any]) -> None:
+        self._alive = alive
+        self._returns: dict[Any, float] = {}
+        self._lengths: dict[Any, int] = {}
+        self._last_infos: dict[Any, Info] = {}
+        self._reports: dict[Any, Info] = {}
+
+
+class ParallelIsolateRNG(_Wrapper):
+    """Whatever the layers inside draw from `np.random` and `random` comes from `streams`, as under `IsolateRNG`."""
+
+    _envkit_state: ClassVar[dict[str, str]] = {"generators": "_generator_states"}
+
+    def __init__(self, env: Parallel, streams: Streams) -> None:
+        super().__init__(env)
+        self._streams = streams
+
+    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
+        if seed is not None:
+            self._streams.seed(seed)
+        with self._streams:
+            return self.env.reset(seed=seed, options=options)
+
+    def step(self, actions: dict[Any, Any]) -> Any:
+        with self._streams:
+            return self.env.step(actions)
+
+    def render(self) -> Any:
+        with self._streams:
+            before = self._generator_states
+            try:
+                return self.env.render()
+            finally:
+                self._generator_states = before
+
+    def close(self) -> None:
+        with self._streams:
+            self.env.close()
+
+    @property
+    def _generator_states(self) -> dict[str, Any]:
+        return self._streams.get_state()
+
+    @_generator_states.setter
+    def _generator_states(self, state: dict[str, Any]) -> None:
+        self._streams.set_state(state)
+
+
+def limit_time(env: Parallel, steps: int | None) -> Parallel:
+    """Apply `max_episode_steps`. A wrapper cannot lift the limit that an env keeps itself."""
+    own = getattr(env.unwrapped, "max_cycles", None)
+    if steps is not None and isinstance(own, int) and not 0 < steps <= own:
+        raise ValueError(
+            f"max_episode_steps={steps} cannot be reached: the env ends its own episodes after max_cycles={own}. "
+            "Raise that instead, as in env_kwargs={'max_cycles': ...}."
+        )
+    return env if steps is None or steps == -1 else ParallelTimeLimit(env, steps)
+
+
+def wrapped(env: Parallel, wrapper: Callable[[Any], Any]) -> Parallel:
+    """Apply an entry of `wrappers=`."""
+    kind = getattr(wrapper, "func", wrapper)
+    result = None if isinstance(kind, type) and issubclass(kind, gymnasium.Env) else wrapper(env)
+    if not isinstance(result, ParallelEnv):
+        raise TypeError(
+            f"The wrappers of a PettingZoo parallel env must return a ParallelEnv, as PettingZoo's and SuperSuit's do, "
+            f"but {kind!r} does not. Vector wrappers go around make_vec's result, and a conversion to a Gymnasium env "
+            "goes inside the env function."
+        )
+    return result
