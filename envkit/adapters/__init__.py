@@ -36,7 +36,7 @@ def to_sb3(envs: VectorEnv) -> VecEnv:
     - `set_attr` sets the attribute on the layer that has it, not on the outermost wrapper.
     - `env_is_wrapped(Monitor)` is True for anything that reports `info["episode"]`.
     - `reset()` after `step_async` discards the step, but envs in workers will have made it.
-    - If `set_options` differs between envs that have never been reset, a plain reset comes first.
+    - With Gymnasium's vector envs, a first reset whose options differ between envs is preceded by a plain one.
     """
     require("stable_baselines3", "sb3")
     from envkit.adapters._sb3 import SB3VecEnv

@@ -8,7 +8,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envkit.adapters._source import Outcome, Source
-from envkit.infos import info_row
+from envkit.infos import info_row, own
 from envkit.logs.episodes import set_aside
 from envkit.spaces import copied
 from envkit.vec.infos import batch_infos
@@ -53,8 +53,8 @@ class CleanRLEnvs(VecWrapper):
         """Return the infos of same-step mode, in which each row describes the observation that is returned."""
         resets = self._source.reset_ended(outcome)
         rows = [(i, info_row(resets if over else infos, i, as_python="b")) for i, over in enumerate(outcome.dones)]
-        monitored = any(each.monitored for each in self._source.scoring)
-        signals = ["restarted", "_restarted", *(["episode", "_episode"] if monitored else [])]
+        signals = [] if own(infos, "restarted") is None else ["restarted", "_restarted"]
+        signals += ["episode", "_episode"] if any(each.monitored for each in self._source.scoring) else []
         return batch_infos(rows, self.num_envs) | {key: infos[key] for key in signals if key in infos}
 
     def _with_keys_free(self, infos: Infos) -> Infos:

@@ -15,12 +15,13 @@ from gymnasium.vector import VectorEnv
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
+from envkit import vec
 from envkit.adapters._source import Source, is_wrapped
 from envkit.infos import info_rows
 from envkit.logs.episodes import set_aside
 from envkit.make import old_gym
 from envkit.spaces import is_array
-from envkit.vec import SubprocVecEnv
+from envkit.vec.gymnasium_api import OPTIONS_BY_ROW, NoCallError, PendingCallError
 from envkit.vec.wrappers.base import Step
 
 _TRUNCATED, _TERMINAL = "TimeLimit.truncated", "terminal_observation"
@@ -78,8 +79,12 @@ class SB3VecEnv(VecEnv):
         if not any(self._options) or all(options is self._options[0] for options in self._options):
             observations, infos = self._source.reset_some(None, self._seeds, self._options[0] or None)
             self.reset_infos = info_rows(infos, self.num_envs)
+        elif isinstance(self.vector_env.unwrapped, vec.VecEnv):
+            each = {OPTIONS_BY_ROW: [options or None for options in self._options]}
+            observations, infos = self._source.reset_some(None, self._seeds, each)
+            self.reset_infos = info_rows(infos, self.num_envs)
         else:
-            # One reset carries one dict of options, and a vector env resets single envs only after a whole reset.
+            # Gymnasium's resets carry one dict of options, and take a mask only after a whole reset.
             if not self._has_been_reset:
                 self._source.reset()
             for i, options in enumerate(self._options):
@@ -93,7 +98,7 @@ class SB3VecEnv(VecEnv):
     def step_async(self, actions: np.ndarray) -> None:
         """Start a step. Envs in workers move while the caller does something else."""
         if self.waiting:
-            raise RuntimeError("A step is under way. Call step_wait() first, or reset() to cancel it.")
+            raise PendingCallError("A step is under way. Call step_wait() first, or reset() to cancel it.", "step")
         batch = actions if self._array_actions else self._batch(actions)
         if self._postpones:
             self._postponed = batch.copy() if type(batch) is np.ndarray else deepcopy(batch)
@@ -104,7 +109,7 @@ class SB3VecEnv(VecEnv):
     def step_wait(self) -> VecEnvStepReturn:
         """Finish the step that `step_async` started."""
         if not self.waiting:
-            raise RuntimeError("No step is under way. Call step_async(actions) before step_wait().")
+            raise NoCallError("No step is under way. Call step_async(actions) before step_wait().", "step")
         self.waiting = False
         envs: Any = self.vector_env
         return self._convert(envs.step(self._postponed) if self._postpones else envs.step_wait())
@@ -194,11 +199,10 @@ class SB3SubprocVecEnv(SB3VecEnv):
     def __init__(
         self, env_fns: Iterable[Callable[[], gymnasium.Env]], start_method: str | None = None, **options: Any
     ) -> None:
-        if start_method is not None:
-            options["start_method"] = start_method
+        options = {"observation_mode": "different", "start_method": start_method, **options}  # Bounds may differ.
         if isinstance(env_fns, (list, tuple)):  # Stable-Baselines3 takes envs of the old Gym too.
             env_fns = [partial(old_gym.build, fn) if callable(fn) else fn for fn in env_fns]
-        envs = SubprocVecEnv(env_fns, **options)
+        envs = vec.SubprocVecEnv(env_fns, **options)
         try:
             super().__init__(envs)
         except BaseException:

@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 
-from envkit.infos import NUMBERS, info_row, info_rows
+from envkit.infos import NUMBERS, info_row, info_rows, own
 from envkit.introspection.layers import layers
 from envkit.introspection.monitors import Scoring, is_report, scoring
 from envkit.spaces import assemble, copied, is_array, leaves, named_leaves, numbers, pick, row, split
@@ -95,7 +95,7 @@ class Source(VecWrapper):
             outcome.last_observations[i] = self._observation(infos["final_obs"][i])
             reset_info, rows[i] = rows[i], info_row(infos.get("final_info", {}), i, NUMBERS)
             self._add_reset(outcome, i, reset_info)
-            if "restarted" in reset_info:
+            if "restarted" in reset_info and own(infos, "restarted") is not None:
                 rows[i]["restarted"] = reset_info.pop("restarted")
         return outcome
 

@@ -10,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 
 from envkit.spaces import assemble, cast, is_array, named_leaves, numbers, split
+from envkit.vec.gymnasium_api import NoBatchError
 from envkit.vec.observations import Allocate
 from envkit.vec.serialization import pack, unpack
 
@@ -116,6 +117,11 @@ class _ArrayLeaf:
             self._bounds = 0, 1
 
     def write(self, actions: Any, size: int, pick: Sequence[int] | None, indices: Sequence[int] | None) -> str:
+        if isinstance(actions, (int, float, np.number)):
+            raise NoBatchError(
+                f"{self._name} must have the shape {(size, *self._shape)}, with one action for each env, "
+                f"but it is {actions!r}."
+            )
         batch = numbers(actions, (size, *self._shape), self._name)
         if pick is not None:
             batch = batch.take(pick, axis=0)

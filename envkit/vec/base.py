@@ -358,13 +358,22 @@ class BaseVecEnv:
                 raise ValueError("options['reset_mask'] must be True for at least one env.")
             if not options:  # Gymnasium passes the empty dict on, but it must not hide an env's standing options.
                 options, fallback = None, ({},)
-        own = None if options is None else pack((options,), "options", share=True)
+        own: Any
+        if options and api.OPTIONS_BY_ROW in options:
+            rows = options[api.OPTIONS_BY_ROW][:: self._spec.rows_per_env]
+            own = {index: _pack_options(rows[index]) for index in indices}
+        else:
+            own = None if options is None else pack((options,), "options", share=True)
         return c.Reset(indices, {index: seeds[index] for index in indices}, own, fallback)
 
     def _submit_reset(self, command: c.Reset) -> None:
         if self._supervisor.restarts is not None:
             self._supervisor.restarts.reseed(command.seeds)
-        self._supervisor.submit(command)
+        if type(command.options) is dict:  # A shard takes one dict of options with each command.
+            for index, options in command.options.items():
+                self._supervisor.submit(c.Reset([index], {index: command.seeds[index]}, options))
+        else:
+            self._supervisor.submit(command)
 
     def _write_actions(self, actions: Any, indices: Sequence[int] | None, full: bool = True) -> c.Step:
         """Check and store the actions of these envs, or of all. Nothing has moved if this raises."""

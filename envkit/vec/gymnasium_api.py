@@ -15,6 +15,8 @@ from envkit.errors import EnvTimeout
 Seeds = int | Sequence[int | None] | None
 ResetOptions = Mapping[str, Any] | Callable[[int], Mapping[str, Any] | None] | None
 ObservationMode = Literal["same", "different"] | tuple[Space[Any], Space[Any]]
+# For the adapters: the only key of a reset's options, with a list of each row's own options as its value.
+OPTIONS_BY_ROW = "envkit_options_by_row"
 _MODES = {mode.name.lower(): mode for mode in AutoresetMode}
 
 
@@ -65,6 +67,10 @@ class NoCallError(error.NoAsyncCallError, OrderError):
 
 class ClosedError(error.ClosedEnvironmentError, RuntimeError):
     """A call came after `close`."""
+
+
+class NoBatchError(TypeError, ValueError):
+    """One value was given in place of a batch."""
 
 
 class WaitTimeout(multiprocessing.TimeoutError, EnvTimeout):

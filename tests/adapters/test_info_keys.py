@@ -83,7 +83,27 @@ def test_tianshou(mode):
         assert env.step(ACTIONS)[4].tolist() == [{**moved, "env_id": 0}, {**moved, "env_id": 1}]
 
 
-@pytest.mark.parametrize("extra", [{"_x": 1}, {"x": 1, "__x": 2}, {0: 1, "_": 2, "a": {"_b": 3}}], ids=str)
+@pytest.mark.parametrize("mode", MODES)
+def test_an_envs_own_restarted_and_final_keys_are_no_signals(mode):
+    class Boasts(Count):
+        def _observe(self):
+            return super()._observe()[0], {"restarted": self.t, "final_obs": 7, "final_info": 8}
+
+    env = to_sb3(DummyVecEnv([partial(Boasts, 1)] * 2, autoreset=mode))
+    env.reset()
+    info, prefix = env.step(ACTIONS)[3][0], "env_" if mode == "same_step" else ""
+    assert (info["restarted"], env.reset_infos[0]["restarted"], info["terminal_observation"]) == (1, 0, [1])
+    assert (info[f"{prefix}final_obs"], info[f"{prefix}final_info"]) == (7, 8)
+    with to_cleanrl(DummyVecEnv([partial(Boasts, 1)] * 2, autoreset=mode)) as envs:
+        envs.reset()
+        infos = envs.step(ACTIONS)[4]
+    assert [infos[key].tolist() for key in ("restarted", "env_final_obs", "env_final_info")] == [[0, 0], [7, 7], [8, 8]]
+    assert infos["final_info"][0]["restarted"] == 1 and infos["final_obs"] == [[1], [1]]
+
+
+@pytest.mark.parametrize(
+    "extra", [{"_x": 1}, {"x": 1, "_x": 2}, {"x": 1, "__x": 2}, {0: 1, "_": 2, "a": {"_b": 3}}], ids=str
+)
 def test_keys_that_look_like_masks(extra):
     with make(extra, "same_step") as envs:
         infos = envs.reset()[1]

@@ -7,12 +7,13 @@ import numpy as np
 import pytest
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
+from pettingzoo import ParallelEnv
 from stable_baselines3.common.env_util import make_vec_env
-from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv
+from stable_baselines3.common.vec_env import DummyVecEnv, VecEnv, VecMonitor
 
 import envkit
 from envkit.adapters import SB3SubprocVecEnv, to_sb3
-from envkit.testing.envs import Wander
+from envkit.testing.envs import Count, Wander
 from tests.rollout.envs import Ladder, Nested
 
 ACTIONS = np.zeros(2, int)
@@ -95,3 +96,54 @@ def test_bad_actions_move_no_env(actions, text):
         with pytest.raises(ValueError, match=text):
             env.step(actions)
         assert env.get_attr("t") == [0, 0] and not env.waiting
+
+
+def test_each_env_gets_its_own_options_in_its_first_and_only_reset(backend):
+    with closing(to_sb3(envkit.make_vec(Ladder, 3, backend=backend, normalize={"obs": False}))) as env:
+        env.set_options([{"level": 1}, {}, {"level": 3}])
+        assert env.reset()[:, 0].tolist() == [0, 0, 0]
+        assert env.get_attr("options") == [{"level": 1}, None, {"level": 3}]
+
+
+def test_the_envs_are_passed_on_where_they_are_in_the_caller():
+    with closing(to_sb3(envkit.make_vec(Ladder, 2, backend="dummy", normalize=True))) as env:
+        assert [type(one.unwrapped) for one in VecMonitor(env).envs] == [Ladder, Ladder]
+    with closing(SB3SubprocVecEnv([partial(Count, 3), partial(Count, 9)], "forkserver", workers=1)) as env:
+        with pytest.raises(AttributeError, match="apply"):
+            VecMonitor(env).envs  # noqa: B018
+        assert env.get_attr("length") == [3, 9]  # Their bounds differ, which Stable-Baselines3 allows.
+
+
+class Pair(ParallelEnv):
+    """Two agents, each of which is paid its action, for one step."""
+
+    possible_agents = ("left", "right")
+    render_mode = None
+
+    def __init__(self, level):
+        self.level = level
+
+    def observation_space(self, agent):
+        return spaces.Discrete(2)
+
+    def action_space(self, agent):
+        return spaces.Discrete(9)
+
+    def reset(self, seed=None, options=None):
+        self.agents = list(self.possible_agents)
+        return dict.fromkeys(self.agents, 0), {}
+
+    def step(self, actions):
+        self.agents = []
+        return dict.fromkeys(actions, 1), actions, dict.fromkeys(actions, True), dict.fromkeys(actions, False), {}
+
+
+def test_with_several_agents_every_method_answers_by_row():
+    with closing(to_sb3(envkit.vec.DummyVecEnv([partial(Pair, 0), partial(Pair, 1)]))) as env:
+        env.seed(0)
+        env.reset()
+        _, rewards, dones, infos = env.step(np.arange(4))
+        assert rewards.tolist() == [0, 1, 2, 3] and dones.all() and infos[3]["terminal_observation"] == 1
+        assert env.get_attr("level") == [0, 0, 1, 1]
+        env.set_attr("level", 5, indices=3)
+        assert env.get_attr("level") == [0, 0, 5, 5] and env.env_is_wrapped(Ladder) == [False] * 4
