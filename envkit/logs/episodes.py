@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envkit.infos import info_row
+from envkit.infos import info_row, own
 from envkit.introspection.monitors import is_report
 
 
@@ -36,10 +36,17 @@ def finished_episodes(infos: Mapping[str, Any] | Sequence[Mapping[str, Any]]) ->
     if "episode" not in infos and "final_info" not in infos:
         return []
     rows = _reported_rows(infos)
-    ids = infos.get("env_id")
-    if not (isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.ndim == 1):
-        ids = None
+    ids = _pool_ids(infos) if rows else None
     return [Episode(i if ids is None else int(ids[i]), float(row["r"]), int(row["l"])) for i, row in rows.items()]
+
+
+def _pool_ids(infos: Mapping[str, Any]) -> np.ndarray | None:
+    """Return each row's env id, if these are a pool's infos. ALE's and EnvPool's have no mask; an env's own has one."""
+    ids = infos.get("env_id")
+    if "_env_id" in infos:
+        return own(infos, "env_id")
+    batched = "_episode" in infos or "final_info" in infos
+    return ids if batched and isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.ndim == 1 else None
 
 
 def _reported_rows(infos: Mapping[str, Any]) -> dict[int, dict[str, Any]]:

@@ -182,7 +182,7 @@ class GymnasiumDriver(Driver):
         step = Step(
             observations, rewards, np.array(unscaled, float), terminated, truncated, moved, acted, {}, self._lives
         )
-        failed = self._note_restarts(step, infos)
+        failed = self._note_restarts(step)
         step.endings = {i: self._ending(observations, infos, i, i in failed) for i in np.flatnonzero(ended).tolist()}
         for index in np.flatnonzero(wanted & self._resetting).tolist():
             if (report := self.scoring[index].report(info_row(infos, index), None)) is not None:
@@ -234,15 +234,20 @@ class GymnasiumDriver(Driver):
 
     def _reset_ended(self, step: Step, ended: np.ndarray) -> None:
         step.observations, infos = self.envs.reset(options={"reset_mask": ended})
-        self._note_restarts(step, infos)
+        self._note_restarts(step)
         self._take(infos, ended)
         for index, ending in step.endings.items():
             if ending.report is None:
                 step.endings[index] = ending._replace(report=self.scoring[index].report(info_row(infos, index), None))
 
-    def _note_restarts(self, step: Step, infos: dict[str, Any]) -> list[int]:
-        """Return the rows that hold no real transition."""
-        return np.flatnonzero(infos.get("restarted", False)).tolist()
+    def _note_restarts(self, step: Step) -> list[int]:
+        """Add the envs that were restarted outside a step of theirs to `step`, and return those that failed in one."""
+        restarts = getattr(self._base, "restarts", None)
+        if restarts is None:
+            return []
+        failed = restarts.placeholder & ~self._resetting
+        step.restarted.update(np.flatnonzero(restarts.restarted & ~failed).tolist())
+        return np.flatnonzero(failed).tolist()
 
     def _take(self, infos: dict[str, Any], rows: np.ndarray) -> None:
         """Take in the infos of a step or a reset that concerned `rows`."""

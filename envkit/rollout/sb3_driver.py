@@ -45,8 +45,10 @@ class SB3Driver(Driver):
         self.scoring = survey(self.call) if self._adapted is None else raw_scoring(self._adapted)
         if overwrites_reports:
             self.scoring = [each._replace(vector_monitor=True) for each in self.scoring]
-        if self._adapted is not None:
-            self.agents = getattr(self._adapted.unwrapped, "agents", None)
+        inner = None if self._adapted is None else self._adapted.unwrapped
+        self.agents = getattr(inner, "agents", None)
+        # The adapter may reset after a step, which replaces `inner.restarts`. So the info is read, where it is ours.
+        self._restarts = "restarted" in getattr(inner, "_own_keys", ())
         if overwrites_reports and any(each.monitor for each in self.scoring):
             warnings.warn(
                 "Stable-Baselines3's VecMonitor overwrites the reports of the envs' own monitors, so the scores may be "
@@ -102,7 +104,7 @@ class SB3Driver(Driver):
         last = dict(info)
         observation = copied(self.observation_space, last.pop("terminal_observation"))
         report = None if self._ignores_reports else self.scoring[index].report(last, last)
-        return Ending(observation, last, report, failed=self._adapted is not None and bool(last.get("restarted")))
+        return Ending(observation, last, report, failed=self._restarts and "restarted" in last and report is None)
 
     @contextmanager
     def frozen(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ from stable_baselines3.common.monitor import Monitor as SB3Monitor
 from stable_baselines3.common.vec_env import DummyVecEnv as SB3DummyVecEnv
 
 import envkit
+from envkit.adapters import to_sb3
 from envkit.infos import info_row
 from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv, VecFrameStack, VecMonitor, VecNormalize
@@ -89,7 +90,7 @@ def test_another_librarys_monitor_beside_an_env_without_one(value, mode):
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("monitor", [True, False])
 def test_evaluate_is_not_misled(value, mode, monitor):
-    make = partial(Talks, episode=value, terminated=False, env_id=5)
+    make = partial(Talks, episode=value, restarted=True, terminated=False, env_id=5)
     with envkit.make_vec(make, 2, autoreset=mode, monitor=monitor, backend="dummy") as envs:
         result = envkit.evaluate(constant(envs), envs, 4)
     assert result.returns.tolist() == result.lengths.tolist() == [3] * 4
@@ -159,3 +160,15 @@ def test_a_vector_reward_is_named():
     env.reset()
     with pytest.raises(TypeError, match=r"shape \(2,\).*LinearReward"):
         env.step(0)
+
+
+@pytest.mark.parametrize("on_error", ["raise", "restart"])
+@pytest.mark.parametrize("mode", MODES)
+def test_an_envs_own_restarted_and_env_id_change_nothing(on_error, mode):
+    def run(**extra):
+        inner = DummyVecEnv([partial(Talks, **extra)] * 2, autoreset=mode, on_error=on_error)
+        envs = VecFrameStack(VecNormalize(VecMonitor(inner)))
+        episodes = all_infos(envs)[1]
+        return episodes, insides.play(envs, 5), envkit.evaluate(constant(envs), to_sb3(inner), 2).returns
+
+    np.testing.assert_equal(run(restarted=True, env_id=1), run())

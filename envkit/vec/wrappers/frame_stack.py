@@ -10,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from envkit.preprocessing.stacking import FrameStacker
-from envkit.spaces import leaves, pick, row
+from envkit.spaces import row
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
 from envkit.vec.wrappers.finals import with_final_observations
 
@@ -31,7 +31,6 @@ class VecFrameStack(VecWrapper, RecordConstructorArgs):
         RecordConstructorArgs.__init__(self, k=k, axis=axis, padding=padding)
         super().__init__(envs)
         self._stacker = FrameStacker(envs.single_observation_space, k, axis, padding, n=self.num_envs)
-        self._k, self._axis = k, axis
         self.single_observation_space = self._stacker.space
         self.observation_space = batch_space(self._stacker.space, self.num_envs)
 
@@ -52,15 +51,9 @@ class VecFrameStack(VecWrapper, RecordConstructorArgs):
         frames = self._finals(infos, terminations, truncations)
         finals = {index: self._stacker.peek(index, frame) for index, frame in frames.items()}
         started = done if self.autoreset_mode is AutoresetMode.SAME_STEP else mask & self.ended
-        if "restarted" in infos:
-            # An env that failed in a step repeats its last good frame. One that failed in the reset after it does not.
-            space, stacks, mask = self._stacker.space, self._stacker.stacked(), mask.copy()
-            for index in np.flatnonzero(infos["restarted"] & truncations).tolist():
-                stack = row(space, stacks, index)
-                if self._ends_with(stack, frames[index] if index in frames else row(space, observations, index)):
-                    mask[index] = False
-                    if index in finals:
-                        finals[index] = stack
+        if (restarts := self.restarts) is not None:  # A placeholder repeats a frame that is in the stack already.
+            mask, stacks = mask & ~restarts.placeholder, self._stacker.stacked()
+            finals |= {index: row(self._stacker.space, stacks, index) for index in finals if not mask[index]}
         self._stacker.push(observations, None if mask.all() else mask)
         if started.any():
             self._stacker.reset(observations, started)
@@ -74,12 +67,3 @@ class VecFrameStack(VecWrapper, RecordConstructorArgs):
     def envkit_restore(self, state: Any) -> None:
         """Take over the saved stacks."""
         self._stacker.load(state)
-
-    def _ends_with(self, stack: Any, frame: Any) -> bool:
-        """Whether `frame` is the newest in one env's `stack`."""
-        for path, _ in leaves(self._stacker.space):
-            part = pick(stack, path)
-            newest = part[-1] if self._axis is None else np.split(part, self._k, self._axis)[-1]
-            if not np.array_equal(newest, pick(frame, path)):
-                return False
-        return True

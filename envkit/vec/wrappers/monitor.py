@@ -102,7 +102,7 @@ class VecMonitor(VecWrapper):
     def _report(self, infos: Infos, moved: np.ndarray, over: np.ndarray) -> Infos:
         """Log the episodes that are `over`, and the games that ended inside a reset. Return the new infos."""
         same_step = self._autoreset_mode is AutoresetMode.SAME_STEP
-        cut_short = np.broadcast_to(infos.get("restarted", False), over.shape)
+        cut_short = np.zeros_like(over) if self.restarts is None else self.restarts.placeholder
         rows: dict[int, Info] = {}
         at_top: dict[int, Info] = {}  # The reports of inner monitors, by where they stand.
         in_final: dict[int, Info] = {}

@@ -82,8 +82,8 @@ class VecNormalize(Normalizer, VecWrapper):
         same_step, acted = self._autoreset_mode is AutoresetMode.SAME_STEP, self._alive
         # An episode's last observation does not count, and the 0 of an autoreset or a restart is no reward.
         counted, paid = (mask, mask) if same_step else (mask & ~done, mask & ~self.ended)
-        if "restarted" in infos:
-            paid = paid & ~(infos["restarted"] & (rewards == 0))
+        if (restarts := self.restarts) is not None:
+            paid = paid & ~restarts.placeholder
         if acted is not None:
             alive = np.where(mask, infos.get("alive", False), acted)
             counted, paid = counted & alive, paid & acted

@@ -142,7 +142,7 @@ def test_a_method_runs_only_in_the_chosen_envs_even_if_the_others_lack_it(inside
         assert envs.get_attr("episode_length", [1]) == (0,)
 
 
-@pytest.mark.parametrize("inside", ["sync", "async"])
+@pytest.mark.parametrize("inside", ["subproc", "sync", "async"])
 def test_resets_and_calls_in_two_halves(inside):
     with tower(noise(inside=inside)) as envs, tower(noise()) as reference:
         for options in (None, {"reset_mask": np.array([False, True, False])}):
@@ -162,6 +162,9 @@ def test_resets_and_calls_in_two_halves(inside):
 def test_the_inner_envs_attributes_are_passed_on_and_a_subclass_may_reuse_their_names():
     with tower(envkit.make_vec("CartPole-v1", 2, backend="dummy")) as envs:
         assert (envs.backend, envs.workers, envs.env_ids, envs.agents) == ("dummy", 1, ("CartPole-v1",) * 2, None)
+        envs.set_reset_options({"low": 0.01, "high": 0.01}, [1])
+        envs.reset()
+        assert [(env.unwrapped.state == 0.01).all() for env in envs.envs] == [False, True]
     envs = VecWrapper(inner := counts(3, inside="sync"))
     assert envs.envs is inner.envs and not hasattr(envs, "backend")
     with pytest.raises(NotImplementedError, match="set_reset_options"):

@@ -6,7 +6,7 @@ from gymnasium import spaces
 
 import envkit
 from envkit.testing.envs import Count
-from envkit.vec import DummyVecEnv, VecFrameStack
+from envkit.vec import DummyVecEnv, VecFrameStack, VecNormalize
 from envkit.wrappers import FrameStack
 from tests.vec.wrappers.insides import MODES, NEXT, Noise, counts, noise, play, step
 
@@ -85,3 +85,14 @@ def test_stacks_are_restored(axis):
 def test_a_bad_k_is_named():
     with pytest.raises(ValueError, match="k=-1"):
         VecFrameStack(noise(), -1)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_a_restart_is_recognised_through_a_normaliser():
+    envs = VecFrameStack(VecNormalize(DummyVecEnv([Noise], on_error="restart")), 3)
+    envs.reset(seed=0)
+    envs.set_attr("poison", {"terminated": False, "truncated": False})
+    before = step(envs)[0]
+    envs.set_attr("poison", {"error": True})
+    np.testing.assert_array_equal(step(envs)[4]["final_obs"][0], before[0])
+    assert envs.restarts.placeholder.tolist() == [True]
