@@ -59,9 +59,9 @@ class CallerLogs:
         errors: dict[int, Exception] = {}
         for index, env_id, keywords, row in rows:
             try:
-                if row is None:
+                if row is None or index not in self._writers:
                     self._writers[index] = LogWriter(self.paths[index], env_id, keywords)
-                else:
+                if row is not None:
                     self._writers[index].write(row["r"], row["l"], row)
             except Exception as error:
                 errors.setdefault(index, error)

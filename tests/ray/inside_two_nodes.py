@@ -16,9 +16,11 @@ import numpy as np
 import psutil
 import pytest
 import ray
+from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import envkit
 from envkit.testing.envs import Count
+from envkit.vec.backends import ray_link
 from envkit.vec.backends.ray_backend import RayBackend
 from tests.ray.namespace import refuse_to_run_outside, unshare
 from tests.vec.same import assert_same
@@ -150,6 +152,91 @@ def test_too_few_resources(joined):
 )
 def test_the_default_is_the_workers_that_fit(joined, options, workers):
     assert RayBackend(options).capacity() == workers
+
+
+def has_members(group, count):
+    """Ray gives each bundle 1000 of a resource of which every member takes 0.001. Its count lags."""
+    for _ in range(600):
+        free = ray.available_resources()[f"bundle_group_{group.id.hex()}"]
+        if round((1000 * group.bundle_count - free) / 0.001) == count:
+            return True
+        time.sleep(0.05)
+    return False
+
+
+def test_a_tune_trial_shares_its_only_bundle_with_two_vector_envs(joined, tmp_path):
+    from ray import tune
+
+    def trial(config):
+        with envkit.make_vec(Count, 4, backend="ray") as envs, envkit.make_vec(Count, backend="ray") as evaluation:
+            for each in (envs, evaluation):
+                each.reset()
+                assert each.step([0] * each.num_envs)[1].all()
+            assert has_members(ray.util.get_current_placement_group(), 1 + 3)
+            assert envs.apply(node) + evaluation.apply(node) == ("near",) * 5
+            return {"workers": envs.workers}
+
+    tuner = tune.Tuner(tune.with_resources(trial, {"cpu": 2}), run_config=tune.RunConfig(storage_path=str(tmp_path)))
+    (result,) = tuner.fit()
+    assert result.error is None and result.metrics["workers"] == 2
+
+
+def test_a_placement_group_given_as_the_strategy(joined):
+    group = ray.util.placement_group([{"CPU": 1}, {"CPU": 1}, {"CPU": 1, "far": 2}])
+
+    def inside(index=-1, **options):
+        return {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, index), **options}
+
+    def capacity(*index, **options):
+        return RayBackend(inside(*index, **options)).capacity()
+
+    try:
+        assert group.wait(60)
+        assert (capacity(), capacity(1), capacity(num_cpus=0.5), capacity(2, num_cpus=0.25)) == (3, 1, 6, 4)
+        assert capacity(num_cpus=0.25, resources={"far": 1}) == 2
+
+        learner = ray.remote(type("Learner", (), {})).options(num_cpus=1, **inside(0)).remote()
+        ray.get(learner.__ray_ready__.remote())
+        assert has_members(group, 1)
+        with envkit.make_vec(Count, 4, backend="ray", ray_options=inside()) as envs:
+            assert envs.apply(node) == ("near", "near", "far", "far")
+            assert has_members(group, 1 + 2)
+            assert capacity() == capacity(num_cpus=1) == 2
+        with pytest.raises(envkit.EnvError, match=r"1 CPU \(0 of the placement group's 1 free\)"):
+            envkit.make_vec(Count, backend="ray", ray_options=inside(0, num_cpus=1, start_timeout=0.5))
+    finally:
+        ray.util.remove_placement_group(group)
+
+
+def test_blocked_ports(joined, monkeypatch, caplog):
+    """Packets for one actor's port go to a host that does not exist, and for the other's to one that refuses them."""
+    ip("neighbour add 10.77.0.3 lladdr 02:00:00:00:00:03 dev near")
+    ip(f"route add {FAR} via 10.77.0.3 table 1")
+    ip(f"route add local {FAR} dev lo table 2")
+    connect, attempts = ray_link.connect, []
+
+    def block_and_connect(address, authkey):
+        ip(f"rule add to {FAR} ipproto tcp dport {address[1]} table {len(attempts) + 1}")
+        attempts.append((address[1], connect(address, authkey)))
+        return attempts[-1][1]
+
+    monkeypatch.setattr(ray_link, "connect", block_and_connect)
+    folder = joined.hidden / "blocked"
+    with envkit.make_vec(Count, 2, log_dir=folder, backend="ray", workers=2, ray_options=ON_FAR) as envs:
+        assert [type(attempt.exception()) for _, attempt in attempts] == [TimeoutError, ConnectionRefusedError]
+        assert caplog.text.count("through Ray's calls") == 1
+        envs.reset()
+        assert [envs.step([0, 0])[0].tolist() for _ in range(3)] == [[[1], [1]], [[2], [2]], [[0], [0]]]
+        assert envkit.load_results(folder)["l"].tolist() == [3, 3]
+
+        for port, _ in attempts:  # Nobody will come any more, so the ports are closed.
+            ip(f"rule del to {FAR} ipproto tcp dport {port}")
+            while not isinstance(connect((FAR, port), b"wrong").exception(), ConnectionRefusedError):
+                time.sleep(0.1)
+
+        os.kill(next(p.pid for p in psutil.process_iter() if p.name().startswith("ray::EnvShard")), signal.SIGKILL)
+        with pytest.raises(envkit.EnvError, match="lost with its Ray actor or node"):
+            envs.step([0, 0])
 
 
 def test_games_that_end_inside_a_reset_are_logged(joined):

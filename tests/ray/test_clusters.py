@@ -2,6 +2,7 @@
 
 import os
 import secrets
+import subprocess
 
 import pytest
 
@@ -29,11 +30,24 @@ SAMPLE = {
 }
 
 
+ALL = os.environ.get("ENVKIT_TEST_RAY") == "all"
+FEATURES = "tests/ray/inside_features.py"
+SAMPLED = [f"{file}::{name}" for file, names in SAMPLE.items() for name in names]
+
+
 def test_the_contract_of_every_back_end():
-    tests = [f"{file}::{name}" for file, names in SAMPLE.items() for name in names]
-    if os.environ.get("ENVKIT_TEST_RAY") == "all":
-        tests = ["tests/vec", "tests/make"]
-    run_pytest("-p", "tests.ray.one_cluster", *tests, ENVKIT_TEST_BACKEND="ray")
+    tests = ["tests/vec", "tests/make", "tests/multi"] if ALL else SAMPLED
+    run_pytest("-p", "tests.ray.one_cluster", FEATURES, *tests, ENVKIT_TEST_BACKEND="ray")
+
+
+def test_under_tls(tmp_path):
+    key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")
+    names = "subjectAltName=DNS:localhost,IP:127.0.0.1"
+    request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost", "-addext", names]
+    subprocess.run(["openssl", *request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
+    files = {"RAY_TLS_SERVER_KEY": key, "RAY_TLS_SERVER_CERT": certificate, "RAY_TLS_CA_CERT": certificate}
+    tests = [FEATURES, *SAMPLED] if ALL else [FEATURES, "-k", "pool or timeout"]
+    run_pytest("-p", "tests.ray.one_cluster", *tests, ENVKIT_TEST_BACKEND="ray", RAY_USE_TLS="1", **files)
 
 
 def test_a_local_cluster():

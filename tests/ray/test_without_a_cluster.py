@@ -1,17 +1,19 @@
 """The parts of the Ray back end that start no Ray."""
 
-import os
 import socket
 import sys
-from concurrent.futures import ThreadPoolExecutor
+import time
+from multiprocessing import AuthenticationError
+from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 
+import numpy as np
 import pytest
-from envkit.vec.workers.channel import wait
-from envkit.vec.workers.ray_link import Door
 
 import envkit
-from envkit.logs.relay import HomeLogs, RelayWriter, Spool
+from envkit.logs import relay
 from envkit.vec import VecEnv
+from envkit.vec.backends import ray_link
+from envkit.vec.backends.channel import wait
 from tests.ray import namespace
 
 
@@ -48,53 +50,63 @@ def test_options_need_the_back_end():
         envkit.make_pool("CartPole-v1", 2, 1, ray_options={})
 
 
-def test_only_the_invited_come_in():
-    door = Door("127.0.0.1")
-    invitation = door.invitation
-    with ThreadPoolExecutor() as threads:
-        admitted = threads.submit(door.admit)
-        try:
-            with pytest.raises(ConnectionError):
-                invitation._replace(password=bytes(32)).dial()
-        finally:
-            ours, theirs = invitation.dial(), admitted.result()
+def wait_until_closed(address):
+    while not isinstance(ray_link.connect(address, b"wrong").exception(), ConnectionRefusedError):
+        time.sleep(0.02)
+
+
+def test_only_the_key_gets_in_and_a_silent_peer_delays_nobody(monkeypatch):
+    monkeypatch.setattr(ray_link, "CONNECT_SECONDS", 600)
+    address, caller = ray_link.listen("127.0.0.1", b"the key")
+    with socket.create_connection(address) as silent:
+        assert isinstance(ray_link.connect(address, b"wrong").exception(60), AuthenticationError)
+        assert not caller.done()
+        ours, theirs = ray_link.connect(address, b"the key").result(60), caller.result(60)
+        assert b"the key" not in silent.recv(1000)
     with ours.socket, theirs.socket:
         ours.send("hello")
         wait([theirs], 30)
         assert theirs.receive() == "hello"
-    with pytest.raises(ConnectionRefusedError):
-        socket.create_connection(invitation[:2])
+    wait_until_closed(address)
 
 
-def test_the_caller_refuses_a_wrong_answer():
-    door = Door("127.0.0.1")
-    with ThreadPoolExecutor() as threads:
-        admitted = threads.submit(door.admit)
-        with pytest.raises(ConnectionError, match="did not answer as the actor would"):
-            door.invitation._replace(answer=bytes(32)).dial()
-        admitted.result().socket.close()
+def test_a_silent_peer_is_dropped_and_an_unused_port_closes(monkeypatch):
+    monkeypatch.setattr(ray_link, "CONNECT_SECONDS", 0.2)
+    address, caller = ray_link.listen("127.0.0.1", b"the key")
+    with socket.create_connection(address, 60) as silent:
+        while silent.recv(1000):
+            pass
+    assert caller.cancel()
+    wait_until_closed(address)
 
 
-def test_a_spool_hands_over_each_whole_line_once_and_does_not_grow(tmp_path, monkeypatch):
-    monkeypatch.setattr(os, "environ", dict(os.environ))
-    monkeypatch.setattr(RelayWriter, "_descriptor", None)
-    spool, home = Spool(), HomeLogs()
-    home.paths = {0: str(tmp_path), 1: str(tmp_path / "file" / "1.monitor.csv")}
+@pytest.mark.parametrize("silent", [True, False])
+def test_the_caller_refuses_a_port_that_does_not_prove_the_key(monkeypatch, silent):
+    monkeypatch.setattr(ray_link, "CONNECT_SECONDS", 0.2 if silent else 60)
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        attempt = ray_link.connect(server.getsockname(), b"the key")
+        with Connection(server.accept()[0].detach()) as peer:
+            if not silent:
+                deliver_challenge(peer, b"the key")
+                with pytest.raises(AuthenticationError):
+                    answer_challenge(peer, b"wrong")
+            assert isinstance(attempt.exception(60), EOFError if silent else AuthenticationError)
+
+
+def test_one_bad_log_costs_the_others_no_row(tmp_path, monkeypatch):
+    sent, logs = [], relay.CallerLogs()
+    monkeypatch.setattr(relay, "_send", sent.append, raising=False)
+    logs.paths = {0: str(tmp_path / "0.monitor.csv"), 1: str(tmp_path / "file" / "1.monitor.csv")}
     (tmp_path / "file").touch()
-    unwritable, writer = RelayWriter(1, None), RelayWriter(0, "Some-v0")
-    unwritable.write(1, 1)
-    assert writer.write(0.1, 3)["r"] == 0.1
-    os.write(RelayWriter._descriptor, b"[0, 2.5")
-    errors = home.write(spool.take(idle=False))
-    assert list(errors) == [1] and "1.monitor.csv" in str(errors[1])
-    os.write(RelayWriter._descriptor, b", 4]\n")
-    for _ in range(2):
-        assert not home.write(spool.take(idle=True))
-        assert os.fstat(RelayWriter._descriptor).st_size == 0
-        writer.write(-7, 5)
-    os.close(RelayWriter._descriptor)
-    spool.close()
-    assert envkit.load_results(tmp_path)[["r", "l"]].values.tolist() == [[0.1, 3], [2.5, 4], [-7, 5]]
+    unwritable, writer = relay.RelayWriter(1, None), relay.RelayWriter(0, "Some-v0", ["goal"])
+    for r, length, goal in [(0.1, 3, np.float32(0.5)), (2.5, 4, np.int64(2)), (-7, 5, 1.25)]:
+        unwritable.write(1, 1)
+        assert writer.write(r, length, {"goal": goal})["r"] == r
+        errors = logs.write(sent)
+        assert list(errors) == [1] and "1.monitor.csv" in str(errors[1])
+        sent.clear()
+    rows = envkit.load_results(tmp_path)[["r", "l", "goal"]].values.tolist()
+    assert rows == [[0.1, 3, 0.5], [2.5, 4, 2], [-7, 5, 1.25]]
 
 
 @pytest.mark.parametrize(("ci", "outcome"), [("true", pytest.fail.Exception), ("", pytest.skip.Exception)])

@@ -8,12 +8,15 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import logging
 import os
+import pickle
 import signal
 import sys
 import time
 import warnings
 from collections.abc import Mapping, Sequence
+from concurrent.futures import Future
 from typing import Any
 
 from envkit.errors import EnvError
@@ -23,7 +26,7 @@ from envkit.vec.backends.base import Backend, EnvFactory, Factory, Worker, Worke
 from envkit.vec.backends.channel import Channel, wait
 from envkit.vec.backends.ray_actor import EnvShard
 from envkit.vec.backends.ray_cluster import Cluster
-from envkit.vec.backends.ray_link import HEARTBEAT_SECONDS, CallChannel, Order, Update
+from envkit.vec.backends.ray_link import CallChannel, Order, Update
 from envkit.vec.buffers import Buffers, BufferSpec
 from envkit.vec.commands import Close, Phase, Request, Result, Step, name_envs
 from envkit.vec.registry import export_world
@@ -31,7 +34,7 @@ from envkit.vec.shard import ShardSpec
 
 _QUIET_SECONDS = 2.0  # How long a busy actor may be silent before that counts as a hang, and Ray is asked about it.
 _VERDICT_SECONDS = 1.0  # After a connection breaks, the wait for Ray to say why.
-_CONNECT_SECONDS = 5.0  # After this, the direct link is taken to be blocked.
+_GLANCE_SECONDS = 0.002  # The wait for some actors, when others cannot be waited for in the same way.
 
 
 class RayWorker(Worker):
@@ -45,15 +48,16 @@ class RayWorker(Worker):
     def __init__(self, indices: Sequence[int], actor: Any, backend: RayBackend) -> None:
         super().__init__(indices)
         self._actor, self._backend, self._cluster = actor, backend, backend.cluster
-        self._greeting = actor.greet.remote(backend.direct)
+        self._greeting = actor.greet.remote(not ray_link.uses_tls())
         self._deadline = time.monotonic() + self._cluster.start_timeout
-        self._connecting: Any = None
-        self._serving: Any = None
+        self._pid = 0
+        self._connecting: Future[Channel] | None = None
+        self._serving: Any = None  # The call that lasts as long as the direct link.
         self._unsent: list[Order] = []
         self._last = Update((indices[0], Phase.IDLE))
+        self._result: Result | None = None
         self._closing = False
         self._next_check = 0.0
-        self._pid = 0
         self.channel: Channel | CallChannel | None = None
         self.silence = 0.0
 
@@ -65,24 +69,21 @@ class RayWorker(Worker):
         self._closing |= type(command) is Close
         if self.channel is None:
             self._unsent.append(Order(request, actions))
-        elif self._actor is not None and self._cluster_is_up():
+        elif self._actor is not None and not self._is_cut_off():
             self.channel.send(Order(request, actions))
 
     def poll(self) -> Result | None:
         if self._actor is None or (self._closing and self.channel is None):
             raise WorkerLost(self._last.ended or "was ended")
-        if not self._cluster_is_up():
+        if self._is_cut_off():
             raise self._lost("ray.shutdown() was called")
         if (channel := self.channel or self._connect()) is None:
             return None
-        while not self._last.ended and (update := channel.receive()) is not None:
-            self._last, self.silence = update, 0.0
-            if update.episodes:
-                self._log(update)
-            if update.rows:
-                self._backend.buffers.import_results(update.indices, update.rows)
-            if update.result is not None:
-                return update.result
+        while self._result is None and not self._last.ended and (update := channel.receive()) is not None:
+            self._take(update)
+        result, self._result = self._result, None
+        if result is not None:
+            return result
         if self._last.ended:
             raise WorkerLost(self._last.ended)
         if channel.ended:
@@ -97,54 +98,60 @@ class RayWorker(Worker):
         return self._last.activity
 
     def stalled(self, elapsed: float) -> float:
-        """No env is blamed for the time that an actor takes to start, or for a short delay in the network."""
-        delayed = self.channel is None or 3 * HEARTBEAT_SECONDS < self.silence < _QUIET_SECONDS
-        return super().stalled(0.0 if delayed else elapsed)
+        """The actor must have seen it too, so that no env is blamed for its start or for a delay in the network."""
+        return min(super().stalled(elapsed), self._last.stalled + max(self.silence - _QUIET_SECONDS, 0.0))
 
     def stack(self) -> str:
-        deadline = time.monotonic() + _VERDICT_SECONDS
+        if self.channel is None or self.silence > _QUIET_SECONDS or self._is_cut_off():
+            return ""
+        self.channel.send(Order(None))
+        deadline = time.monotonic() + _QUIET_SECONDS
         with contextlib.suppress(WorkerLost):
-            if self.channel is not None and self.silence < _QUIET_SECONDS:
-                self.channel.send(Order(None))
-                while time.monotonic() < deadline:
-                    if (update := self.channel.receive()) is None:
-                        time.sleep(0.01)
-                        continue
-                    self._backend.logs.write(update.episodes)
-                    if update.stack is not None:
-                        return update.stack
+            while time.monotonic() < deadline:
+                if (update := self.channel.receive()) is None:
+                    self._backend.wait([self], 0.05)
+                    continue
+                self._backend.logs.write(update.episodes)
+                if update.stack is not None:
+                    return update.stack
         return ""
 
     def kill(self) -> None:
         actor, self._actor = self._actor, None
         if actor is None:
             return
-        if isinstance(self.channel, Channel) and self._cluster.is_local():
-            self._end_if_frozen(self.channel)
+        if isinstance(self.channel, Channel) and self._cluster.is_local() and self.silence > _VERDICT_SECONDS:
+            self._end_frozen(self.channel)
         if self.channel is not None:
             self.channel.close()
         if self._cluster.connected():
             with contextlib.suppress(Exception):  # A cluster that is gone has no actor to end.
                 self._cluster.ray.kill(actor)
 
-    def _end_if_frozen(self, channel: Channel) -> None:
+    def _end_frozen(self, channel: Channel) -> None:
         """Ray ends a frozen actor only after a delay, and never if the cluster stops first, as ours may."""
         if not (channel.ended or self._last.ended):  # Connected, so the id is still its own.
             with contextlib.suppress(OSError):
                 if channel.socket.getsockname()[0] == channel.socket.getpeername()[0]:
                     os.kill(self._pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
-    def _cluster_is_up(self) -> bool:
-        """Asked only where Ray's calls are about to be used, which would start a new cluster after a shutdown."""
-        return not isinstance(self.channel, CallChannel) or self._cluster.connected()
+    def _is_cut_off(self) -> bool:
+        """Whether this needs Ray's calls, and Ray was shut down. Such a call would start a new cluster."""
+        return isinstance(self.channel, CallChannel) and not self._cluster.connected()
 
-    def _log(self, update: Update) -> None:
-        for index, error in self._backend.logs.write(update.episodes).items():
+    def _take(self, update: Update) -> None:
+        """If a log fails, the result is kept for the next `poll`."""
+        self._last, self._result, self.silence = update, update.result, 0.0
+        errors = self._backend.logs.write(update.episodes)
+        if update.rows:
+            self._backend.buffers.import_results(update.indices, update.rows)
+        for index, error in errors.items():
             if not self._closing:
                 raise EnvError(f"Env {index}'s log failed with {type(error).__name__}: {error}", index) from error
             warnings.warn(f"The last episodes were not logged: {error}", RuntimeWarning, stacklevel=1)
 
     def _connect(self) -> Channel | CallChannel | None:
+        """The link, or None while the actor is starting or the direct link is being tried."""
         if not self._pid:
             if (greeting := self._fetch(self._greeting)) is None:
                 if time.monotonic() > self._deadline:
@@ -153,20 +160,20 @@ class RayWorker(Worker):
                     raise self._no_room()
                 return None
             pid, address, authkey = greeting
-            self._connecting = address and ray_link.connect(address, authkey)
-            self._deadline, self._pid = time.monotonic() + _CONNECT_SECONDS, pid
-        connecting = self._connecting
-        if connecting and not connecting.done() and time.monotonic() < self._deadline:
+            self._connecting, self._pid = address and ray_link.connect(address, authkey), pid
+        if self._connecting and not self._connecting.done():
             return None
-        channel: Channel | CallChannel
-        if connecting and connecting.done() and connecting.exception() is None:
-            channel, self._serving = connecting.result(), self._actor.serve.remote()
+        if not self._cluster.connected():
+            raise self._lost("ray.shutdown() was called")
+        if self._connecting and self._connecting.exception() is None:
+            self.channel, self._serving = self._connecting.result(), self._actor.serve.remote()
         else:
-            channel = CallChannel(self._actor.exchange.remote, self._fetch)
-        self.channel = channel
+            self.channel = CallChannel(self._actor.exchange.remote, self._fetch)
+            if self._connecting:
+                self._backend.note_blocked(self._connecting.exception())
         while self._unsent:
-            channel.send(self._unsent.pop(0))
-        return channel
+            self.channel.send(self._unsent.pop(0))
+        return self.channel
 
     def _fetch(self, call: Any, seconds: float = 0.0) -> Any:
         """What a call returned, or None if it has not yet. Raises `WorkerLost` if Ray knows that it never will."""
@@ -199,14 +206,14 @@ class RayBackend(Backend):
         ray_options: The resources and placement of each actor, and `start_timeout`.
 
     Attributes:
-        direct: Whether to try the direct link, which is not encrypted.
+        logs: The envs' log files, which the caller writes.
     """
 
     def __init__(self, ray_options: Mapping[str, Any] | None = None) -> None:
         self.cluster = Cluster(ray_options)
         self.logs = CallerLogs()
-        self.direct = os.environ.get("RAY_USE_TLS", "0").lower() not in ("1", "true")
         self.buffers: Buffers
+        self._blocked = False
 
     def capacity(self) -> int:
         self.cluster.connect()
@@ -225,29 +232,40 @@ class RayBackend(Backend):
         if not self.cluster.connected():
             message = "ray.shutdown() ended these envs' actors. Close these envs, and make new ones."
             raise EnvError(message, shard.indices[0])
-        kind = _actor_class(self.cluster.ray).options(**self.cluster.options)
+        kind = _actor_class(self.cluster.ray).options(**self.cluster.options_for(number))
         path = [os.path.abspath(entry) for entry in sys.path]
-        return RayWorker(shard.indices, kind.remote(shard, self._world, path), self)
+        return RayWorker(shard.indices, kind.remote(pickle.dumps((shard, self._world)), path), self)
 
     def allocate(self, spec: BufferSpec, size: int) -> Buffers:
         self.buffers = super().allocate(spec, size)
         return self.buffers
 
     def wait(self, workers: Sequence[Any], seconds: float) -> None:
-        direct = [worker.channel for worker in workers if isinstance(worker.channel, Channel)]
-        calls = [w.channel.calls[0] for w in workers if isinstance(w.channel, CallChannel) and w.channel.calls]
+        linked = [worker for worker in workers if worker.channel is not None]
+        direct = [worker.channel for worker in linked if isinstance(worker.channel, Channel)]
+        calls = [worker.channel.calls for worker in linked if isinstance(worker.channel, CallChannel)]
         start = time.monotonic()
-        if not workers:
+        if not workers or not all(calls):
             return
-        if len(calls) == len(workers) and self.cluster.connected():
-            self.cluster.ray.wait(calls, timeout=seconds)
-        elif direct:
-            wait(direct, seconds if len(direct) == len(workers) else 0.002)
-        elif any(worker.channel is None for worker in workers):
-            time.sleep(0.01)
-        waited = min(time.monotonic() - start, 2 * seconds)
-        for worker in workers:
-            worker.silence += waited if worker.channel is not None else 0.0
+        if direct:
+            wait(direct, seconds if len(direct) == len(workers) else _GLANCE_SECONDS)
+        elif len(calls) == len(workers) and self.cluster.connected():
+            self.cluster.ray.wait([each[0] for each in calls], timeout=seconds)
+        else:
+            time.sleep(5 * _GLANCE_SECONDS)
+        waited = min(time.monotonic() - start, 2 * seconds)  # A longer time means that the job was suspended.
+        for worker in linked:
+            worker.silence += waited
+
+    def note_blocked(self, error: BaseException | None) -> None:
+        """Say once that an actor's port cannot be reached."""
+        if not self._blocked:
+            self._blocked = True
+            logging.getLogger("envkit").warning(
+                "envkit cannot connect to a Ray actor directly (%r), so steps go through Ray's calls, which is slower. "
+                "For full speed, let this machine reach every TCP port of the nodes.",
+                error,
+            )
 
     def close(self) -> None:
         self.cluster.release()
