@@ -384,9 +384,16 @@ def caller() -> None:
 
 
 def ray() -> None:
-    field = {"envkit": ours("Breakout", 32, backend="ray"), "subproc": ours("Breakout", 32, backend="subproc")}
-    with table("Ray", *AGAINST) as row:
-        row("Breakout, n=32", *against(run("Breakout", 32, field), ["subproc"]))
+    def by_calls() -> Contender:
+        """As behind a firewall. Nothing is encrypted."""
+        with mock.patch("envkit.vec.backends.ray_link.uses_tls", return_value=True):
+            return ours("Breakout", 32, backend="ray")()
+
+    links = {"Direct link": ours("Breakout", 32, backend="ray"), "Ray's calls": by_calls}
+    result = run("Breakout", 32, {**links, "subproc": ours("Breakout", 32, backend="subproc")})
+    with table("Breakout, n=32", *AGAINST) as row:
+        for link in links:
+            row(link, *against(result, ["subproc"], link))
 
 
 if __name__ == "__main__":
