@@ -9,10 +9,14 @@ import pytest
 import envkit
 from envkit.agents import load_policy, make_envs, train
 
+# Evaluations do not change what is learned, so these tests train with the defaults that users get.
+BRIEF_EVALUATION = {"eval_episodes": 1, "eval_max_steps": 1}
 
-def score(run_dir):
+
+def score(run_dir, cap=None):
+    """Of the final weights, since the best of several evaluations can be luck."""
     with make_envs(run_dir, 10) as envs:
-        return envkit.evaluate(load_policy(run_dir, envs), envs, seed=0).mean
+        return envkit.evaluate(load_policy(run_dir, envs, "latest"), envs, seed=0, max_episode_steps=cap).mean
 
 
 @pytest.fixture(scope="module")
@@ -25,32 +29,33 @@ def demos(tmp_path_factory):
     return str(path)
 
 
-CASES = {
-    "reinforce": (12_000, {"n_envs": 8, "learning_rate": 0.01}),
-    "a2c": (20_000, {}),
-    "acktr": (20_000, {}),
-    "ppo": (10_000, {}),
-    "dqn": (5000, {"prioritized": True, "warmup_steps": 1000}),
-    "bc": (10_000, {}),
-    "gail": (10_000, {}),
-    "vail": (10_000, {}),
-}
-
-
-@pytest.mark.parametrize("algorithm", CASES)
-def test_it_learns_cartpole(algorithm, demos, tmp_path):
-    steps, settings = CASES[algorithm]
-    settings = {**settings, "backend": "dummy", "eval_every": steps // 5, "eval_episodes": 2, "hold_noise": 0.0}
+@pytest.mark.parametrize(
+    ("algorithm", "steps", "changes"),
+    [
+        ("reinforce", 9000, {}),
+        ("a2c", 25_000, {}),
+        ("acktr", 20_000, {}),
+        ("ppo", 15_000, {}),
+        ("ppoc", 9000, {"seed": 2}),  # The untrained weights of seed 0 happen to balance the pole.
+        ("dqn", 6000, {}),
+        ("dqn", 6000, {"prioritized": True}),
+        ("bc", 5000, {}),
+        ("gail", 4000, {}),
+        ("vail", 4000, {}),
+    ],
+)
+def test_it_learns_cartpole(algorithm, steps, changes, demos, tmp_path):
+    settings = {**BRIEF_EVALUATION, **changes}
     if algorithm in ("bc", "gail", "vail"):
         settings["demos"] = demos
-    train(algorithm, "CartPole-v1", tmp_path / "untrained", 1, **{**settings, "learning_rate": 0.0})
+    train(algorithm, "CartPole-v1", tmp_path / "untrained", 1, **settings, learning_rate=0.0)
     train(algorithm, "CartPole-v1", tmp_path / "trained", steps, **settings)
-    assert score(tmp_path / "untrained") < 100
-    assert score(tmp_path / "trained") > 150
+    assert score(tmp_path / "untrained", 300) < 100
+    assert score(tmp_path / "trained", 300) > 150
 
 
 def test_ppo_learns_continuous_actions_from_a_sparse_reward(tmp_path):
-    train("ppo", "MountainCarContinuous-v0", tmp_path, 30_000, backend="dummy", eval_episodes=1)
+    train("ppo", "MountainCarContinuous-v0", tmp_path, 30_000, **BRIEF_EVALUATION)
     assert score(tmp_path) > 50  # Standing still scores 0.
 
 
