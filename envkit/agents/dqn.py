@@ -43,7 +43,7 @@ class DQNSettings(Settings):
     }
 
     replay_size: int = setting(100_000, "steps that the replay memory holds", 1)
-    warmup_steps: int = setting(5000, "steps of random play before learning starts")
+    warmup_steps: int = setting(5000, "steps of random play before learning; vectors are scaled by their statistics")
     batch_size: int = setting(128, "steps in a minibatch", 1)
     train_every: int = setting(8, "steps for each gradient step", 1)
     target_every: int = setting(250, "steps between copies to the target network", 1)

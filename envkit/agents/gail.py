@@ -27,7 +27,12 @@ class GAILSettings(ImitationSettings, PPOSettings):
     DEFAULTS: ClassVar[dict[str, Any]] = {"normalize": False, "hold_noise": 0.0, "eval_every": 5000}
 
     discriminator_steps: int = setting(10, "the discriminator's gradient steps for each rollout", 1)
-    reward: str = setting("auto", "sign of the learned reward", choices=("auto", "positive", "negative"))
+    reward: str = setting(
+        "auto",
+        "positive is -log(1 - D), which also pays for staying alive; negative is log D, which pays for ending the "
+        "episode; auto is positive unless the expert's episodes terminate more often than the untrained policy's",
+        choices=("auto", "positive", "negative"),
+    )
     bottleneck: bool = setting(False, "limit what the discriminator may know of a step (VAIL)")
     information: float = setting(0.5, "that limit, in nats")
     dual_rate: float = setting(0.01, "step size of the limit's Lagrange multiplier")

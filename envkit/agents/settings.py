@@ -31,13 +31,13 @@ class Settings:
 
     seed: int = setting(0, "seeds the envs, the weights and all sampling")
     n_envs: int = setting(20, "envs stepped together", 1)
-    backend: str = setting("dummy", "where the envs run", choices=("auto", "dummy", "subproc", "ray"))
+    backend: str = setting("dummy", "where the envs run", choices=("auto", "dummy", "subproc", "mixed", "ray"))
     atari: str = setting("deepmind", "Atari protocol")
     max_episode_steps: int | None = setting(None, "replaces the env's step limit; -1 removes it", -1, kind=int)
     env_kwargs: dict[str, Any] | None = setting(None, "the env's arguments, as JSON", kind=dict)  # noqa: RUF009
     imports: Sequence[str] = setting((), "modules to import first, for the ids that they register", kind=list)
     wrappers: Sequence[Any] = setting((), "wrappers for each env, by name, as in make_vec", kind=list)
-    normalize: bool = setting(True, "scale observations and rewards by running statistics")
+    normalize: bool = setting(True, "scale observations and rewards by running statistics, with VecNormalize")
     gamma: float = setting(0.99, "discount", 0, 1)
     hidden: int = setting(64, "units in each of an MLP's two hidden layers", 1)
     learning_rate: float = setting(1e-3, "the optimiser's step size")
@@ -49,7 +49,7 @@ class Settings:
     threads: int = setting(1, "torch threads", 1)
     log_every: int = setting(1000, "steps between rows of metrics", 1)
     eval_every: int = setting(10_000, "steps between evaluations, each of which also saves a checkpoint", 1)
-    eval_episodes: int = setting(10, "episodes in an evaluation", 1)
+    eval_episodes: int = setting(10, "episodes in an evaluation: greedy, on separate envs, from fixed seeds", 1)
     eval_max_steps: int = setting(27_000, "an evaluation episode is cut after this many steps", 1)
     checkpoint_seconds: float = setting(60.0, "seconds between checkpoints, when evaluations are further apart")
 

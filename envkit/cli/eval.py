@@ -19,11 +19,11 @@ from envkit.rollout import collect, evaluate
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("run_dir", metavar="RUN_DIR", help="a folder that envkit train wrote")
-    add("--episodes", type=int, default=10, metavar="N", help="whole episodes to play (default: %(default)s)")
+    add("--episodes", type=int, default=10, metavar="N", help="whole episodes to play greedily (default: %(default)s)")
     add("--seed", type=int, default=0, metavar="S", help="seeds the envs (default: %(default)s)")
     add("--checkpoint", choices=("best", "latest"), help="default: best, or latest before the first evaluation")
-    add("--json", action="store_true", help="print the result as JSON")
-    add("--video", metavar="F", help="record the first env to a .mp4 or .webm file")
+    add("--json", action="store_true", help="print mean, std, returns, lengths, capped and checkpoint as JSON")
+    add("--video", metavar="F", help="record the first env to a .mp4 or .webm file; needs the video extra")
     add("--save-episodes", metavar="F", help="also save N episodes to a .npz file, for bc, gail and vail")
     add_extension_arguments(parser, argparse.SUPPRESS)
     parser.epilog = "The run's own imports and wrappers are used. --import adds to them, and --wrappers replaces them."
