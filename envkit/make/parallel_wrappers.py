@@ -3,17 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Callable
+from operator import attrgetter
 from typing import Any, ClassVar
 
 import gymnasium
 from pettingzoo import ParallelEnv
-from pettingzoo.utils.wrappers import BaseParallelWrapper
+from pettingzoo.utils.conversions import aec_to_parallel_wrapper
+from pettingzoo.utils.wrappers import (
+    AssertOutOfBoundsWrapper,
+    BaseParallelWrapper,
+    BaseWrapper,
+    ClipOutOfBoundsWrapper,
+    OrderEnforcingWrapper,
+)
 
 from envkit.logs.writer import LogWriter
 from envkit.snapshots.streams import Streams
-from envkit.vec.parallel import Info, possible_agents, staying
+from envkit.vec.parallel import Info, layers, possible_agents, staying
 
 Parallel = ParallelEnv[Any, Any, Any]
+_BOOKKEEPING = ("agents", "agent_selection", "rewards", "_cumulative_rewards", "terminations", "truncations", "infos")
 
 
 class _Wrapper(BaseParallelWrapper[Any, Any, Any]):
@@ -45,6 +54,8 @@ class ParallelTimeLimit(_Wrapper):
         return self.env.reset(seed=seed, options=options)
 
     def step(self, actions: dict[Any, Any]) -> Any:
+        if self._steps >= self._limit:  # SuperSuit's black_death takes one more step, with no agents.
+            return {}, {}, {}, {}, {}
         observations, rewards, terminated, truncated, infos = self.env.step(actions)
         self._steps += 1
         if self._steps >= self._limit:  # As in Gymnasium, an agent that terminates in this very step has both flags.
@@ -154,6 +165,41 @@ class ParallelIsolateRNG(_Wrapper):
     @_generator_states.setter
     def _generator_states(self, state: dict[str, Any]) -> None:
         self._streams.set_state(state)
+
+
+class Shortcut(BaseWrapper[Any, Any, Any]):
+    """Reads a turn-based env's bookkeeping from the env itself. Its methods still run through the layers between."""
+
+    _envkit_state: ClassVar[dict[str, str]] = {}
+
+    def __init__(self, env: Any, game: Any) -> None:
+        super().__init__(env)
+        self._game = game
+
+
+def _forwarded(name: str) -> property:
+    return property(attrgetter(f"_game.{name}"), lambda self, value: setattr(self._game, name, value))
+
+
+for _name in _BOOKKEEPING:
+    setattr(Shortcut, _name, _forwarded(_name))
+
+
+def add_shortcuts(env: Parallel) -> None:
+    """Speed up the parallel envs that PettingZoo makes of turn-based ones, as most of its own are. No result changes.
+
+    Its conversion reads the bookkeeping dozens of times a step, each time through every wrapper's `__getattr__`.
+    """
+    stack = layers(env)
+    for depth, layer in enumerate(stack):
+        between = stack[depth + 1 : -1]
+        if type(layer) is aec_to_parallel_wrapper and between and all(map(_only_checks, between)):
+            layer.aec_env = Shortcut(layer.aec_env, stack[-1])
+
+
+def _only_checks(layer: Any) -> bool:
+    stock = type(layer) in (OrderEnforcingWrapper, AssertOutOfBoundsWrapper, ClipOutOfBoundsWrapper)
+    return stock and vars(layer).keys().isdisjoint((*_BOOKKEEPING, "last"))
 
 
 def limit_time(env: Parallel, steps: int | None) -> Parallel:

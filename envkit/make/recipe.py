@@ -105,6 +105,7 @@ class Recipe(EnvFactory):
         """The same steps for a PettingZoo parallel env."""
         from envkit.make import parallel_wrappers as ours  # It imports PettingZoo.
 
+        ours.add_shortcuts(env)
         env, reports = ours.limit_time(env, self.max_episode_steps), None
         if self.monitor:
             env_id = self.name if self.one_of_several else declared_name(env)
