@@ -27,13 +27,15 @@ class Actions:
     Attributes:
         arrays: The raw bytes of each array leaf, with a row for every env.
         write_usual: A shortcut for `write`, which returns the dtypes, or "" if it does not apply.
+        absent: With `several_agents`, the rows whose actions are ignored, and so may be out of range or NaN.
     """
 
-    def __init__(self, space: spaces.Space[Any], n: int, allocate: Allocate) -> None:
+    def __init__(self, space: spaces.Space[Any], n: int, allocate: Allocate, several_agents: bool = False) -> None:
         self._space = space
+        self.absent: Any = np.zeros(n, np.bool_) if several_agents else None
         self._flat = is_array(space)
         named = named_leaves(space, _NAME)
-        self._arrays = [_ArrayLeaf(name, leaf, n, allocate) for name, leaf in named if is_array(leaf)]
+        self._arrays = [_ArrayLeaf(name, leaf, n, allocate, self.absent) for name, leaf in named if is_array(leaf)]
         self._others = [(name, leaf) for name, leaf in named if not is_array(leaf)]
         self._is_array = [is_array(leaf) for _, leaf in named]
         self.arrays = [leaf.raw for leaf in self._arrays]
@@ -68,7 +70,7 @@ class Actions:
                 raise ValueError(f"{name} must be a tuple of {size} actions, one for each env.")
             for position, index in enumerate(objects):
                 action = part[index if full else position]
-                if not _fits(space, action):
+                if (self.absent is None or not self.absent[index]) and not _fits(space, action):
                     raise ValueError(f"{name} holds {action!r} for env {index}, which is not in {space}.")
                 objects[index].append(pack(action, name))
         return dtypes, objects
@@ -99,8 +101,8 @@ def _fits(space: Any, action: Any) -> bool:
 
 
 class _ArrayLeaf:
-    def __init__(self, name: str, space: Any, n: int, allocate: Allocate) -> None:
-        self._name, self._space = name, space
+    def __init__(self, name: str, space: Any, n: int, allocate: Allocate, absent: np.ndarray | None) -> None:
+        self._name, self._space, self._absent = name, space, absent
         self._shape, self._dtype = space.shape, np.dtype(space.dtype.str)
         self._continuous = space.dtype.kind == "f"
         self.raw = allocate((n, math.prod(space.shape) * max(8, space.dtype.itemsize)), np.uint8)
@@ -158,8 +160,10 @@ class _ArrayLeaf:
         return self._view(code).take(indices, axis=0)
 
     def _refuse(self, batch: np.ndarray, bad: np.ndarray, indices: Sequence[int] | None, rule: str) -> None:
-        row = int(np.argwhere(bad)[0][0])
-        raise ValueError(f"{self._name} holds {batch[row]} for env {row if indices is None else indices[row]}. {rule}")
+        for at in np.argwhere(bad)[:, 0].tolist():
+            row, unit = at if indices is None else indices[at], "env" if self._absent is None else "row"
+            if self._absent is None or not self._absent[row]:
+                raise ValueError(f"{self._name} holds {batch[at]} for {unit} {row}. {rule}")
 
     def _view(self, code: str) -> np.ndarray:
         if code not in self._views:

@@ -195,7 +195,7 @@ class BaseVecEnv:
         """The global state of each multi-agent env, stacked, for a centralised critic."""
         if self.agents is None:
             raise NotImplementedError("Only PettingZoo envs have a global state. Use call() or get_attr().")
-        return np.stack(self.call("state"))
+        return parallel.stacked(self.call("state"))
 
     def close(self, timeout: float | None = None, terminate: bool = False, **kwargs: Any) -> None:
         """Close the envs and end the workers. Closing twice does nothing. An env that is ended early gets a warning.
@@ -310,6 +310,9 @@ class BaseVecEnv:
                     last = set_aside(last, key, batched=True)
             infos["final_obs"], infos["_final_obs"] = finals, ended
             infos["final_info"], infos["_final_info"] = last, ended.copy()
+        if self.agents is not None:  # An env that a mask left out has no infos, but its agents are still there.
+            np.logical_not(infos.get("alive", False), out=buffers.actions.absent, where=infos.get("_alive", False))
+            infos["alive"], infos["_alive"] = ~buffers.actions.absent, np.ones(self.num_envs, np.bool_)
         if supervisor.restarts is not None:
             self.restarts = supervisor.restarts.report(range(self._count) if indices is None else indices)
             if self.restarts is not None:

@@ -63,7 +63,7 @@ class Buffers:
         self.observations = Observations(spec.observation_space, n, self._allocate)
         self.observation_bytes = self.size
         self.final_observations = Observations(spec.observation_space, n, self._allocate)
-        self.actions = Actions(spec.action_space, n, self._allocate)
+        self.actions = Actions(spec.action_space, n, self._allocate, spec.agents is not None)
         self.rewards = self._allocate((n,), np.float64)
         self.flags = self._allocate((2, n), np.bool_)
         self.terminated, self.truncated = self.flags if memory is not None else (self.flags, self.flags)

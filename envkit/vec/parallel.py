@@ -141,6 +141,13 @@ def staying(agents: Iterable[Any], terminated: Mapping[Any, bool], truncated: Ma
     return {agent for agent in agents if not (terminated.get(agent) or truncated.get(agent))}
 
 
+def stacked(states: Sequence[Any]) -> Any:
+    """The global states of several envs as one batch. A dict gets a batch for each key."""
+    if isinstance(states[0], Mapping):
+        return {key: stacked([state[key] for state in states]) for key in states[0]}
+    return np.stack(states)
+
+
 def is_pettingzoo(env: Any, kind: str = "ParallelEnv") -> bool:
     return isinstance(env, getattr(sys.modules.get("pettingzoo"), kind, ()))
 

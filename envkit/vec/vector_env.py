@@ -168,6 +168,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         return {
             "slots": [{**s, "row": supervisor.buffers.get_row(i), "options": options[i]} for i, s in enumerate(slots)],
             "started": self._state is State.READY,
+            "absent": copying.copy(supervisor.buffers.actions.absent),
             "restarts": restarts and copying.deepcopy([restarts.seeds, restarts.counts, restarts.attributes]),
         }
 
@@ -186,6 +187,8 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         for index, slot in enumerate(state["slots"]):
             supervisor.buffers.set_row(index, slot["row"])
             supervisor.options[index] = copying.deepcopy(slot.get("options", supervisor.options[index]))
+        if self.agents is not None:
+            supervisor.buffers.actions.absent[:] = state["absent"]
         if (restarts := supervisor.restarts) is not None:
             restarts.forget()
             restarts.note_results(everyone, False, {})

@@ -15,7 +15,7 @@ from envkit.make.recipe import seeds_for
 class Market(ParallelEnv):
     """Traders come, go and come back at random. What they see and earn depends on all the actions so far."""
 
-    metadata = {"name": "market_v0", "render_modes": ["rgb_array"]}
+    metadata = {"name": "market_v0", "render_modes": ["rgb_array"]}  # noqa: RUF012
 
     def __init__(self, traders=3, churn=0.25, days=9, render_mode=None):
         self.possible_agents = [f"trader_{number}" for number in range(traders)]
