@@ -6,8 +6,9 @@ from __future__ import annotations
 class EnvError(RuntimeError):
     """An env inside a vector env or a pool failed.
 
-    Attributes:
-        index: The env's slot.
+    Args:
+        message: What happened, with the env's own traceback.
+        index: Which env it was. It is kept as an attribute.
     """
 
     def __init__(self, message: str, index: int | None = None) -> None:
@@ -16,7 +17,7 @@ class EnvError(RuntimeError):
 
 
 class EnvTimeout(EnvError):
-    """An env did not finish a step or a reset within `timeout` seconds."""
+    """An env did not finish a step, reset or call within `timeout` seconds. `message` and `index` are `EnvError`'s."""
 
 
 class SnapshotError(RuntimeError):

@@ -163,7 +163,9 @@ def make_vec(
 ) -> VecEnv | VecNormalize:
     """Build a `gymnasium.vector.VectorEnv` whose env `i` is `make_env(id, seed, start_rank + i, log_dir, ...)`.
 
-    `make_env` describes the arguments that are not listed here. The result's `env_ids` names each env's task.
+    [`make_env`][envkit.make_env] describes `id`, `seed`, `log_dir`, `atari`, `max_episode_steps`, `env_kwargs`,
+    `wrappers`, `render_mode`, `monitor`, `info_keywords`, `isolate_rng` and `debug`. The result's `env_ids` names each
+    env's task.
 
     If `id` is a callable that returns a PettingZoo parallel env, the result has a row for each agent of each env: row
     `i * len(possible_agents) + a` is agent `a` of env `i`. `wrappers` then takes PettingZoo's and SuperSuit's.
@@ -171,7 +173,7 @@ def make_vec(
     Args:
         n: How many envs.
         backend: Where the envs run: "dummy" (all in this process), "subproc" (all in workers), "mixed" (this process
-            steps a share), "ray", or "auto" for the fastest that is safe for the env.
+            steps some of them), "ray", or "auto", which never splits your own code between this process and workers.
         workers: How many processes step envs. Default: the CPUs that this process may use, at most `n`.
         autoreset: "same_step", "next_step", "disabled", or Gymnasium's enum.
         start_rank: The first env's rank.
@@ -212,6 +214,8 @@ def make_pool(
     **options: Unpack[VecOptions],
 ) -> Pool:
     """Build a pool of the same envs as `make_vec`, which step on their own while the policy works.
+
+    `id`, `n`, `seed` and `log_dir` are as for [`make_vec`][envkit.make_vec].
 
     Args:
         batch_size: How many envs `recv()` returns.

@@ -68,7 +68,7 @@ class Normalizer:
 
     @property
     def update_running_mean(self) -> bool:
-        """This layer's own share of `training`, under the name that Gymnasium's normalisers use."""
+        """Whether this layer updates its statistics. It is Gymnasium's name, and does not reach inner layers."""
         return self._updating
 
     @update_running_mean.setter
@@ -81,7 +81,7 @@ class Normalizer:
         return statistics.to_arrays(self._statistics)
 
     def normalize_observation(self, observation: Any) -> Any:
-        """Scale one raw observation, or a batch of them. The statistics do not change."""
+        """Scale one raw `observation`, or a batch of them. The statistics do not change."""
         if not self._names:
             return observation
         parts = []
@@ -94,7 +94,7 @@ class Normalizer:
         return parts[0] if () in self._names else assemble(self._space, parts)
 
     def normalize_reward(self, reward: Any) -> Any:
-        """Scale one raw reward, or a batch of them. The statistics do not change."""
+        """Scale one raw `reward`, or a batch of them. The statistics do not change."""
         if not (self.scales_rewards and _RETURNS in self._statistics):
             return reward
         return self._statistics[_RETURNS].scaled(_as_stored(reward), self._clip)

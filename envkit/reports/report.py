@@ -26,6 +26,8 @@ _TABLES = (".md", ".tex", ".csv", ".txt", ".json")
 class Report:
     """What `make_report` returns. Printing it gives the tables, and Jupyter shows them.
 
+    Do not build one yourself: `scores` is internal, and `seed` is that of the bootstrap.
+
     Attributes:
         aggregates: For each method, what `envkit.logs.aggregate` gives, over the tasks that have reference scores and
             that all the methods share. It is empty if there are no such tasks.

@@ -30,9 +30,9 @@ _HELD = (("pettingzoo", "AECEnv"), ("pettingzoo", "ParallelEnv"), ("dm_control.r
 
 
 def snapshot(env: gymnasium.Env | VectorEnv) -> dict[str, Any]:
-    """Return the whole state of an env or a vector env: simulator, wrappers and random generators.
+    """Return the whole state of `env`, a single or a vector env: simulator, wrappers and random generators.
 
-    The env goes on as if nothing had happened, and later steps do not change the result, which pickles.
+    The env is not disturbed. Later steps do not change the result, and it can be pickled.
 
     Raises:
         SnapshotError: Some part cannot be saved exactly.

@@ -25,8 +25,9 @@ MOST_STEPS = 10**7  # Every step's results are kept.
 class ContractError(AssertionError):
     """A wrapper, a vector env or a snapshot failed one of the checks.
 
-    Attributes:
-        check: The check's name, as `skip=` takes it.
+    Args:
+        message: The values that differ, and how to repeat the failure.
+        check: The check's name, as `skip=` takes it. It is kept as an attribute.
     """
 
     def __init__(self, message: str, check: str | None = None) -> None:

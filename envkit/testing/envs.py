@@ -52,7 +52,7 @@ class Count(gymnasium.Env[np.ndarray, Any]):
 
 
 class Rewards(Count):
-    """A `Count` that pays the given rewards in turn, and ends with the last."""
+    """A `Count` that pays `rewards` in turn and ends with the last: by truncation if `truncate`, else termination."""
 
     def __init__(self, rewards: Iterable[float], truncate: bool = False) -> None:
         self.rewards = [real_number("rewards", reward) for reward in rewards]

@@ -25,7 +25,7 @@ _UNBOUNDED = 1000.0
 
 
 def elements(space: Space[Any]) -> st.SearchStrategy[Any]:
-    """Values of any `space`, with a taste for its bounds. They are finite: an unbounded side reaches 1,000 out."""
+    """Values of any `space`, often at its bounds. They are finite: an unbounded side extends by 1,000."""
     if isinstance(space, spaces.Dict | spaces.Tuple):
         return st.tuples(*(elements(leaf) for _, leaf in leaves(space))).map(partial(assemble, space))
     if isinstance(space, spaces.Discrete):
@@ -36,14 +36,17 @@ def elements(space: Space[Any]) -> st.SearchStrategy[Any]:
 
 
 def action_sequences(space: Space[Any], min_size: int = 1, max_size: int = 12) -> st.SearchStrategy[list[Any]]:
-    """Lists of `elements(space)`."""
+    """Lists of `elements(space)`, with lengths from `min_size` to `max_size`."""
     return st.lists(elements(space), min_size=min_size, max_size=max_size)
 
 
 def boxes(
     dtypes: tuple[Any, ...] = (np.float32, np.float64, np.uint8, np.int64), min_axes: int = 1, max_axes: int = 3
 ) -> st.SearchStrategy[spaces.Box]:
-    """Small bounded Boxes whose bounds differ from entry to entry, and often leave 0 out."""
+    """Small bounded Boxes, of one of `dtypes` and with `min_axes` to `max_axes` axes.
+
+    Their bounds differ from entry to entry, and often exclude 0.
+    """
     shapes = st.lists(st.integers(1, 3), min_size=min_axes, max_size=max_axes).map(tuple)
     return st.builds(_box, st.sampled_from(dtypes), shapes, st.integers(0, 2**31 - 1))
 

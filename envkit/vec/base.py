@@ -143,22 +143,31 @@ class BaseVecEnv:
 
     @exclusive
     def apply(self, fn: Callable[[Any], Any], indices: Indices = None) -> tuple[Any, ...]:
-        """`fn(env)` for each chosen env, run where the env lives. An error is raised here, with its own type."""
+        """Return `fn(env)` for each chosen env, run where the env lives. Its errors are raised with their own type.
+
+        Args:
+            fn: It and its results must be picklable with cloudpickle.
+            indices: One env's index, or several. None means all.
+        """
         return self._ask(c.Apply(self._indices(indices), pack(fn, "The function", share=True)))
 
     def call(self, name: str, /, *args: Any, indices: Indices = None, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of each chosen env, at any depth of its wrappers. Any other attribute is returned."""
+        """Call the method `name(*args, **kwargs)` of the envs in `indices`, at any depth of their wrappers.
+
+        An attribute that is not callable is returned.
+        """
         return self.apply(functools.partial(calls.call, name, args, kwargs), indices)
 
     def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
-        """A copy of an attribute of each chosen env, at any depth of its wrappers. A callable is not called."""
+        """Copy the attribute `name` of the envs in `indices`, at any depth of wrappers. A method is not called."""
         return self.apply(functools.partial(calls.get, name), indices)
 
     @exclusive
     def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
-        """Set an attribute on the layer that has it. A list or a tuple holds one value for each chosen env.
+        """Set the attribute `name` of the envs in `indices`, on the layer that has it.
 
-        If no layer has it, it is set on the outermost, with a warning.
+        If `values` is a list or a tuple, it holds one value for each of those envs. If no layer has the attribute, it
+        is set on the outermost, with a warning.
         """
         chosen = self._indices(indices)
         if not isinstance(values, list | tuple):
@@ -178,9 +187,9 @@ class BaseVecEnv:
 
     @exclusive
     def set_reset_options(self, options: Mapping[str, Any] | None, indices: Indices = None) -> None:
-        """Give the chosen envs the options for every later reset, autoresets and restarts included. None clears them.
+        """Set the `options` for every later reset of the envs in `indices`, autoresets and restarts included.
 
-        `reset(options=...)` wins for its own call.
+        None clears them. `reset(options=...)` replaces them for its own call.
         """
         each = dict.fromkeys(self._indices(indices), _pack_options(options))
         self._ask(c.SetOptions(list(each), each))

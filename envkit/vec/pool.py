@@ -74,7 +74,7 @@ class Pool(BaseVecEnv):
     def async_reset(self, *, seed: Seeds = None, options: dict[str, Any] | None = None) -> None:
         """Start resetting every env, dropping results not yet received; or the held envs in `options["reset_mask"]`.
 
-        `recv` returns a reset as a step with a reward of 0 and False flags.
+        `seed` is as for `VecEnv.reset`. `recv` returns a reset as a step with a reward of 0 and False flags.
         """
         command, supervisor = self._parse_reset(seed, options), self._supervisor
         if len(command.indices) < self.num_envs:
@@ -92,7 +92,10 @@ class Pool(BaseVecEnv):
 
     @exclusive
     def send(self, actions: Any, env_ids: Any) -> None:
-        """Start a step of each env in `env_ids`, which must be held. Bad input raises before any env moves."""
+        """Start a step of each env in `env_ids`, with one row of `actions` each. Bad input raises before any moves.
+
+        Each must have been returned by `recv` since it was last sent an action.
+        """
         self._check_open()
         indices = list(self._indices(env_ids.tolist() if isinstance(env_ids, np.ndarray) else env_ids))
         self._check_held(indices)

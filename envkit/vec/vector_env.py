@@ -38,8 +38,8 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         env_fns: One function for each env, which builds a Gymnasium env or a PettingZoo parallel env.
         workers: How many processes step envs. Default: one for each usable CPU. Never more than there are envs.
         copy: Return fresh observations. Otherwise they are views that hold until the next call.
-        backend: "dummy" (all in this process), "subproc" (all in workers), "mixed" (this process steps a share),
-            "ray", or "auto" for the fastest that keeps the user's own code in one place.
+        backend: "dummy" (all in this process), "subproc" (all in workers), "mixed" (this process steps some),
+            "ray", or "auto", which never splits your own code between this process and workers.
         **options: Those below. Gymnasium's `autoreset_mode`, `context`, `max_concurrency`, `shared_memory` and `daemon`
             are accepted too.
 
@@ -97,7 +97,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
 
     @exclusive
     def step(self, actions: Any) -> Step:
-        """Step every env. Bad actions raise ValueError before any env moves."""
+        """Step every env. Bad `actions` raise ValueError before any env moves."""
         self._start_step(actions, None)
         return self._finish_step()
 
@@ -112,7 +112,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
 
     @exclusive
     def step_async(self, actions: Any) -> None:
-        """Start a step. Envs in workers move while the caller does something else."""
+        """Start a step with `actions`. Envs in workers move while the caller does something else."""
         self._start_step(actions, None)
         self._state = State.STEPPING
 
@@ -126,7 +126,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
 
     @exclusive
     def reset_async(self, seed: Seeds = None, options: dict[str, Any] | None = None) -> None:
-        """Start a reset."""
+        """Start a reset. `seed` and `options` are as for `reset`."""
         self._start_reset(seed, options)
         self._state = State.RESETTING
 
@@ -137,7 +137,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
 
     @exclusive
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        """Start a `call` of every env."""
+        """Start `call(name, *args, **kwargs)` on every env."""
         function = pack(functools.partial(calls.call, name, args, kwargs), "The arguments", share=True)
         self._before_call()
         self._supervisor.submit(c.Apply(range(self._count), function))
@@ -307,14 +307,20 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
 
 
 class DummyVecEnv(VecEnv):
-    """A `VecEnv` that steps every env in the caller, one after another."""
+    """A `VecEnv` that steps every env in this process, one after another.
+
+    `env_fns`, `copy` and `options` are as for [`VecEnv`][envkit.vec.VecEnv]. `workers` is ignored.
+    """
 
     def __init__(self, env_fns: EnvFns, copy: bool = True, workers: int | None = None, **options: Unpack[Options]):
         super().__init__(env_fns, workers, copy=copy, backend="dummy", **options)
 
 
 class SubprocVecEnv(VecEnv):
-    """A `VecEnv` that runs no env in the caller: `workers` processes each step several."""
+    """A `VecEnv` that runs no env in this process: `workers` processes each step several.
+
+    `env_fns`, `copy` and `options` are as for [`VecEnv`][envkit.vec.VecEnv].
+    """
 
     def __init__(self, env_fns: EnvFns, workers: int | None = None, *, copy: bool = True, **options: Unpack[Options]):
         super().__init__(env_fns, workers, copy=copy, backend="subproc", **options)

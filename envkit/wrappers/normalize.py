@@ -43,7 +43,7 @@ class Normalize(Normalizer, Wrapper):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], env: gymnasium.Env) -> Normalize:
-        """Wrap `env` with the settings and statistics that `save` wrote, frozen."""
+        """Wrap `env` with the settings and statistics that `save` wrote to `path`, frozen."""
         return cls._from_file(path, env)
 
     @classmethod
