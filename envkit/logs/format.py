@@ -2,26 +2,31 @@
 
 from __future__ import annotations
 
-import csv
-import io
 import re
+import unicodedata
 from collections.abc import Mapping
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
-
-from envkit.logs.numbers import readings
 
 SUFFIX = "monitor.csv"
 COLUMNS = ("r", "l", "t")
 VERSION_KEY = "envkit_log_version"
 VERSION = 1
 
-_FORMULA = re.compile(r"[\t\r\n]|\s*[=+\-@]")
+_FORMULA_OR_BLANK = re.compile(r"[\t\r\n]|\s*([=+\-@]|\Z)")
 _NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]')
 _CUT_NUMBER = re.compile(r"\s*-?([\d.,]*[.,]|[\d.,]+[eE][+-]?)?")
 _ROW_START = re.compile(rb"[\r\n]-?[\d.,]+[,;\t]\d+[,;\t]\d")
-_FLAGS = {"true": True, "false": False}
+_NUMBERS = {
+    mark: re.compile(
+        # Digits, plain or grouped (in threes, or the Indian way), then the fraction and the exponent.
+        rf"[+-]?(?=[{mark}]?\d)(\d*|[1-9]\d{{0,2}}([{other} ']\d{{3}})+|[1-9]\d?([{other}]\d\d)+[{other}]\d{{3}})"
+        rf"([{mark}]\d*)?(e[+-]?\d+)?|[+-]?(nan|inf|infinity)"
+    )
+    for mark, other in (".,", ",.")
+}
 
 
 def check_version(header: Mapping[str, Any], path: object) -> None:
@@ -52,27 +57,25 @@ def decode_cell(text: str) -> Any:
     """Undo `encode_cell` on a cell whose CSV quotes are already removed."""
     if text.startswith("'"):
         return text[1:] if _needs_guard(text) else text
-    return _plain_value(text)
-
-
-def _plain_value(text: str) -> Any:
-    if "_" not in text:  # Python reads 1_000 as a number; nothing else does.
-        for number in (int, float):
-            try:
-                return number(text)
-            except ValueError:
-                pass
-    return _FLAGS.get(text.strip().lower(), text)
+    for number in (int, float) if "_" not in text else ():  # Python reads 1_000 as a number; nothing else does.
+        with suppress(ValueError):
+            return number(text)
+    return {"true": True, "false": False}.get(text.strip().lower(), text)
 
 
 def _needs_guard(text: str) -> bool:
     bare = text.lstrip("'")
-    return (
-        not bare.strip()
-        or bool(_FORMULA.match(bare))
-        or not isinstance(_plain_value(bare), str)
-        or bool(readings(bare))
-    )
+    return bool(_FORMULA_OR_BLANK.match(bare) or not isinstance(decode_cell(bare), str) or readings(bare))
+
+
+def readings(cell: str) -> dict[str, float]:
+    """Map each decimal mark under which a spreadsheet would take the cell for a number to its value."""
+    text = unicodedata.normalize("NFKC", cell).replace("\u2212", "-").replace("\u2019", "'").strip().lower()
+    return {
+        mark: float(re.sub(rf"[^\w+\-{mark}]", "", text).replace(",", "."))
+        for mark, spelling in _NUMBERS.items()
+        if spelling.fullmatch(text)
+    }
 
 
 def whole_length(rows: bytes, columns: list[str], delimiter: str = ",") -> int:
@@ -81,29 +84,18 @@ def whole_length(rows: bytes, columns: list[str], delimiter: str = ",") -> int:
     A last row is torn if it ends inside quotes, or has no line end and lacks a cell. One that is cut inside its last
     cell cannot be told from a whole one, and its `r` and `l` are right as long as neither is that cell.
     """
-    end = len(rows.rstrip(b"\0"))  # After a power cut, a file may end in zeros.
-    start = _line_start(rows, end)
-    if b'"' in rows and (rows.count(b'"', 0, start) % 2 or rows.count(b'"', start, end) % 2):
-        cell = rf'(?<![^{re.escape(delimiter)}\r\n])"[^"]*(?:""[^"]*)*("|\Z)'.encode()
-        quoted = [(match.start(), match.end(), bool(match[1])) for match in re.finditer(cell, rows[:end])]
-        for opening, closing, _ in reversed(quoted):
-            if opening < start <= closing:
-                start = _line_start(rows, opening)
-        if quoted and not quoted[-1][2]:
-            return start
-    if start == end:
-        return end
-    cells = next(csv.reader(io.StringIO(rows[start:end].decode("latin-1").replace("\0", ""), ""), delimiter=delimiter))
-    if len(cells) < len(columns) or (columns[-1] == "t" and _CUT_NUMBER.fullmatch(cells[len(columns) - 1])):
+    # Blot out quoted cells, and with zeros one that never closes. After a power cut, the file itself may end in zeros.
+    quoted = rf'"(?<![^{delimiter}\r\n]")[^"]*(?:""[^"]*)*("|\Z)'.encode()
+    bare = rows.rstrip(b"\0")
+    if b'"' in bare:
+        bare = re.sub(quoted, lambda cell: (b"_" if cell[1] else b"\0") * len(cell[0]), bare)
+    start = max(bare.rfind(b"\n"), bare.rfind(b"\r")) + 1
+    cells = bare[start:].decode("latin-1").split(delimiter)
+    if bare.endswith(b"\0") or len(cells) < len(columns):
         return start
-    return end
+    return start if columns[-1] == "t" and _CUT_NUMBER.fullmatch(cells[len(columns) - 1]) else len(bare)
 
 
 def hides_rows(torn: bytes) -> bool:
     """Tell whether what looks like one torn row is a stray quote with whole episodes after it."""
     return _ROW_START.search(torn) is not None
-
-
-def _line_start(rows: bytes, position: int) -> int:
-    newline = rows.rfind(b"\n", 0, position)
-    return max(newline, rows.rfind(b"\r", newline + 1, position)) + 1

@@ -5,66 +5,72 @@ from __future__ import annotations
 import json
 import math
 import re
-import warnings
-from collections.abc import Iterable
+from collections.abc import Mapping
 from contextlib import suppress
-from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from envkit.extras import require
 from envkit.logs import tables
-from envkit.logs.format import COLUMNS, check_version, decode_cell, hides_rows, whole_length
-from envkit.logs.numbers import decimal_mark, read_number, readings
+from envkit.logs.format import COLUMNS, check_version, decode_cell, hides_rows, readings, whole_length
 from envkit.logs.tables import Heading, fault
 
 _TYPES = {"r": np.float64, "l": np.int64, "t": np.float64}
-_HALF_CHARACTER = re.compile(rb"([\xc2-\xf4]|[\xe0-\xf4][\x80-\xbf]|[\xf0-\xf4][\x80-\xbf]{2})\Z")
+_KINDS = {"r": "ifO", "l": "i", "t": "if"}  # What pandas may find there. A NaN makes `r` text.
+_TORN_TOP = re.compile(r'"?#.*|\W*r\W*l?\W*|.{1,3}')  # The start of a header or of a heading.
+_AS_ZEROS = bytes.maketrans(b"123456789.E", b"0000000000e")
 
 
-@dataclass
-class Log:
-    """One file's JSON header and columns. `t` counts from the header's `t_start`.
+class Log(NamedTuple):
+    """A file's JSON header, its columns, and whether a torn last row was left out. `t` counts from `t_start`.
 
-    Attributes:
-        torn: Whether a torn last row was left out.
-        env_ids: Where logs were joined end to end, each one's env and number of rows.
+    Where logs were joined end to end, `env_ids` has each one's env and number of rows.
     """
 
-    header: dict[str, Any] = field(default_factory=dict)
-    columns: dict[str, Any] = field(default_factory=lambda: {name: np.empty(0, kind) for name, kind in _TYPES.items()})
+    header: dict[str, Any]
+    columns: dict[str, Any]
     torn: bool = False
     env_ids: list[tuple[Any, int]] | None = None
 
 
 def read_log(path: Path) -> Log:
     """Read a CSV or JSON-lines log, less a torn last row. A fault is a ValueError naming the file and the line."""
-    text, log, stray = tables.decode(_mended(path.read_bytes()), path).rstrip("\0"), Log(), None
+    text, header = tables.read_text(path), {}
     if path.suffix.lower() in (".json", ".jsonl"):
         return _read_json_lines(text, path)
-    for number, match in zip(range(1, 50), tables.LINE.finditer(text), strict=False):
-        line = match[1].strip("\0")
-        # A last line with no line end may be the start of either header line.
-        torn = not match[2] and (line.lstrip('"')[:1] in "#" or "rlt".startswith(re.sub(r"\W", "", line)))
-        if "t_start" in line and "{" in line:
-            log.header = log.header or (_read_header(line, path, number) if match[2] else {})
-        elif heading := tables.read_heading(line, number, path, _column_names):
-            return _read_rows(text[match.end() :].encode(), heading, log, path)
-        elif line.strip() and not (stray or torn):
-            stray = fault(path, number, f"expected the column names r,l,t but found {line[:60]!r}")
-    if stray:
-        raise stray
-    return log
+    heading = tables.find_heading(text, path, _column_names)
+    for number, (line, end) in enumerate(tables.LINE.findall(text[: heading.end if heading else 10_000]), 1):
+        if end and "t_start" in line and "{" in line:
+            header = header or _read_header(line, path, number)
+        elif not heading and line.strip() and (end or not _TORN_TOP.fullmatch(line)):
+            raise fault(path, number, f"expected the column names r,l,t but found {line[:60]!r}")
+    if not heading:
+        return Log(header, {name: np.empty(0, kind) for name, kind in _TYPES.items()})
 
+    names = heading.names[: 1 + max(i for i, name in enumerate(heading.names) if name)]
+    rows = text[heading.end :].encode()
+    whole = whole_length(rows, names, heading.delimiter)
+    rows, torn = rows[:whole], rows[whole:]
+    if hides_rows(torn) or (names[-1] in ("r", "l") and rows[-1:] not in b"\r\n"):
+        cut = f"the file stops in column {names[-1]}, which may be cut; if it is not, add a line end"
+        number = heading.line + len(tables.LINE_END.split(rows.decode()))
+        raise fault(path, number, "a quote opens and never closes" if torn else cut)
+    if heading.delimiter == "," and (columns := _as_written(rows, heading)):
+        return Log(header, columns, bool(torn))
 
-def _mended(data: bytes) -> bytes:
-    """Take off what a crash leaves: zeros at the end, or half a character."""
-    data = data.rstrip(b"\0")
-    if b"\0" in data:  # Wide characters end in zeros of their own.
-        return data + b"\0" * (-len(data) % 4)
-    return data[:-3] + _HALF_CHARACTER.sub(b"", data[-3:])
+    cells, remarks = tables.read_cells(rows.decode(), heading, path)
+    mark = tables.decimal_mark({cell for name in COLUMNS for cell in cells[name]}, heading.delimiter)
+    columns = {n: _core(n, cells[n], mark, path) if n in COLUMNS else _extra(cells[n], mark) for n in cells}
+    # Where logs were joined end to end, each header starts the clock again.
+    later = {n: _read_header(remark, path, n) for n, remark in remarks.items() if re.match(r"\W*# ?\{", remark)}
+    if not later:
+        return Log(header, columns, bool(torn))
+    header = header or {"t_start": later[min(later)]["t_start"]}
+    parts, counts = [header, *later.values()], np.diff([0, *cells.index.searchsorted([*later]), len(cells)])
+    columns["t"] += np.repeat([part["t_start"] - header["t_start"] for part in parts], counts)
+    return Log(header, columns, bool(torn), [(part.get("env_id"), n) for part, n in zip(parts, counts, strict=True)])
 
 
 def _column_names(cells: list[str]) -> list[str] | None:
@@ -85,54 +91,25 @@ def _read_header(line: str, path: Path, number: int) -> dict[str, Any]:
     raise fault(path, number, "the header is not JSON; repair it or delete the line")
 
 
-def _read_rows(data: bytes, heading: Heading, log: Log, path: Path) -> Log:
-    names = heading.names[: 1 + max(i for i, name in enumerate(heading.names) if name)]
-    whole = whole_length(data, names, heading.delimiter)
-    text, log.torn = data[:whole].decode(), whole < len(data)
-    if (stray_quote := hides_rows(data[whole:])) or (names[-1] in ("r", "l") and text[-1:] not in "\r\n"):
-        cut = f"the file stops in column {names[-1]}, which may be cut; if it is not, add a line end"
-        number = heading.line + 1 + len(tables.LINE_END.findall(text))
-        raise fault(path, number, "a quote opens and never closes" if stray_quote else cut)
-    if heading.delimiter == "," and all(heading.names) and not heading.padded and (plain := _plain_rows(text, names)):
-        log.columns = plain
-        return log
-
-    cells, remarks = tables.read_cells(text, heading, path)
-    mark = decimal_mark({cell for name in COLUMNS for cell in cells[name]}, heading.delimiter)
-    log.columns = {n: _core(n, cells[n].items(), mark, path) if n in COLUMNS else _extra(cells[n], mark) for n in cells}
-    # Where logs were joined end to end, each header starts the clock again.
-    headers = {n: _read_header(remark, path, n) for n, remark in remarks.items() if re.match(r"\W*# ?\{", remark)}
-    if headers:
-        log.header = log.header or {"t_start": headers[min(headers)]["t_start"]}
-        parts, rows = [log.header, *headers.values()], np.diff([0, *cells.index.searchsorted([*headers]), len(cells)])
-        log.columns["t"] += np.repeat([part["t_start"] - log.header["t_start"] for part in parts], rows)
-        log.env_ids = [(part.get("env_id"), count) for part, count in zip(parts, rows, strict=True)]
-    return log
-
-
-def _plain_rows(text: str, names: list[str]) -> dict[str, Any] | None:
-    """The fast path for rows as programs write them, or None. pandas needs up to twice as long for exact floats."""
-    # Extra columns are tried as the kind of number that the first row has, which is much faster than text.
-    first = zip(names, map(decode_cell, text[: text.find("\n")].split(",")), strict=False)
-    guesses = {name: {int: np.int64, float: np.float64}.get(type(cell), object) for name, cell in first}
-    for types in (guesses | _TYPES, _TYPES):
-        dtype = [(name, types.get(name, object)) for name in names]
-        with suppress(ValueError, Warning), warnings.catch_warnings():
-            warnings.simplefilter("error")  # NumPy 1 only warns when it cuts 1.5 down to an integer.
-            table = np.loadtxt(text.splitlines(True), dtype, None, ",", quotechar='"', ndmin=1, encoding=None)
-            if (table["l"] >= 0).all() and np.isfinite(table["t"]).all():
-                return {n: _extra(table[n], ".") if kind is object else table[n].copy() for n, kind in dtype}
+def _as_written(rows: bytes, heading: Heading) -> dict[str, Any] | None:
+    """Let pandas convert the numbers too, if the rows are as a Monitor wrote them. Otherwise return None."""
+    # Its fast conversion is exact for numbers of up to 15 characters, with no exponent or a small one such as e-05.
+    digits = re.sub(rb"e-0\d\b", b"0000", rows).translate(_AS_ZEROS)
+    precision = "round_trip" if b"0" * 16 in digits or (b"e" in digits and b"0e" in digits) else "high"
+    with suppress(ValueError):
+        table = tables.parse(rows, heading, float_precision=precision)
+        found = {name: cells.to_numpy() for name, (_, cells) in zip(heading.names, table.items(), strict=True) if name}
+        core = {n: found[n].astype(_TYPES[n]) for n in COLUMNS if found[n].dtype.kind in _KINDS[n]}
+        if len(core) == 3 and core["l"].min() >= 0 and np.isfinite(core["t"]).all():
+            return core | {n: _extra(c, ".") if c.dtype == object else c for n, c in found.items() if n not in core}
     return None
 
 
-def _core(name: str, cells: Iterable[tuple[int, str]], mark: str | None, path: Path) -> np.ndarray:
-    """Read the column `r`, `l` or `t`, from each line's number and cell."""
+def _core(name: str, cells: Mapping[int, str], mark: str | None, path: Path) -> np.ndarray:
+    """Read the column `r`, `l` or `t` from each line's cell."""
     values = []
-    for number, cell in cells:
-        try:
-            values.append(value := read_number(cell, mark))
-        except ValueError as error:
-            raise fault(path, number, f"{name} {error}") from None
+    for number, cell in cells.items():
+        values.append(value := tables.read_number(cell, mark, name, path, number))
         if name != "r" and not (math.isfinite(value) if name == "t" else 0 <= value < 2**53 and value % 1 == 0):
             unit = "seconds" if name == "t" else "steps"
             raise fault(path, number, f"{name} is {cell.strip()!r}, which is not a number of {unit}")
@@ -142,35 +119,30 @@ def _core(name: str, cells: Iterable[tuple[int, str]], mark: str | None, path: P
 def _extra(cells: Any, mark: str | None) -> np.ndarray:
     """Give each cell its value. Cells such as 1,5 are numbers only if all the others in the column are."""
     pd = require("pandas", "logs")
-    codes, spellings = pd.factorize(np.asarray(cells, object))
+    codes, distinct = pd.factorize(np.asarray(cells, object))
+    spellings = list(map(str, distinct))
     values = [decode_cell(cell) if cell else None for cell in spellings]
-    found = map(readings, filter(None, spellings))
-    if (mark != "." or str in map(type, values)) and all(mark in f if mark else len({*f.values()}) == 1 for f in found):
-        numbers = (read_number(cell, mark) if cell else None for cell in spellings)
-        values = [value if value == number else number for value, number in zip(values, numbers, strict=True)]
+    found = ({n for key, n in readings(cell).items() if mark in (key, None)} if cell else {None} for cell in spellings)
+    if mark != "." or str in map(type, values):
+        with suppress(ValueError):  # A cell has no reading, or two.
+            values = [value if value == number else number for value, (number,) in zip(values, found, strict=True)]
     return pd.Series(values).to_numpy()[codes]
 
 
 def _read_json_lines(text: str, path: Path) -> Log:
     """Read the first format of OpenAI Baselines: a header object, then one object per episode."""
-    log, rows = Log(), {}
+    header, rows, torn = {}, {}, False
     for number, (line, end) in enumerate(tables.LINE.findall(text), 1):
-        if not line.strip(" \t\0\x1a"):
-            continue
         try:
             record = json.loads(line)
-        except ValueError as error:
-            if end:
-                raise fault(path, number, f"expected one JSON object a line ({getattr(error, 'msg', error)})") from None
-            log.torn = True
-            break
-        if isinstance(record, dict) and "t_start" in record and not log.header:
-            log.header = _read_header(line, path, number)
+        except ValueError:
+            record = None
+        if isinstance(record, dict) and "t_start" in record and not header:
+            header = _read_header(line, path, number)
         elif isinstance(record, dict) and set(COLUMNS) <= set(record):
             rows[number] = record
-        else:
-            raise fault(path, number, "expected an object with the keys r, l and t")
-    log.columns = {name: _core(name, ((n, str(row[name])) for n, row in rows.items()), ".", path) for name in COLUMNS}
+        elif line.strip(" \t\0\x1a") and not (torn := record is None and not end):
+            raise fault(path, number, f"expected an object with the keys r, l and t, as JSON, but found {line[:60]!r}")
+    columns = {name: _core(name, {n: str(row[name]) for n, row in rows.items()}, ".", path) for name in COLUMNS}
     extras = dict.fromkeys(key for row in rows.values() for key in row if key not in COLUMNS)
-    log.columns |= {key: [row.get(key) for row in rows.values()] for key in extras}
-    return log
+    return Log(header, columns | {key: [row.get(key) for row in rows.values()] for key in extras}, torn)

@@ -52,23 +52,16 @@ def load_results(path: str | os.PathLike[str], recursive: bool = False) -> panda
             f"{next(iter(runs))}."
         )
     by_run = [[read_log(file) for file in files] for files in runs.values()]
-    logs, merged = [log for run in by_run for log in run], list(map(merge_logs, by_run))
-    counts, sizes = [len(log.columns["r"]) for log in logs], [len(run["r"]) for run in merged]
-    for run, start in zip(merged, np.cumsum([0, *sizes]), strict=False):
-        run["order"] += start
-    table = {
-        name: np.concatenate([run[name] for run in merged]) if recursive else merged[0][name] for name in merged[0]
-    }
-    order = table.pop("order")
+    logs, table = [log for run in by_run for log in run], merge_logs(*by_run)
+    counts, order = [len(log.columns["r"]) for log in logs], table.pop("order")
 
     def labels(names: list[Any], repeats: list[int]) -> pandas.Categorical:
         codes, distinct = pd.factorize(np.array(names, object))
         return pd.Categorical.from_codes(np.repeat(codes.astype(np.int32), repeats)[order], distinct)
 
-    added = {"source": labels([file.name for files in runs.values() for file in files], counts)}
-    added["steps"] = table.pop("steps")
+    added = {"source": labels([f.name for files in runs.values() for f in files], counts), "steps": table.pop("steps")}
     if recursive:
-        added["run"] = labels([run.relative_to(root).as_posix() for run in runs], sizes)
+        added["run"] = labels([run.relative_to(root).as_posix() for run, files in runs.items() for _ in files], counts)
     stretches = [stretch for run in by_run for stretch in env_stretches(run)]
     env_ids = {env_id for env_id, _ in stretches if env_id}
     if recursive or len(env_ids) > 1:
@@ -92,14 +85,18 @@ def load_results(path: str | os.PathLike[str], recursive: bool = False) -> panda
     return results
 
 
-def merge_logs(logs: list[Log]) -> dict[str, np.ndarray]:
-    """Put one run's `r`, `l`, `t` and `steps` in time order. `order` indexes the logs' rows, end to end."""
-    t_start = min((log.header["t_start"] for log in logs if log.header), default=0)
-    # Adding only the difference between starts keeps t's digits, which a sum with a Unix time would round away.
-    t = np.concatenate([log.columns["t"] + (log.header.get("t_start", t_start) - t_start) for log in logs])
-    order = np.argsort(t, kind="stable")
-    r, lengths = (np.concatenate([log.columns[name] for log in logs])[order] for name in ("r", "l"))
-    return {"r": r, "l": lengths, "t": t[order], "steps": np.cumsum(lengths), "order": order}
+def merge_logs(*runs: list[Log]) -> dict[str, np.ndarray]:
+    """Put each run's `r`, `l`, `t` and `steps` in time order. `order` indexes all the logs' rows, end to end."""
+    parts, done = [], 0
+    for logs in runs:
+        t_start = min((log.header["t_start"] for log in logs if log.header), default=0)
+        # Adding only the difference between starts keeps t's digits, which a sum with a Unix time would round away.
+        t = np.concatenate([log.columns["t"] + (log.header.get("t_start", t_start) - t_start) for log in logs])
+        order = np.argsort(t, kind="stable")
+        r, lengths = (np.concatenate([log.columns[name] for log in logs])[order] for name in ("r", "l"))
+        parts.append({"r": r, "l": lengths, "t": t[order], "steps": np.cumsum(lengths), "order": order + done})
+        done += len(t)
+    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts[1:] else parts[0]
 
 
 def env_stretches(logs: list[Log]) -> list[tuple[str | None, int]]:

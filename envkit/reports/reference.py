@@ -12,7 +12,6 @@ from pathlib import Path
 from envkit.atari.suites import RANDOM_AND_HUMAN, suite_game
 from envkit.logs import tables
 from envkit.logs.format import decode_cell
-from envkit.logs.numbers import decimal_mark, read_number
 
 Reference = Mapping[str, Sequence[float]] | str | os.PathLike[str]
 Scale = tuple[float, float]
@@ -64,26 +63,18 @@ def human_scale(task: str) -> Scale | None:
 def _read_file(path: Path) -> list[tuple[str, str, Sequence[float]]]:
     if path.stat().st_size > _MOST_BYTES:
         raise ValueError(f"{path} is larger than 1 MB, so it is not a table of reference scores.")
-    text = tables.decode(path.read_bytes(), path)
-    for number, match in enumerate(tables.LINE.finditer(text), 1):
-        if heading := tables.read_heading(match[1], number, path, _column_names):
-            break
-    else:
+    text = tables.read_text(path)
+    if not (heading := tables.find_heading(text, path, _column_names)):
         raise ValueError(f"{path} must be a CSV file with the column names task,low,high (or game,random,human).")
-    cells, _ = tables.read_cells(text[match.end() :], heading, path)
+    cells, _ = tables.read_cells(text[heading.end :], heading, path)
     if cells.empty:
         raise tables.fault(path, heading.line, "no scores stand under the column names")
-    mark = decimal_mark({*cells["low"], *cells["high"]}, heading.delimiter)
+    mark = tables.decimal_mark({*cells["low"], *cells["high"]}, heading.delimiter)
     entries: list[tuple[str, str, Sequence[float]]] = []
     for line, row in cells.iterrows():
-        task, pair = row["task"].strip(), []
-        if not task:
+        if not (task := row["task"].strip()):
             raise tables.fault(path, line, "task is empty")
-        for name in ("low", "high"):
-            try:
-                pair.append(read_number(row[name], mark))
-            except ValueError as error:
-                raise tables.fault(path, line, f"the {name} score of {task!r} {error}") from None
+        pair = [tables.read_number(row[n], mark, f"the {n} score of {task!r}", path, line) for n in ("low", "high")]
         entries.append((f"{path}, line {line}", str(decode_cell(task)) if task[0] == "'" else task, pair))
     return entries
 

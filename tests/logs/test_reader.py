@@ -1,3 +1,4 @@
+import random
 import shutil
 from pathlib import Path
 
@@ -271,3 +272,20 @@ def test_utf_8_is_never_taken_for_another_encoding(load):
 def test_zeros_inside_a_number_do_not_cut_it_short(load):
     with pytest.raises(ValueError, match="line 4: r is"):
         load(CLEAN.replace("-3.0", "1\0\0\0" + "3.0") + "\n" * 50)
+
+
+@pytest.mark.parametrize("spelling", ["{:.15g}", "{:.16g}", "{!r}", "{:.6f}", "{:.9e}", "{:.9E}", "{:.3e}", "{:.13f}"])
+@pytest.mark.parametrize("size", [1e-30, 1e-7, 1, 1e7, 1e30])
+def test_floats_are_exact_whichever_conversion_pandas_uses(load, spelling, size):
+    rng = random.Random(0)
+    cells = [spelling.format(rng.uniform(1, 10) * size) for _ in range(500)]
+    results = load("r,l,t,x\n" + "".join(f"{cell},1,1,-{cell}\n" for cell in cells))
+    assert results["r"].tolist() == (-results["x"]).tolist() == list(map(float, cells))
+
+
+@pytest.mark.filterwarnings("ignore:.*not UTF-8")
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("top", ["", HEADER, "Übersicht \u2013 2024\n"])
+def test_text_is_the_same_in_each_encoding(load, top, encoding):
+    for note in ("Müller €", "café", "½²ÿþ"):
+        assert load(f"{top}r,l,t,Größe\n1,2,3,{note}\n".encode(encoding))["Größe"].tolist() == [note]
