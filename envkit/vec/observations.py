@@ -61,9 +61,9 @@ class Observations:
         return len(self.arrays) == len(self._leaves) or row in self.objects
 
     def row(self, row: int) -> Any:
-        """A copy of one observation."""
+        """A copy of one observation. That of an ordinary Discrete is an int, as envs return it."""
         if self.flat is not None:
-            return self.flat[row].copy()
+            return self.flat.item(row) if self._integers and self.flat.dtype == np.int64 else self.flat[row].copy()
         return self._join([array[row].copy() for array in self.arrays], map(unpack_copy, self.objects.get(row, ())))
 
     def batch(self, copy: bool) -> Any:
