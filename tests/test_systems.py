@@ -1,5 +1,6 @@
 """What must hold on every operating system and with every version of a library. .ci/wine runs this on Windows."""
 
+import contextlib
 import hashlib
 import os
 import pickle
@@ -48,7 +49,7 @@ def test_the_bits_are_those_of_linux(protocol):
 
 
 def test_the_main_job_runs_from_the_command_line(tmp_path):
-    command = [sys.executable, "-m", "envkit", "run", "Breakout", "-n", "8", "--steps", "200"]
+    command = [sys.executable, "-m", "envkit", "run", "Breakout", "-n", "4", "--steps", "200"]
     run = subprocess.run(command, cwd=tmp_path, stdin=subprocess.DEVNULL, capture_output=True, text=True)
     assert (run.returncode, run.stderr) == (0, "") and "steps/s" in run.stdout
 
@@ -116,22 +117,45 @@ def test_a_killed_worker_is_restarted_and_its_log_goes_on(tmp_path):
 def test_a_stuck_env_times_out():
     with shells(timeout=2) as envs, pytest.raises(envkit.EnvTimeout) as caught:
         envs.step([0, 1])
-    assert caught.value.index == 1
+    assert caught.value.index == 1 and "test_systems.py" in str(caught.value)
 
 
-def test_close_ends_the_workers_and_their_children():
+def assert_they_end(processes):
     def alive(process):
         try:
             return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
         except psutil.NoSuchProcess:
             return False
 
-    with shells() as envs:
-        processes = [psutil.Process(pid) for pid in (*envs.call("pid"), *envs.call("start_simulator"))]
     deadline = time.monotonic() + 30
     while any(map(alive, processes)):
         assert time.monotonic() < deadline
         time.sleep(0.05)
+
+
+def test_close_ends_the_workers_and_their_children():
+    with shells() as envs:
+        processes = [psutil.Process(pid) for pid in (*envs.call("pid"), *envs.call("start_simulator"))]
+    assert_they_end(processes)
+
+
+CALLER = """if True:
+    import os, envkit
+    with envkit.make_vec("CartPole-v1", 1, backend="subproc") as envs:
+        envs.apply(lambda env: print(os.getpid(), flush=True) or sum(range(10**18)))  # That never lets go of the GIL.
+"""
+
+
+@pytest.mark.skipif(sys.platform == "darwin", reason="There, a worker needs the GIL to notice.")
+def test_a_stuck_worker_ends_when_the_caller_is_killed():
+    with subprocess.Popen([sys.executable, "-c", CALLER], stdin=subprocess.DEVNULL, stdout=subprocess.PIPE) as caller:
+        worker = psutil.Process(int(caller.stdout.readline()))
+        caller.kill()
+    try:
+        assert_they_end([worker])
+    finally:
+        with contextlib.suppress(psutil.NoSuchProcess):
+            worker.kill()
 
 
 def test_a_pool_returns_every_env():

@@ -7,6 +7,7 @@ script, so that needs no `__main__` guard and its heavy imports are not repeated
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import errno
 import multiprocessing
 import os
@@ -16,7 +17,8 @@ import socket
 import subprocess
 import sys
 import time
-from collections.abc import Iterator
+import weakref
+from collections.abc import Callable, Iterator
 from typing import Any, BinaryIO
 
 from envkit.system.resources import OPENMP_BINDING
@@ -42,6 +44,7 @@ class Child:
 
     def __init__(self, process: Any, lifeline: BinaryIO) -> None:
         self._process, self.lifeline, self.pid = process, lifeline, process.pid
+        self._end_job = _put_in_job(process) if sys.platform == "win32" else None
 
     def exit_code(self, seconds: float = 0.0) -> int | None:
         """Wait this long for it to end. None means that it has not."""
@@ -58,10 +61,30 @@ class Child:
             with contextlib.suppress(OSError):
                 os.killpg(self.pid, signal.SIGKILL)
         self._process.kill()
+        if self._end_job is not None:
+            self._end_job()
         code = self.exit_code(1.0)
         if code is not None and hasattr(self._process, "close"):
             self._process.close()
         return code
+
+
+def _put_in_job(process: Any) -> Callable[[], object]:
+    """Have Windows kill a process and its children when the result is called, or when this process ends.
+
+    That works even while an env is stuck holding the GIL.
+    """
+    assert sys.platform == "win32"
+    kernel, pointer = ctypes.WinDLL("kernel32"), ctypes.c_void_p
+    kernel.CreateJobObjectW.restype = pointer
+    job = pointer(kernel.CreateJobObjectW(None, None))
+    limits = (ctypes.c_uint32 * (36 if ctypes.sizeof(pointer) == 8 else 28))()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+    limits[4] = 0x2000  # LimitFlags: JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
+    kernel.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))
+    kernel.AssignProcessToJobObject(job, pointer(int(process._handle)))
+    close = weakref.finalize(process, kernel.CloseHandle, job)
+    close.atexit = False  # The envs are closed at exit first.
+    return close
 
 
 def spawn(connection: socket.socket, links: Links) -> Child:

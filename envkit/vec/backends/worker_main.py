@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import ctypes
 import faulthandler
 import functools
 import os
@@ -134,7 +133,6 @@ def _set_up(connection: socket.socket, lifeline: int, links: Links) -> tuple[Cha
     control = shared.ControlBlock(open_block(links.control, shared.ControlBlock.size(links.shards)), links.shards)
     connection.set_inheritable(False)
     if sys.platform == "win32":
-        _end_children_with_this_process()
         threading.Thread(target=_watch_on_windows, args=(lifeline, control), daemon=True).start()
         return Channel(connection), control
     for handle in (links.block, links.control, *links.events):
@@ -173,15 +171,3 @@ def _watch_on_windows(lifeline: int, control: shared.ControlBlock) -> None:
         text = "".join(reversed(traceback.format_stack(frame))).encode()[: shared.STACK_BYTES]
         control.stack[: len(text)] = text
     os._exit(1)
-
-
-def _end_children_with_this_process() -> None:
-    """Join a job object that kills its members when its only handle, which this process holds, is closed."""
-    assert sys.platform == "win32"
-    kernel, pointer = ctypes.WinDLL("kernel32"), ctypes.c_void_p
-    kernel.CreateJobObjectW.restype = pointer
-    job = pointer(kernel.CreateJobObjectW(None, None))
-    limits = (ctypes.c_uint32 * (36 if ctypes.sizeof(pointer) == 8 else 28))()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
-    limits[4] = 0x2000  # LimitFlags: JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
-    kernel.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))
-    kernel.AssignProcessToJobObject(job, pointer(-1))
