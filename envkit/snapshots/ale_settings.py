@@ -20,6 +20,7 @@ _NAMES = (
     *(STICKY, FRAME_LIMIT, "frame_skip", "truncate_on_loss_of_life", "color_averaging", "palette", "cpu"),
     *("system_random_seed", "reward_min", "reward_max", "paddle_min", "paddle_max"),
 )
+_SET_BY_GAME = {"backgammon": {"paddle_max": "1000000"}, "blackjack": {"paddle_max": "795000"}}
 
 Settings = dict[str, str]
 
@@ -32,7 +33,8 @@ def reported(ale: Any) -> Settings:
 def as_built(env: Any) -> Settings:
     """Return what `reported` gave when this `AtariEnv` was new."""
     arguments = env._ezpickle_kwargs
-    return dict(_as_built(type(env.ale), arguments.get(STICKY, 0.25), arguments.get(FRAME_LIMIT)))
+    settings = _as_built(type(env.ale), arguments.get(STICKY, 0.25), arguments.get(FRAME_LIMIT))
+    return settings | _SET_BY_GAME.get(env._game, {})
 
 
 @lru_cache(maxsize=16)

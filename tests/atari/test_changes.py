@@ -93,6 +93,10 @@ def test_other_changes_get_the_chain(twins, change):
         play_on(twins)
 
 
+def test_a_setting_that_the_cartridge_makes_is_no_change():
+    assert starts.starts_the_same(make("Blackjack").unwrapped)
+
+
 def test_a_mode_chosen_before_the_first_reset_is_loaded():
     twins = Twins("Breakout", SHORT)
     twins.fused.unwrapped._game_mode = twins.chain.unwrapped._game_mode = 8
