@@ -13,6 +13,7 @@ MISSING = re.compile(r"^E .*(?:No module named '|This needs )([\w.]+)", re.MULTI
 
 def pytest_addoption(parser):
     parser.addoption("--without", default="", help="modules that are left out on purpose, separated by commas")
+    parser.addoption("--backend", help="run the tests that take every back end on this one alone, to save time")
 
 
 def skip_if_left_out(report, node):
@@ -30,3 +31,10 @@ def pytest_runtest_makereport(item):
 @pytest.hookimpl(wrapper=True)
 def pytest_make_collect_report(collector):
     return skip_if_left_out((yield), collector)
+
+
+def pytest_collection_modifyitems(config, items):
+    if wanted := config.getoption("backend"):
+        params = {item: item.callspec.params if hasattr(item, "callspec") else {} for item in items}
+        config.hook.pytest_deselected(items=[item for item in items if params[item].get("backend", wanted) != wanted])
+        items[:] = [item for item in items if params[item].get("backend", wanted) == wanted]
