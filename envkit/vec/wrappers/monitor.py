@@ -81,10 +81,10 @@ class VecMonitor(VecWrapper):
         mask: np.ndarray,
     ) -> Step:
         played = mask & ~self.ended
-        self._returns += np.where(played, rewards, 0)
+        np.add(self._returns, rewards, self._returns, where=played)
         self._lengths += played if self._alive is None else played & self._alive
         over = mask & np.logical_or(terminations, truncations)
-        if "episode" in infos or over.any():
+        if "episode" in infos or 1 in over.tobytes():  # Several times as fast as `any`.
             try:
                 infos = self._report(infos, mask, over)
             finally:

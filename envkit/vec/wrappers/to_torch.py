@@ -76,10 +76,13 @@ class VecToTorch(VecWrapper):
         mask: np.ndarray,
     ) -> Step:
         convert = self._tensors
-        if finals := self._finals(infos, terminations, truncations):
+        if "final_obs" in infos and (finals := self._finals(infos, terminations, truncations)):
             infos = with_final_observations(infos, {i: convert(final) for i, final in finals.items()}, len(mask))
         self._exact_rewards = rewards
         rewards = np.asarray(rewards, np.float32)
+        if self._on_cpu and type(terminations) is np.ndarray:  # These three are always plain arrays of numbers.
+            share = self._torch.from_numpy
+            return convert(observations), share(rewards), share(terminations), share(truncations), infos
         return convert(observations), convert(rewards), convert(terminations), convert(truncations), infos
 
     def envkit_snapshot(self) -> None:
