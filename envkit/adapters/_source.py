@@ -16,7 +16,7 @@ from envkit.infos import NUMBERS, info_row, info_rows, own
 from envkit.introspection.layers import layers
 from envkit.introspection.monitors import Scoring, is_report, scoring
 from envkit.spaces import assemble, copied, is_array, leaves, named_leaves, numbers, pick, row, split
-from envkit.vec import VecEnv, VecMonitor, VecNormalize
+from envkit.vec import VecEnv, VecMonitor, VecNormalize, parallel
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
 
 _FINALS = frozenset(("final_obs", "_final_obs", "final_info", "_final_info"))
@@ -200,5 +200,5 @@ def _seed_argument(seeds: list[int | None] | None) -> Any:
 
 def is_wrapped(module: str, name: str, env: Any) -> bool:
     """Whether a wrapper of `env` is of the named class. By name, so that workers need not import a trainer."""
-    kinds = (kind for layer in layers(env)[:-1] for kind in type(layer).__mro__)
+    kinds = (kind for layer in parallel.layers(env)[:-1] for kind in type(layer).__mro__)
     return any((kind.__module__, kind.__name__) == (module, name) for kind in kinds)
