@@ -6,8 +6,8 @@ import pickle
 import shutil
 import subprocess
 import sys
-import time
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -29,19 +29,28 @@ def path(tmp_path):
     return tmp_path / "0.monitor.csv"
 
 
+@pytest.fixture
+def clock(monkeypatch):
+    now = SimpleNamespace(seconds=1_700_000_500.0)
+    monkeypatch.setattr("envkit.logs.writer.time", SimpleNamespace(time=lambda: now.seconds))
+    return now
+
+
 def start(code, *args):
     script = f"import sys\nfrom envkit.logs.writer import LogWriter\n{code}"
     command = [sys.executable, "-c", script, *map(str, args)]
     return subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True)
 
 
-def test_each_row_is_on_disk_when_write_returns(path):
-    row = LogWriter(path, "Toy-v0", ["won"]).write(np.float32(1.5), np.int64(3), {"won": np.True_, "other": 1})
+def test_each_row_is_on_disk_when_write_returns(path, clock):
+    writer = LogWriter(path, "Toy-v0", ["won"])
+    clock.seconds += 2.5
+    row = writer.write(np.float32(1.5), np.int64(3), {"won": np.True_, "other": 1})
     comment, heading, line = path.read_text().splitlines()
     header = json.loads(comment.removeprefix("#"))
-    assert header == {"t_start": pytest.approx(time.time(), abs=300), "env_id": "Toy-v0", "envkit_log_version": 1}
-    assert (heading, line) == ("r,l,t,won", f"1.5,3,{row['t']},True")
-    assert row == {"r": 1.5, "l": 3, "t": row["t"], "won": True}
+    assert header == {"t_start": 1_700_000_500, "env_id": "Toy-v0", "envkit_log_version": 1}
+    assert (heading, line) == ("r,l,t,won", "1.5,3,2.5,True")
+    assert row == {"r": 1.5, "l": 3, "t": 2.5, "won": True}
 
 
 def test_without_a_path_nothing_is_written(tmp_path, monkeypatch):
@@ -70,12 +79,12 @@ def test_a_relative_path_survives_a_change_of_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "name", ["clean", "baselines-header", "mixed-line-ends", "windows-blank-rows", "torn-last-row"]
 )
-def test_a_second_run_appends_under_the_first_header(path, name):
+def test_a_second_run_appends_under_the_first_header(path, name, clock):
     shutil.copy(FILES / f"{name}.monitor.csv", path)
     row = LogWriter(path, "Toy-v0").write(8, 9)
     results = load_results(path)
     assert results[["r", "l"]].values.tolist() == [[10.5, 11], [-3, 7], [200, 200], [8, 9]]
-    assert results["t"].iloc[-1] == row["t"] == pytest.approx(time.time() - 1_700_000_000, abs=300)
+    assert results["t"].iloc[-1] == row["t"] == 500
     assert path.read_text().count("#") == 1
 
 

@@ -4,6 +4,7 @@ import os
 import signal
 import time
 from functools import partial
+from types import SimpleNamespace
 
 import pytest
 
@@ -102,8 +103,17 @@ def test_a_stopped_worker_times_out(vec):
         envs.set_attr("gain", bytes(10_000_000))  # More than the socket holds.
 
 
-def test_the_timeout_is_for_each_env_not_for_their_sum(vec, isolated):
-    envs = vec([partial(Walk, pause=0.25)] * 10, isolated, workers=1, timeout=2)
+def test_the_timeout_is_for_each_env_not_for_their_sum(vec, isolated, tmp_path, monkeypatch):
+    class Ticking(Walk):
+        """Each step takes 0.2 s by the caller's clock, however slow the machine. The pause lets the caller see it."""
+
+        def step(self, action):
+            (tmp_path / str(id(self))).touch()
+            return super().step(action)
+
+    envs = vec([partial(Ticking, pause=0.15)] * 10, isolated, workers=1, timeout=1)
+    clock = SimpleNamespace(monotonic=lambda: 0.2 * len(os.listdir(tmp_path)))
+    monkeypatch.setattr("envkit.vec.supervisor.time", clock)
     envs.reset()
     assert envs.step([0] * 10)[0].shape == (10, 2)
 

@@ -1,6 +1,7 @@
 import time
 from collections import defaultdict
 from functools import partial
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -166,7 +167,9 @@ def test_restarts(vec, isolated, tmp_path, how):
                 break
 
 
-def test_a_slow_caller_is_not_a_timeout(vec):
+def test_a_slow_caller_is_not_a_timeout(vec, monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 0.0)
+    monkeypatch.setattr("envkit.vec.supervisor.time", clock)
     pool = vec([partial(Says, info={"text": "x" * 3_000_000}), Says], "subproc", batch_size=1, timeout=2)
     pool.async_reset()
     pool.recv(), pool.recv()
@@ -174,7 +177,7 @@ def test_a_slow_caller_is_not_a_timeout(vec):
     time.sleep(0.3)
     pool.send([0], [1])
     pool.recv()
-    time.sleep(2.2)
+    clock.monotonic = lambda: 1000.0
     assert len(pool.recv()[0]) == 1
 
 

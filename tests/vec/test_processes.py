@@ -175,12 +175,13 @@ def test_idle_workers_sleep(vec):
     worker = psutil.Process(envs.apply(pid, 1)[0])
     for _ in range(200):
         envs.step([0, 0])
-    while worker.status() != "sleeping":
-        time.sleep(0.05)
-    time.sleep(0.2)
-    before = worker.num_ctx_switches()
-    time.sleep(0.3)
-    assert worker.num_ctx_switches() == before and worker.status() == "sleeping"
+
+    def stays_asleep():
+        before = worker.num_ctx_switches()
+        time.sleep(0.3)
+        return worker.num_ctx_switches() == before and worker.status() == "sleeping"
+
+    assert any(stays_asleep() for _ in range(200))  # A busy machine may take any time to let it fall asleep.
 
 
 def test_who_runs_where(vec):
