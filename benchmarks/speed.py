@@ -26,7 +26,6 @@ from envkit.bench.contenders import (
     gymnasium_envs,
     lock_step,
     sb3_envs,
-    stepping_limit,
 )
 from envkit.bench.race import Contender, Result, race
 from envkit.testing.envs import Count

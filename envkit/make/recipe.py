@@ -29,7 +29,7 @@ from envkit.wrappers.monitor import Monitor
 from envkit.wrappers.time_limit import replace_time_limit
 
 Env = gymnasium.Env[Any, Any]
-_STOCK_MODULES = ("gymnasium.", "ale_py.", "envkit.wrappers.")
+_BUILTIN_MODULES = ("gymnasium.", "ale_py.", "envkit.wrappers.")
 
 
 @dataclass(frozen=True)
@@ -120,13 +120,13 @@ class Recipe(EnvFactory):
             check_parallel_layers(env, f"{self.name} (rank {self.rank})")
         return ParallelRows(env, reports)
 
-    def is_stock(self) -> bool:
+    def is_builtin(self) -> bool:
         source = self.source
         if isinstance(source, EnvSpec):
             entry_points = [source.entry_point, *(wrapper.entry_point for wrapper in source.additional_wrappers)]
-            known = all(isinstance(each, str) and each.startswith(_STOCK_MODULES) for each in entry_points)
-            return known and _is_stock((*source.kwargs.values(), *(self.kwargs or {}).values(), *self.wrappers))
-        return isinstance(source, games.Game) and _is_stock((*(self.kwargs or {}).values(), *self.wrappers))
+            known = all(isinstance(each, str) and each.startswith(_BUILTIN_MODULES) for each in entry_points)
+            return known and _is_builtin((*source.kwargs.values(), *(self.kwargs or {}).values(), *self.wrappers))
+        return isinstance(source, games.Game) and _is_builtin((*(self.kwargs or {}).values(), *self.wrappers))
 
     def relayed(self, index: int) -> Recipe:
         return replace(self, log_path=None, relay_index=index)
@@ -237,13 +237,13 @@ def _for_rank(name: str, given: ByRank, rank: int) -> Mapping[str, Any] | None:
     return value
 
 
-def _is_stock(value: Any) -> bool:
+def _is_builtin(value: Any) -> bool:
     """Whether a value cannot change, and holds no code but that of Gymnasium and envkit."""
     if isinstance(value, functools.partial):
-        return _is_stock((value.func, *value.args, *value.keywords.values()))
+        return _is_builtin((value.func, *value.args, *value.keywords.values()))
     if type(value) is tuple:
-        return all(map(_is_stock, value))
-    return type(value) in IMMUTABLE or (isinstance(value, type) and value.__module__.startswith(_STOCK_MODULES))
+        return all(map(_is_builtin, value))
+    return type(value) in IMMUTABLE or (isinstance(value, type) and value.__module__.startswith(_BUILTIN_MODULES))
 
 
 def _an_env(value: Any, maker: Any) -> Env:

@@ -9,7 +9,6 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from enum import Enum
 from numbers import Integral
 from typing import Any, TypeVar, cast
 
@@ -27,55 +26,17 @@ from envkit.vec import gymnasium_api as api
 from envkit.vec.backends.choice import MAX_ENVS, choose, divide
 from envkit.vec.backends.launch import explaining_descriptors
 from envkit.vec.buffers import BufferSpec
-from envkit.vec.gymnasium_api import ClosedError, OrderError, PendingCallError, Seeds
+from envkit.vec.gymnasium_api import ClosedError, OrderError, Seeds
 from envkit.vec.restarts import RestartPolicy, Restarts
 from envkit.vec.serialization import Packed, pack
 from envkit.vec.shard import ShardSpec
-from envkit.vec.supervisor import STUCK_SECONDS, Overdue, Supervisor
+from envkit.vec.states import State, exclusive
+from envkit.vec.supervisor import STUCK_SECONDS, DeadlinePassed, Supervisor
 
 Indices = int | Iterable[int] | None
 EnvFns = Iterable[Callable[[], Any]]
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 _Self = TypeVar("_Self", bound="BaseVecEnv")
-_Method = TypeVar("_Method", bound=Callable[..., Any])
-
-
-class State(Enum):
-    """Where a vector env or a pool stands. The value of a state that waits is the name of what it waits for."""
-
-    NEW = "new"
-    READY = "ready"
-    STEPPING = "step"
-    RESETTING = "reset"
-    CALLING = "call"
-    BROKEN = "broken"  # An error or an interrupt cut a step or a reset short.
-    CLOSED = "closed"
-
-
-WAITING = (State.STEPPING, State.RESETTING, State.CALLING)
-
-
-def exclusive(method: _Method) -> _Method:
-    """Refuse a call while another is running, which only a second thread or a signal handler can attempt."""
-
-    @functools.wraps(method)
-    def guarded(self: BaseVecEnv, /, *args: Any, **kwargs: Any) -> Any:
-        running = self._running
-        try:
-            if running.setdefault(0, kwargs) is not kwargs:  # Each call has a dict of its own.
-                raise PendingCallError(
-                    f"{method.__name__}() was called while another call on these envs is running. Use them from one "
-                    "thread at a time. In a signal handler, set a flag and act on it between steps.",
-                    method.__name__,
-                )
-            return method(self, *args, **kwargs)
-        finally:
-            if 0 in running and running[0] is kwargs:  # No function is called here, so no signal handler can run.
-                del running[0]
-                if self.closed:
-                    self._shut_down()
-
-    return cast(_Method, guarded)
 
 
 class BaseVecEnv:
@@ -102,15 +63,15 @@ class BaseVecEnv:
         timeout = None if options.get("timeout") in (None, math.inf) else positive_number("timeout", options["timeout"])
         if timeout is not None and backend in ("dummy", "mixed"):
             raise ValueError(f"timeout needs envs that can be ended: use backend='subproc' or 'auto', not {backend!r}.")
-        seeds, standing = self._seeds(options.get("seed")), options.get("reset_options")
-        standing = [_pack_options(standing(index) if callable(standing) else standing) for index in range(self._count)]
+        seeds, defaults = self._seeds(options.get("seed")), options.get("reset_options")
+        defaults = [_pack_options(defaults(index) if callable(defaults) else defaults) for index in range(self._count)]
         isolate, start_method = self._always_isolate or restart or timeout is not None, options.get("start_method")
         with explaining_descriptors():
             self.backend, host, self.workers, sent = choose(
                 backend, factories, workers, isolate, start_method or "spawn", options.get("ray_options")
             )
             shards = [
-                ShardSpec(share, mode, *({i: each[i] for i in share} for each in (sent, seeds, standing)))  # type: ignore
+                ShardSpec(share, mode, *({i: each[i] for i in share} for each in (sent, seeds, defaults)))  # type: ignore
                 for share in self._divide()
             ]
             self._supervisor = supervisor = Supervisor(host, shards, timeout)
@@ -118,7 +79,7 @@ class BaseVecEnv:
             if start_method == "fork":  # At exit, multiprocessing would otherwise wait for the workers for ever.
                 multiprocessing.util.Finalize(None, self._finalizer, exitpriority=100)
             try:
-                self._build([shard.indices[0] for shard in shards])
+                self._build([shard.indices[0] for shard in shards], restart)
             except BaseException:
                 self.close()
                 raise
@@ -239,7 +200,7 @@ class BaseVecEnv:
     def _divide(self) -> Sequence[Sequence[int]]:
         return divide(self._count, self.workers)
 
-    def _build(self, firsts: list[int]) -> None:
+    def _build(self, firsts: list[int], restart: bool) -> None:
         """Build one env a worker first, so that buffers which cannot fit are refused before the rest are built."""
         supervisor, mode = self._supervisor, self.observation_mode
         supervisor.start()
@@ -247,7 +208,7 @@ class BaseVecEnv:
         first = found[0]
         space = mode[1] if isinstance(mode, tuple) else first.observation_space
         spec = BufferSpec(space, first.action_space, self._count, first.agents)
-        supervisor.allocate(spec, may_lend=getattr(self, "copy", False))
+        supervisor.allocate(spec, may_lend=getattr(self, "copy", False), with_backup=restart)
         rest = [index for index in range(self._count) if index not in found]
         found.update(zip(rest, self._run(c.Build(rest)), strict=True))
         in_order = [found[index] for index in range(self._count)]
@@ -296,7 +257,7 @@ class BaseVecEnv:
     def _gather(self, enough: Callable[[], bool] | None = None) -> None:
         try:
             self._supervisor.gather(enough)
-        except Overdue:
+        except DeadlinePassed:
             self._check_open()
             raise
 
@@ -368,7 +329,7 @@ class BaseVecEnv:
             indices = self._masked("options['reset_mask']", options.pop("reset_mask"))
             if not indices:
                 raise ValueError("options['reset_mask'] must be True for at least one env.")
-            if not options:  # Gymnasium passes the empty dict on, but it must not hide an env's standing options.
+            if not options:  # Gymnasium passes the empty dict on, but it must not hide an env's default options.
                 options, fallback = None, ({},)
         own: Any
         if options and api.OPTIONS_BY_ROW in options:
@@ -409,9 +370,9 @@ class BaseVecEnv:
 
 
 def _pack_options(options: Any) -> Packed:
-    """In a tuple, because a dict in a command has an entry for each env."""
+    """In a tuple, because `Command.only` takes any dict for one that has an entry for each env."""
     if not isinstance(options, Mapping | None):
         raise TypeError(f"Reset options must be a dict or None, not {options!r:.80}.")
     if options and "reset_mask" in options:
-        raise ValueError("'reset_mask' cannot be a standing reset option. Give it to reset().")
+        raise ValueError("'reset_mask' cannot be a default reset option. Give it to reset().")
     return pack((dict(options),), "The reset options", share=True) if options else None

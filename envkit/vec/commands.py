@@ -62,7 +62,7 @@ class Step(Command):
 
 @dataclass
 class Reset(Command):
-    """Reset, with `options` or else each env's standing options or else `fallback`."""
+    """Reset, with `options` or else each env's default options or else `fallback`."""
 
     seeds: dict[int, int | None]
     options: Packed = None
@@ -135,7 +135,7 @@ class Failure:
         summary: One line, to follow the env's index.
         details: A traceback.
         error: The exception or its pickle, if there is one.
-        curable: Whether a new env could do better. A full disk is not the env's fault.
+        restartable: Whether a new env could do better. A full disk is not the env's fault.
     """
 
     index: int
@@ -144,7 +144,7 @@ class Failure:
     details: str = ""
     error: Any = None
     timed_out: bool = False
-    curable: bool = True
+    restartable: bool = True
 
     @classmethod
     def raised(cls, index: int, phase: Phase, error: BaseException) -> Failure:
@@ -154,7 +154,7 @@ class Failure:
             text = "(its message cannot be printed)"
         summary = f"failed in {phase.describe()} with {type(error).__name__}: {text}"
         details = "".join(traceback.format_exception(error))
-        return cls(index, phase, summary, details, error, curable=not isinstance(error, LogError))
+        return cls(index, phase, summary, details, error, restartable=not isinstance(error, LogError))
 
     def __getstate__(self) -> dict[str, Any]:
         """Not every exception can be pickled, or loaded again, so it travels as bytes of its own."""

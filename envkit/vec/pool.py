@@ -11,8 +11,9 @@ from gymnasium.vector.utils import batch_space
 from envkit.checks import switch, whole_number
 from envkit.infos import add_signal
 from envkit.vec.backends.choice import divide
-from envkit.vec.base import BaseVecEnv, EnvFns, State, Step, exclusive
+from envkit.vec.base import BaseVecEnv, EnvFns, Step
 from envkit.vec.gymnasium_api import Options, OrderError, Seeds
+from envkit.vec.states import State, exclusive
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack

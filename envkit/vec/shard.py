@@ -45,7 +45,7 @@ class ShardSpec:
     buffers: Packed = None
 
 
-class _Owed(NamedTuple):
+class _RestartStep(NamedTuple):
     """The step to report for a restarted env. If it is no placeholder, only its autoreset is left to do."""
 
     step: tuple[Any, ...]
@@ -69,7 +69,7 @@ class Shard:
         self._seeds, self._options = dict(spec.seeds), dict(spec.options)
         self._ended: set[int] = set()  # In next-step mode, the envs whose next step is a reset.
         self._rebuilds: dict[int, c.Rebuild] = {}
-        self._owed: dict[int, _Owed] = {}
+        self._restart_steps: dict[int, _RestartStep] = {}
         self._failed_autoresets: dict[int, tuple[Any, ...]] = {}
         self._result = Result(0)
         self._buffers: Buffers | None = None
@@ -89,7 +89,7 @@ class Shard:
         return self._finish(request.ticket)
 
     def step_all(self, ticket: int, dtypes: str, slab: int) -> Result | None:
-        """The ordinary step. Returns None if the buffers hold all that there is to say.
+        """The ordinary step. Returns None if everything went into the buffers, so that no message is needed.
 
         Args:
             ticket: For the result.
@@ -111,7 +111,7 @@ class Shard:
 
     def env(self, index: int, phase: Phase | None = Phase.CALL) -> Env:
         """One env, about to be used in `phase`. It is built if it is new or was lost."""
-        if phase is None and index in self._envs:  # An onlooker's request, perhaps in the middle of a step.
+        if phase is None and index in self._envs:  # For `VecEnv.envs`, which may be read during a step.
             return self._envs[index]
         self._activity[INDEX] = index
         if index not in self._envs:
@@ -127,9 +127,9 @@ class Shard:
 
     def _step(self, indices: Sequence[int], dtypes: str, objects: dict[int, Any] | None) -> None:
         envs, rows, activity = self._envs, self._rows, self._activity
-        rewards, terminated, truncated, flat = rows.rewards, rows.terminated, rows.truncated, rows.flat
+        rewards, terminations, truncations, flat = rows.rewards, rows.terminated, rows.truncated, rows.flat
         (shape, dtype), ndarray, info_ids = self._flat_form, np.ndarray, rows.info_ids
-        unusual = self._ended | self._owed.keys() if self._ended or self._owed else ()
+        unusual = self._ended | self._restart_steps.keys() if self._ended or self._restart_steps else ()
         activity[INDEX], activity[PHASE] = indices[0], _STEP
         for index, action in zip(indices, rows.read_actions(indices, dtypes, objects)):  # noqa: B905 (it costs time)
             activity[INDEX] = index
@@ -138,11 +138,11 @@ class Shard:
             elif (step := self._unusual_step(index)) is None:
                 continue
             try:
-                observation, reward, over, cut, info = step
-                rewards[index], terminated[index], truncated[index] = reward, over, cut
+                observation, reward, terminated, truncated, info = step
+                rewards[index], terminations[index], truncations[index] = reward, terminated, truncated
             except (TypeError, ValueError) as error:
                 raise compatibility.bad_step(step, error) from None
-            if over or cut:
+            if terminated or truncated:
                 if self._same_step:
                     rows.write_final_observation(index, observation)
                     rows.write_final_info(index, info)
@@ -165,11 +165,11 @@ class Shard:
             self._reset(index, None, None, None)
             self._activity[PHASE] = _STEP
             return None
-        step, placeholder = self._owed[index]
+        step, placeholder = self._restart_steps[index]
         if not placeholder:
             self._rows.rewards[index], self._rows.terminated[index], self._rows.truncated[index] = step[1:4]
             self._autoreset(index, step)
-        self._result.restarted[index] = self._owed.pop(index).placeholder
+        self._result.restarted[index] = self._restart_steps.pop(index).placeholder
         return step if placeholder else None
 
     def _autoreset(self, index: int, step: tuple[Any, ...]) -> None:
@@ -186,7 +186,7 @@ class Shard:
         self._start_episode(index, seed, options, fallback)
         self._rows.rewards[index], self._rows.terminated[index], self._rows.truncated[index] = 0.0, False, False
         self._ended.discard(index)
-        if self._owed.pop(index, None):
+        if self._restart_steps.pop(index, None):
             self._result.restarted[index] = False
 
     def _start_episode(self, index: int, seed: int | None, options: Packed, fallback: Packed) -> None:
@@ -260,13 +260,15 @@ class Shard:
         ending, row = self._failed_autoresets.get(index), unpack(order.row)
         self._set_row(index, row, order.seed, order.options)
         if ending is None:
-            self._owed[index] = _Owed((row and row[0], 0.0, False, True, self._rows.no_info), placeholder=True)
+            self._restart_steps[index] = _RestartStep(
+                (row and row[0], 0.0, False, True, self._rows.no_info), placeholder=True
+            )
         else:
-            self._owed[index] = _Owed(ending, placeholder=False)
+            self._restart_steps[index] = _RestartStep(ending, placeholder=False)
         self._rebuilds[index] = order
 
     def _save(self, index: int) -> dict[str, Any]:
-        owed = self._owed.get(index)
+        owed = self._restart_steps.get(index)
         return {"env": snapshots.snapshot(self.env(index)), "seed": self._seeds.get(index), "owed": owed and owed.step}
 
     def _load(self, index: int, state: dict[str, Any], check_only: bool) -> None:
@@ -276,13 +278,13 @@ class Shard:
         snapshots.restore(self.env(index), state["env"])
         self._set_row(index, state["row"], state["seed"], state["options"])
         if state["owed"]:
-            self._owed[index] = _Owed(copy.deepcopy(state["owed"]), placeholder=True)
+            self._restart_steps[index] = _RestartStep(copy.deepcopy(state["owed"]), placeholder=True)
 
     def _set_row(self, index: int, row: Any, seed: int | None, options: Packed) -> None:
         assert self._buffers is not None
         self._buffers.set_row(index, row)
         self._seeds[index], self._options[index] = seed, options
-        self._owed.pop(index, None)
+        self._restart_steps.pop(index, None)
         self._failed_autoresets.pop(index, None)
         self._ended.discard(index)
         if self._next_step and row is not None and np.any(row[1:]):

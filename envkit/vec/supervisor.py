@@ -23,9 +23,7 @@ from envkit.vec.shard import ShardSpec
 START_SECONDS = 60.0  # Added to `timeout` for work that may import libraries: building, snapshots and rendering.
 STUCK_SECONDS, CLOSE_SECONDS = 3.0, 60.0  # At `close`, for an env in a step, and for an env in its own `close`.
 _GRACE_SECONDS = 0.5  # After a failure, the wait for others, so that the lowest index is raised on every back end.
-_ONE_INSTANCE = (
-    " If its simulator allows only one instance in a process, give each env a worker of its own with workers=n."
-)
+_ONE_INSTANCE = " If its simulator allows only one instance in a process, use backend='subproc' with workers=n."
 
 
 class Supervisor:
@@ -34,7 +32,7 @@ class Supervisor:
     Attributes:
         finished: The envs that have finished a step or a reset by message, in order. The pool takes them away.
         values: What calls returned, by env.
-        options: Each env's standing reset options.
+        options: Each env's default reset options.
         restarts: Set this to restart failed envs instead of raising.
         deadline: When `gather` stops waiting, by `time.monotonic`.
     """
@@ -54,7 +52,7 @@ class Supervisor:
         self._stepped = False
         self._failures: list[Failure] = []
         self._fatal: Failure | None = None
-        self._nap = 0.2 if timeout is None else min(timeout / 10, 0.1)
+        self._poll_seconds = 0.2 if timeout is None else min(timeout / 10, 0.1)
         self._looked = 0.0
         self._pid = os.getpid()
 
@@ -62,14 +60,14 @@ class Supervisor:
         for number, shard in enumerate(self._shards):
             self.workers.append(self.backend.start(number, shard))
 
-    def allocate(self, spec: BufferSpec, may_lend: bool) -> None:
-        """Allocate the buffers, or raise MemoryError before any memory is touched."""
+    def allocate(self, spec: BufferSpec, may_lend: bool, with_backup: bool) -> None:
+        """Allocate the buffers, or raise MemoryError before any memory is touched. Restarts need a backup."""
         sizes, room = Buffers(spec, None), usable_memory()
         if may_lend and self.backend.lends and LEND_FROM_BYTES <= sizes.observation_bytes <= room / 50:
             sizes = Buffers(spec := spec._replace(slabs=SLABS), None)
-        if sizes.size > room:
+        if (needed := sizes.size + sizes.observation_bytes * with_backup) > room:
             raise MemoryError(
-                f"The buffers for n={spec.n} envs need {sizes.size:,} bytes, but only {room:,} are available. "
+                f"The buffers for n={spec.n} envs need {needed:,} bytes, but only {room:,} are available. "
                 "Use a smaller n or smaller observations."
             )
         self.buffers = self.backend.allocate(spec, sizes.size)
@@ -96,12 +94,12 @@ class Supervisor:
         dtypes, self._broadcast = self._broadcast, None
         if dtypes is not None:
             self._stepped = True
-            if self.backend.join(self._nap if self.deadline == math.inf else 0.0):
+            if self.backend.join(self._poll_seconds if self.deadline == math.inf else 0.0):
                 if self.restarts is not None:
                     self.restarts.note_results(range(self.buffers.spec.n), True, {})
                 self._settled = True
                 return True
-            for worker in self.workers:  # Somebody has more to say, or is slow. From here on, it is as any command.
+            for worker in self.workers:  # One has sent a result, or is slow. Wait for them as for any command.
                 worker.requests.append(Request(self._ticket, c.Step(worker.indices, dtypes)))
         ticket = self._ticket
         self.gather()
@@ -129,7 +127,7 @@ class Supervisor:
 
         Raises:
             EnvError: The failure with the lowest index.
-            Overdue: `deadline` has passed. Calling this again goes on waiting.
+            DeadlinePassed: `deadline` has passed. Calling this again goes on waiting.
         """
         give_up = math.inf
         while True:
@@ -149,8 +147,8 @@ class Supervisor:
             if self._timeout is not None and self._end_stuck(busy, self._timeout):
                 continue
             if (left := self.deadline - time.monotonic()) < 0:
-                raise Overdue
-            self.backend.wait(busy, min(self._nap, 0.05 if self._failures else left))
+                raise DeadlinePassed
+            self.backend.wait(busy, min(self._poll_seconds, 0.05 if self._failures else left))
 
     def abandon(self) -> None:
         """Stop waiting for what an error or Ctrl-C left behind. Those results will be dropped."""
@@ -173,7 +171,7 @@ class Supervisor:
             for worker in waiting:
                 self.send(worker, c.Close(worker.indices))
             while waiting := [w for w in waiting if self._is_closing(w, notes)]:
-                elapsed = self._look()
+                elapsed = self._time_watched()
                 for worker in list(waiting):
                     limit = CLOSE_SECONDS if worker.activity()[1] is Phase.CLOSE else STUCK_SECONDS
                     if time.monotonic() > deadline or (worker.stalled(elapsed) > limit and seconds is None):
@@ -264,13 +262,13 @@ class Supervisor:
 
     def _may_restart(self, worker: Worker, failure: Failure, lost: Sequence[int]) -> bool:
         if not self._stepped and failure.phase in (Phase.BUILD, Phase.RESET) and failure.index != worker.indices[0]:
-            failure.summary += _ONE_INSTANCE * failure.curable
-        return self.restarts is not None and failure.curable and self.restarts.allow(failure, lost)
+            failure.summary += _ONE_INSTANCE * failure.restartable
+        return self.restarts is not None and failure.restartable and self.restarts.allow(failure, lost)
 
     def _resume(
         self, worker: Worker, lost: Sequence[int], commands: list[Any], failure: Failure, place: int | None = None
     ) -> None:
-        """Order new envs, and send again what the old ones left undone. A new worker takes its `place` in between."""
+        """Have the lost envs rebuilt, and send the unfinished commands again. A new worker goes at index `place`."""
         assert self.restarts is not None
         worker.rebuilds = worker.rebuilds | {index: self.restarts.rebuild(index, self.options[index]) for index in lost}
         if place is not None:
@@ -280,14 +278,14 @@ class Supervisor:
                 command = replace(command, seeds={**command.seeds, failure.index: None})
             self.send(worker, command)
 
-    def _look(self) -> float:
+    def _time_watched(self) -> float:
         """The time since the last look. A long gap counts little: the job was suspended, or the caller was away."""
         before, self._looked = self._looked, time.monotonic()
-        return min(self._looked - before, 2 * self._nap)
+        return min(self._looked - before, 2 * self._poll_seconds)
 
     def _end_stuck(self, busy: Sequence[Worker], timeout: float) -> bool:
         """End a worker that has been on one step, reset or call of one env for too long."""
-        elapsed = self._look()
+        elapsed = self._time_watched()
         for worker in busy:
             command = worker.requests[0].command
             slow = isinstance(command, c.Build | c.Snapshot | c.Restore) or getattr(command, "slow", False)
@@ -316,5 +314,5 @@ class Supervisor:
         return failure.as_error()
 
 
-class Overdue(Exception):
+class DeadlinePassed(Exception):
     """`Supervisor.deadline` has passed."""

@@ -19,11 +19,12 @@ from envkit.errors import SnapshotError
 from envkit.introspection.freezing import TrainingSwitch
 from envkit.vec import calls
 from envkit.vec import commands as c
-from envkit.vec.base import WAITING, BaseVecEnv, EnvFns, State, Step, exclusive
+from envkit.vec.base import BaseVecEnv, EnvFns, Step
 from envkit.vec.gymnasium_api import NoCallError, Options, OrderError, PendingCallError, Seeds, WaitTimeout
 from envkit.vec.lending import Lender
 from envkit.vec.serialization import pack
-from envkit.vec.supervisor import Overdue
+from envkit.vec.states import WAITING, State, exclusive
+from envkit.vec.supervisor import DeadlinePassed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -231,7 +232,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         supervisor = self._supervisor
         try:
             lent = supervisor.finish_step() and self._slab
-        except Overdue:
+        except DeadlinePassed:
             self._check_open()
             raise
         buffers = supervisor.buffers
@@ -276,7 +277,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         self._state = self._state_after_call if state is State.CALLING else State.BROKEN
         try:
             return finish()
-        except Overdue:
+        except DeadlinePassed:
             self._state = state
             raise WaitTimeout(
                 f"The {state.value} did not finish within {timeout:g} s. Call {state.value}_wait() again, or close()."

@@ -156,3 +156,45 @@ class Says(gymnasium.Env):
 
 def pid(env):
     return os.getpid()
+
+
+class Reads(Count):
+    """Pays the first item of `data`."""
+
+    def __init__(self, data):
+        super().__init__(100)
+        self.data = data
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, float(self.data[0]), *rest
+
+
+class Fickle(gymnasium.Env):
+    """Large observations, and infos whose keys and nesting change at every step. Each key keeps one type."""
+
+    observation_space = spaces.Dict(picture=spaces.Box(0, 255, (200, 200), np.uint8), t=spaces.Discrete(99))
+    action_space = spaces.Discrete(3)
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.rate = 0, self.np_random.choice([0.0, 0.3, 1.0])
+        return self.observe(), self.info()
+
+    def step(self, action):
+        self.t += 1
+        return self.observe(), float(action), self.np_random.random() < 0.2, self.t == 6, self.info()
+
+    def observe(self):
+        return {"picture": np.full((200, 200), self.np_random.integers(256), np.uint8), "t": self.t}
+
+    def info(self, depth=0):
+        x = self.np_random.normal()
+        values = {"int": int(x * 1e9), "float": x, "half": np.float16(x), "bool": x > 0, "flag": np.bool_(x < 0)}
+        values |= {"array": np.full((2, 3), x, np.float32), "zero_d": np.array(x), "byte": np.uint8(self.t)}
+        if depth < 2:
+            values["nested"] = self.info(depth + 1)
+        info = {key: value for key, value in values.items() if self.np_random.random() < self.rate}
+        if self.np_random.random() < 0.02:
+            info |= {"text": f"step {self.t}", "large": np.full(500, x)}
+        return info

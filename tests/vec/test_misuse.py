@@ -141,7 +141,8 @@ def test_a_function_that_cannot_be_pickled(vec):
     fns = [lambda: lock and Count()] * 2
     with pytest.raises(TypeError, match=r"Env 0.*cannot be pickled.*backend='dummy'"):
         vec(fns, "subproc")
-    assert vec(fns, "auto").backend == "dummy"
+    with pytest.warns(UserWarning, match="workers=2 is ignored"):
+        assert vec(fns, "auto").backend == "dummy"
 
 
 @pytest.mark.parametrize(

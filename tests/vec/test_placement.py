@@ -17,8 +17,8 @@ class Located(Count):
         return *super().step(action)[:4], {"cpus": os.sched_getaffinity(0)}
 
 
-def cpus_in_a_step(envs, monkeypatch, caller, brisk=True):
-    monkeypatch.setattr(process, "_BRISK_SECONDS", float("inf") if brisk else 0.0)
+def cpus_in_a_step(envs, monkeypatch, caller, quick=True):
+    monkeypatch.setattr(process, "_QUICK_SECONDS", float("inf") if quick else 0.0)
     monkeypatch.setattr(process, "current_cpu", lambda: caller)
     return list(envs.step([0, 0])[4]["cpus"])
 
@@ -30,13 +30,13 @@ def envs():
         yield envs
 
 
-def test_a_worker_avoids_the_callers_cpu_only_in_brisk_steps(envs, monkeypatch):
+def test_a_worker_avoids_the_callers_cpu_only_in_quick_steps(envs, monkeypatch):
     allowed = os.sched_getaffinity(0)
     for caller in min(allowed), max(allowed):
         assert cpus_in_a_step(envs, monkeypatch, caller) == [allowed, allowed - {caller}]
     assert envs.apply(lambda _: os.sched_getaffinity(0)) == (allowed, allowed)
     assert cpus_in_a_step(envs, monkeypatch, caller)[1] == allowed - {caller}
-    assert cpus_in_a_step(envs, monkeypatch, caller, brisk=False) == [allowed, allowed]
+    assert cpus_in_a_step(envs, monkeypatch, caller, quick=False) == [allowed, allowed]
 
 
 def test_a_users_own_pinning_holds(envs, monkeypatch):

@@ -26,7 +26,7 @@ class EnvFactory(ABC):
         """Build the env."""
 
     @abstractmethod
-    def is_stock(self) -> bool:
+    def is_builtin(self) -> bool:
         """Whether nothing of the user's is inside, so that the env is the same in the caller as in a worker."""
 
     @abstractmethod

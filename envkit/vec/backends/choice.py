@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import itertools
+import warnings
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -55,18 +56,20 @@ def choose(
         return Choice(name, cluster, min(workers or cluster.capacity(), len(factories)), sent)
     if ray_options is not None:
         raise ValueError(f"ray_options needs backend='ray', but backend={name!r} was given.")
-    workers = min(workers or usable_cpus(), len(factories))
+    asked, workers = workers, min(workers or usable_cpus(), len(factories))
     may_stay = name == "auto" and not isolate
     if name == "dummy" or (workers == 1 and (may_stay or name == "mixed")):
         return Choice("dummy", LocalBackend(), 1, list(factories))
     if name == "auto":
-        stock = may_stay and all(isinstance(factory, EnvFactory) and factory.is_stock() for factory in factories)
-        name = "mixed" if stock else "subproc"
+        builtin = may_stay and all(isinstance(factory, EnvFactory) and factory.is_builtin() for factory in factories)
+        name = "mixed" if builtin else "subproc"
     backend = ProcessBackend(workers, len(factories) // workers if name == "mixed" else 0, fork)
     try:
         return Choice(name, backend, workers, backend.prepare(factories))
     except BaseException as error:
         backend.close()
         if may_stay and isinstance(error, Unpicklable):
+            if asked is not None:
+                warnings.warn(f"workers={asked} is ignored, and all envs run in this process. {error}", stacklevel=4)
             return Choice("dummy", LocalBackend(), 1, list(factories))
         raise

@@ -23,7 +23,7 @@ from typing import Any, BinaryIO
 
 from envkit.system.resources import OPENMP_BINDING
 from envkit.vec import serialization
-from envkit.vec.backends.worker_main import Links, run_forked
+from envkit.vec.backends.worker_main import WorkerHandles, run_forked
 from envkit.vec.shard import ShardSpec
 
 # The script's folder must not shadow the standard library before the caller's own `sys.path` is in place.
@@ -87,7 +87,7 @@ def _put_in_job(process: Any) -> Callable[[], object]:
     return close
 
 
-def spawn(connection: socket.socket, links: Links) -> Child:
+def spawn(connection: socket.socket, links: WorkerHandles) -> Child:
     command = [sys.executable, *(f"-W{option}" for option in sys.warnoptions), "-c", _BOOT]
     # With these, every worker that imports torch would bind itself to the job's first CPU.
     variables = {name: value for name, value in os.environ.items() if name not in OPENMP_BINDING}
@@ -112,7 +112,7 @@ def spawn(connection: socket.socket, links: Links) -> Child:
     return Child(process, lifeline)
 
 
-def fork(connection: socket.socket, callers_end: socket.socket, links: Links, spec: ShardSpec) -> Child:
+def fork(connection: socket.socket, callers_end: socket.socket, links: WorkerHandles, spec: ShardSpec) -> Child:
     """Through `multiprocessing`, which repairs its proxies, queues and locks in the child."""
     for value in list(vars(sys.modules["__main__"]).values()):
         if isinstance(value, type) and value.__module__ == "__main__":
@@ -159,5 +159,7 @@ def explaining_descriptors() -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.EMFILE, errno.ENFILE):
             raise
-        advice = "Each worker needs two file descriptors. Use fewer workers, or raise the limit with `ulimit -n`"
+        advice = (
+            "Each worker needs two to four file descriptors. Use fewer workers, or raise the limit with `ulimit -n`"
+        )
         raise OSError(error.errno, f"{error.strerror} while starting workers. {advice}") from None

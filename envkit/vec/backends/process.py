@@ -19,7 +19,7 @@ from envkit.vec.backends.base import Backend, Factory, Worker, WorkerLost
 from envkit.vec.backends.local import LocalWorker
 from envkit.vec.backends.memory import SharedBlock
 from envkit.vec.backends.placement import NOWHERE, current_cpu
-from envkit.vec.backends.worker_main import STACK_SIGNAL, Greeting, Links
+from envkit.vec.backends.worker_main import STACK_SIGNAL, StartMessage, WorkerHandles
 from envkit.vec.buffers import Buffers, BufferSpec
 from envkit.vec.commands import Phase, Request, Result
 from envkit.vec.registry import World, export_world
@@ -27,7 +27,7 @@ from envkit.vec.shard import INDEX, PHASE, ShardSpec
 
 _SPIN_SECONDS = 0.005  # The longest that anyone polls before sleeping.
 _SPIN_MICROSECONDS = int(_SPIN_SECONDS * 1e6)
-_BRISK_SECONDS = 0.001  # Workers spin only while the caller comes back this soon: otherwise a policy needs the CPU.
+_QUICK_SECONDS = 0.001  # Workers spin only while the caller comes back this soon: otherwise a policy needs the CPU.
 _CHECK_SECONDS = 0.2  # How often to look for a dead worker whose socket one of its children holds open.
 
 _live: weakref.WeakSet[ProcessWorker] = weakref.WeakSet()
@@ -40,13 +40,15 @@ class ProcessWorker(Worker):
         episodes: Log rows that its envs have sent, on a Ray node.
     """
 
-    def __init__(self, spec: ShardSpec, links: Links, control: shared.ControlBlock, world: World | None) -> None:
+    def __init__(
+        self, spec: ShardSpec, links: WorkerHandles, control: shared.ControlBlock, world: World | None
+    ) -> None:
         super().__init__(spec.indices)
         self._links, self._control = links, control
         self._activity = control.activities[links.number]
         self._activity[PHASE], control.flags[links.number] = Phase.IDLE, shared.DONE
         control.asleep[links.number] = False
-        self._last_words: tuple[int, Phase] | None = None
+        self._final_activity: tuple[int, Phase] | None = None
         self._ending = "was ended"
         self._next_check = 0.0
         self.episodes: list[LogRow] = []
@@ -60,14 +62,14 @@ class ProcessWorker(Worker):
         self.channel = channel.Channel(ours)
         _live.add(self)
         if world:
-            self.channel.send(Greeting(spec, *world))
+            self.channel.send(StartMessage(spec, *world))
 
     def send(self, request: Request) -> None:
-        if self._last_words is None:
+        if self._final_activity is None:
             self.channel.send(request)
 
     def poll(self) -> Result | None:
-        if self._last_words is not None:
+        if self._final_activity is not None:
             raise WorkerLost(self._ending)
         if self.broadcast_flag() == shared.DONE:
             return Result(self.requests[0].ticket)
@@ -81,12 +83,16 @@ class ProcessWorker(Worker):
 
     def broadcast_flag(self) -> int | None:
         """The worker's flag, if its oldest open request is a step that was broadcast."""
-        if self._last_words is None and self.requests and self.requests[0].ticket == self._control.words[shared.TICKET]:
+        if (
+            self._final_activity is None
+            and self.requests
+            and self.requests[0].ticket == self._control.words[shared.TICKET]
+        ):
             return self._control.flags[self._links.number]
         return None
 
     def activity(self) -> tuple[int, Phase]:
-        return self._last_words or (self._activity[INDEX], Phase(self._activity[PHASE]))
+        return self._final_activity or (self._activity[INDEX], Phase(self._activity[PHASE]))
 
     def stack(self) -> str:
         area = self._control.stack
@@ -108,13 +114,13 @@ class ProcessWorker(Worker):
         return "\n".join(["It was stuck here (most recent call first):", *lines]) if lines else ""
 
     def kill(self) -> None:
-        if self._last_words is None:
+        if self._final_activity is None:
             self._ending = launch.describe_exit(self._child.kill())
             self.disown()
 
     def disown(self) -> None:
         """Close this process's ends of the links to the worker."""
-        self._last_words = self.activity()
+        self._final_activity = self.activity()
         del self._activity, self._control
         _live.discard(self)
         self.channel.close()
@@ -162,7 +168,7 @@ class ProcessBackend(Backend):
                 self._shared = shared.SharedMemoryChannel(self._control, bool(in_caller))
                 stack.callback(self._shared.close)
             events = self._shared.events if self.broadcasts else []
-            self._links = Links(0, shards, self._block.handle, control.handle, events, job_cpus())
+            self._links = WorkerHandles(0, shards, self._block.handle, control.handle, events, job_cpus())
             self._release = stack.pop_all().close
 
     def prepare(self, factories: Sequence[Factory]) -> list[Factory]:
@@ -214,11 +220,11 @@ class ProcessBackend(Backend):
     def note_caller_back(self) -> None:
         """Tell workers whether to poll for the next step, and which CPU to leave to the caller meanwhile."""
         if self._left and self._workers_spin:
-            brisk, self._left = time.perf_counter() - self._left < _BRISK_SECONDS, 0.0
+            quick, self._left = time.perf_counter() - self._left < _QUICK_SECONDS, 0.0
             words = self._control.words
-            words[shared.SPIN_MICROSECONDS] = _SPIN_MICROSECONDS if brisk else 0
+            words[shared.SPIN_MICROSECONDS] = _SPIN_MICROSECONDS if quick else 0
             # A slow caller may be on another CPU next time.
-            words[shared.CALLER_CPU] = current_cpu() if brisk and self._in_caller else NOWHERE
+            words[shared.CALLER_CPU] = current_cpu() if quick and self._in_caller else NOWHERE
 
     def close(self) -> None:
         self._release()

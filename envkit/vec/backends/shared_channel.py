@@ -132,12 +132,12 @@ class WorkerEnd:
         self._events = select.epoll()
         self._events.register(events[0], select.EPOLLIN | select.EPOLLET)
         self._events.register(self._socket, select.EPOLLIN)
-        self._mail = False
+        self._has_message = False
         self._fence = threading.Lock()
 
     def wait(self, spin: float) -> bool:
         """Wait for a step or a message, and return whether there is a message."""
-        self._mail = False
+        self._has_message = False
         if not spinner.spin(self._look, spin):
             self._asleep[self._number] = True
             with self._fence:
@@ -145,7 +145,7 @@ class WorkerEnd:
             while not self._look(-1):
                 pass
             self._asleep[self._number] = False
-        return self._mail
+        return self._has_message
 
     def finish(self, flag: int) -> None:
         self._flags[self._number] = flag
@@ -160,5 +160,5 @@ class WorkerEnd:
             if flags[number] == GO:
                 return True
         for descriptor, _ in self._events.poll(seconds, 2):
-            self._mail |= descriptor == self._socket
-        return self._mail or flags[number] == GO
+            self._has_message |= descriptor == self._socket
+        return self._has_message or flags[number] == GO

@@ -26,7 +26,7 @@ from envkit.vec.shard import Shard, ShardSpec
 STACK_SIGNAL = getattr(signal, "SIGWINCH", 0)  # Harmless until it has a handler, and no terminal sends it here.
 
 
-class Links(NamedTuple):
+class WorkerHandles(NamedTuple):
     """What a worker inherits.
 
     Attributes:
@@ -43,7 +43,7 @@ class Links(NamedTuple):
     cpus: set[int] | None
 
 
-class Greeting(NamedTuple):
+class StartMessage(NamedTuple):
     """A new interpreter's first message: its envs, and what it needs of the caller's program to build them."""
 
     shard: ShardSpec
@@ -51,7 +51,7 @@ class Greeting(NamedTuple):
     settings: bytes
 
 
-def run_spawned(link: Any, authkey: bytes | None, links: Links) -> None:
+def run_spawned(link: Any, authkey: bytes | None, links: WorkerHandles) -> None:
     """The main function of a new interpreter."""
     lifeline = os.dup(0)
     with open(os.devnull) as nothing:
@@ -70,7 +70,7 @@ def run_spawned(link: Any, authkey: bytes | None, links: Links) -> None:
         _serve(channel, control, links, greeting.shard)
 
 
-def run_forked(connection: socket.socket, lifeline: int, links: Links, spec: ShardSpec) -> None:
+def run_forked(connection: socket.socket, lifeline: int, links: WorkerHandles, spec: ShardSpec) -> None:
     """The main function of a forked child."""
     import numpy as np
 
@@ -79,7 +79,7 @@ def run_forked(connection: socket.socket, lifeline: int, links: Links, spec: Sha
     _serve(*_set_up(connection, lifeline, links), links, spec)
 
 
-def _serve(channel: Channel, control: shared.ControlBlock, links: Links, spec: ShardSpec) -> None:
+def _serve(channel: Channel, control: shared.ControlBlock, links: WorkerHandles, spec: ShardSpec) -> None:
     """Step when the shared flag says so and answer requests, until the envs are closed or the caller is gone."""
     number, flags, words = links.number, control.flags, control.words
     relay.send_to(channel.send)
@@ -123,7 +123,7 @@ def _answer(channel: Channel, result: Result) -> None:
     channel.send(result)
 
 
-def _set_up(connection: socket.socket, lifeline: int, links: Links) -> tuple[Channel, shared.ControlBlock]:
+def _set_up(connection: socket.socket, lifeline: int, links: WorkerHandles) -> tuple[Channel, shared.ControlBlock]:
     # A terminal's Ctrl-C and a scheduler's SIGTERM are the caller's to act on. It may need its envs to save its work.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)

@@ -1,0 +1,117 @@
+"""Results come through shared columns and lent slabs, and are still those of Gymnasium's SyncVectorEnv."""
+
+import copy
+import os
+from functools import partial
+
+import numpy as np
+import pytest
+from gymnasium.vector import AutoresetMode, SyncVectorEnv
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import envkit
+from envkit.infos import own
+from envkit.testing.envs import Count
+from envkit.vec import DummyVecEnv
+from envkit.vec.backends import shared_channel
+from envkit.vec.backends.channel import Channel
+from tests.vec.envs import Faulty, Fickle, Says
+from tests.vec.same import assert_same
+
+N = 4
+HABITS = st.sampled_from(["drop", "keep", "keep a view", "overwrite", "forget all", "reset some", "step some"])
+BROADCASTS = pytest.mark.skipif(not shared_channel.is_supported(), reason="steps are messages here")
+
+
+@pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP])
+def test_whatever_the_infos_are_and_the_caller_does_with_its_batches(vec, backend, mode):
+    ours, theirs = vec([Fickle] * N, backend, autoreset=mode), SyncVectorEnv([Fickle] * N, autoreset_mode=mode)
+
+    @settings(max_examples=20)
+    @given(st.integers(0, 999), st.lists(HABITS, min_size=12, max_size=24))
+    def play(seed, habits):
+        assert_same(ours.reset(seed=seed), theirs.reset(seed=seed))
+        kept, chance = [], np.random.default_rng(seed)
+        for habit in habits:
+            actions = chance.integers(3, size=N)
+            result, expected = ours.step(actions), copy.deepcopy(theirs.step(actions))
+            assert_same(result, expected)
+            if habit == "keep":
+                kept.append((result, expected))
+            elif habit == "keep a view":
+                kept.append((result[0]["picture"][1:, 5], expected[0]["picture"][1:, 5]))
+            elif habit == "forget all":
+                kept.clear()
+            elif habit != "drop":
+                for array in (*result[0].values(), *result[1:4]):
+                    array.fill(1)
+            if habit == "reset some":
+                mask = np.arange(N) == seed % N
+                assert_same(ours.reset(options={"reset_mask": mask}), theirs.reset(options={"reset_mask": mask}))
+            elif habit == "step some":
+                assert_same(ours.step_masked(actions, np.zeros(N, bool))[0], expected[0])
+            for mine, other in kept:
+                assert_same(mine, other)
+
+    play()
+
+
+@BROADCASTS
+def test_an_ordinary_step_sends_no_message(vec, monkeypatch):
+    envs = vec([lambda: envkit.wrappers.Monitor(Count(2))] * N, "subproc")
+    envs.reset()
+    received, receive = [], Channel.receive
+    with monkeypatch.context() as patch:
+        patch.setattr(Channel, "send", None)
+        patch.setattr(Channel, "receive", lambda self: received.append(receive(self)) or received[-1])
+        episodes = [len(envkit.finished_episodes(envs.step(np.zeros(N, int))[4])) for _ in range(4)]
+    assert episodes == [0, N, 0, N] and not any(received)
+
+
+@BROADCASTS
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_lent_batch_is_its_holders_own_after_a_fork_and_after_close():
+    envs = envkit.vec.SubprocVecEnv([Fickle] * N, seed=0)
+    envs.reset()
+    batch = envs.step(np.zeros(N, int))[0]["picture"]
+    expected, (read_end, write_end) = batch.copy(), os.pipe()
+    assert not batch.flags.owndata
+    if (child := os.fork()) == 0:
+        batch[0] = ~expected[0]
+        os.read(read_end, 1)
+        os._exit(int(not np.array_equal(batch[1:], expected[1:])))
+    assert_same(batch, expected)
+    del batch
+    last = [envs.step(np.zeros(N, int))[0]["picture"].sum() for _ in range(5)] and envs.step(np.zeros(N, int))[0]
+    expected = copy.deepcopy(last)
+    os.write(write_end, b"x")
+    assert os.waitpid(child, 0)[1] == 0
+    envs.close()
+    assert_same(last, expected)
+    os.close(read_end), os.close(write_end)
+
+
+def test_an_envs_own_keys_are_never_taken_for_envkits():
+    info = {"restarted": True, "env_id": 7, "final_obs": 8, "final_info": 9, "x": 1, "_x": 2}
+    with DummyVecEnv([partial(Says, info=info)] * 2, autoreset="next_step") as envs:
+        envs.reset()
+        infos = envs.step([0, 0])[4]
+        assert infos["restarted"].all() and own(infos, "restarted") is own(infos, "env_id") is envs.restarts is None
+        assert [infos[key][0] for key in ("final_info", "x", "_x", "env__x")] == [9, 1, True, 2]
+    with envkit.vec.Pool([partial(Says, info=info)] * 2, 2, backend="dummy", on_error="restart") as pool:
+        pool.async_reset()
+        pool.send([0, 0], pool.recv()[4]["env_id"])
+        infos = pool.recv()[4]
+        assert own(infos, "env_id").tolist() == [0, 1] and not {"restarted", "final_obs", "final_info"} & set(infos)
+        assert [infos[f"env_{key}"][1] for key in list(info)[:4]] == [True, 7, 8, 9]
+
+
+@pytest.mark.filterwarnings("ignore:Restarting")
+@pytest.mark.parametrize(("where", "placeholder"), [(2, True), ("autoreset", False)])
+def test_the_restart_signal(tmp_path, where, placeholder):
+    with DummyVecEnv([Faulty, partial(Faulty, "raise", where, tmp_path / "once")], on_error="restart") as envs:
+        envs.reset()
+        signals = [envs.step([0, 0]) and envs.restarts for _ in range(7)]
+    ((restarted, placeholders),) = [signal for signal in signals if signal is not None]
+    assert restarted.tolist() == [False, True] and placeholders.tolist() == [False, placeholder]
