@@ -34,7 +34,7 @@ notes: list[str] = []  # In a worker: warnings for the caller.
 
 _Name = tuple[str, ...]  # The module, then the attributes that lead to the setting.
 _FRESH_GENERATOR = ()
-_PER_PROCESS = (type(threading.Lock()), type(threading.RLock()), threading.local, ctypes.CDLL, threading.Event)
+_PER_PROCESS = (type(threading.Lock()), type(threading.RLock()), threading.local, threading.Event)
 
 
 class _Setting(NamedTuple):
@@ -184,6 +184,8 @@ class _Pickler(serialization.Pickler):
 
 
 def _describe(name: _Name, value: Any, owners: dict[int, _Name]) -> _Setting:
+    if issubclass(type(value), ctypes.CDLL):
+        return _Setting(value._name or "CDLL", reason="it is a loaded library")
     if type(value) is _Code:
         return _Setting(repr(value), reason="it is another function under the same name")
     pickler = _Pickler(sink := _Sink(), name, owners)
@@ -191,7 +193,9 @@ def _describe(name: _Name, value: Any, owners: dict[int, _Name]) -> _Setting:
         pickler.dump(value)
     except Exception as error:
         # A function that a decorator made is code, and it is enough that both processes have the same.
+        # So too for a lock, of which each process needs its own.
         digest = repr(_code_of(value)) if type(value) is types.FunctionType else ""
+        digest = type(value).__name__ if issubclass(type(value), _PER_PROCESS) else digest
         return _Setting(digest, reason=f"it cannot be pickled: {error}")
     if pickler.has_generator:
         return _Setting(sink.hash.hexdigest(), reason="every worker would draw the same random numbers")
@@ -224,7 +228,7 @@ def _settings(module: str, path: tuple[str, ...] = ()) -> Iterator[tuple[_Name, 
                     yield from (((*name, each), getattr(value, each)) for each in ("__defaults__", "__kwdefaults__"))
             elif not issubclass(value, enum.Enum):
                 yield from _settings(module, name[1:])
-        elif not key.isidentifier() or key.startswith(("__", "_abc_")) or issubclass(kind, _PER_PROCESS):
+        elif not key.isidentifier() or key.startswith(("__", "_abc_")):
             continue
         elif kind is types.FunctionType or not (hasattr(kind, "__get__") or hasattr(kind, "__self__")):
             yield name, value

@@ -28,5 +28,6 @@ def vec():
     yield make
     for envs in made:
         envs.close()
-    if not ONLY_BACKEND:
+    if not ONLY_BACKEND and held() != before:
+        gc.collect()  # A lent batch or a traceback that the test still holds in a cycle keeps the block alive.
         assert held() == before

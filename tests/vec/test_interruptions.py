@@ -210,6 +210,6 @@ def test_a_simulator_that_allows_one_instance(vec):
         sys.simulator = True
         return Says()
 
-    with pytest.raises(envkit.EnvError, match=r"Env 1 .*already running.*workers=n"):
+    with pytest.raises(envkit.EnvError, match=r"(?s)Env 1 .*already running.*workers=n"):
         SubprocVecEnv([only_one] * 2, workers=1)
     assert vec([only_one] * 2, "subproc", workers=2).reset()[0].shape == (2, 2)

@@ -1,6 +1,7 @@
 """What one env can see of the user's program, they all can."""
 
 import importlib
+import mmap
 import multiprocessing
 import os
 import signal
@@ -160,7 +161,7 @@ def test_proxies_and_memory_maps_stay_shared(backend, tmp_path):
 
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_fork_inherits_what_cannot_be_pickled(vec):
-    shared = multiprocessing.Array("d", [1.0])
+    shared = mmap.mmap(-1, 1)
     envs = vec([partial(Reads, shared)] * 2, "subproc", start_method="fork", on_error="restart")
     envs.reset()
     shared[0] = 3

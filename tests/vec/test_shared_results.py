@@ -16,7 +16,7 @@ from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv
 from envkit.vec.backends import shared_channel
 from envkit.vec.backends.channel import Channel
-from tests.vec.envs import Faulty, Fickle, Says
+from tests.vec.envs import Faulty, Fickle, Says, Walk
 from tests.vec.same import assert_same
 
 N = 4
@@ -55,6 +55,18 @@ def test_whatever_the_infos_are_and_the_caller_does_with_its_batches(vec, backen
                 assert_same(mine, other)
 
     play()
+
+
+def test_no_step_is_lost_while_some_workers_send_messages_and_others_do_not(vec):
+    class Wordy(Walk):
+        def step(self, action):
+            *result, info = super().step(action)
+            return *result, info | ({"text": "x" * 500_000} if self.np_random.random() < 0.005 else {})
+
+    ours, theirs = vec([Wordy] * 3, "subproc", workers=3, seed=0), DummyVecEnv([Wordy] * 3, seed=0)
+    ours.reset(), theirs.reset()
+    for _ in range(1500):
+        assert ours.step([1] * 3)[1].tolist() == theirs.step([1] * 3)[1].tolist()
 
 
 @BROADCASTS

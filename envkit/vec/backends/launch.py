@@ -159,7 +159,5 @@ def explaining_descriptors() -> Iterator[None]:
     except OSError as error:
         if error.errno not in (errno.EMFILE, errno.ENFILE):
             raise
-        advice = (
-            "Each worker needs two to four file descriptors. Use fewer workers, or raise the limit with `ulimit -n`"
-        )
+        advice = "Each worker needs up to four descriptors. Use fewer workers, or raise the limit with `ulimit -n`"
         raise OSError(error.errno, f"{error.strerror} while starting workers. {advice}") from None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import errno
 import mmap
 import os
 import secrets
@@ -43,6 +44,8 @@ class SharedBlock:
                     done += os.write(self.handle, zeros[: size - done])
             return memory
         except OSError as error:
+            if error.errno in (errno.EMFILE, errno.ENFILE):
+                raise
             raise MemoryError(
                 f"There is no room for {size:,} bytes of shared memory ({error.strerror}). "
                 "Use a smaller n or smaller observations."

@@ -16,7 +16,7 @@ from typing import Any
 
 from envkit.vec.backends.channel import Channel, spinner
 
-DONE, GO, SENT = range(3)  # A worker's flag. SENT means that it is done, and has sent a result as well.
+DONE, GO, SENT = range(3)  # A worker's flag. SENT means that it is done, and is sending a result as well.
 TICKET, SLAB, SPIN_MICROSECONDS, CALLER_CPU, DTYPES, CALLER_POLLS = range(6)  # The words of the control block.
 MOST_DTYPES, STACK_BYTES = 1024, 16384
 _GLANCES = range(400)  # Where everyone has a CPU, this many looks at a flag come before any system call: some 10 µs.
@@ -91,7 +91,7 @@ class SharedMemoryChannel:
             os.eventfd_write(self.events[0], 1)
 
     def join(self, seconds: float, spin: float) -> bool:
-        """Whether all are done with nothing to say. It returns early if one has sent a result."""
+        """Whether all are done, with no message. It returns early if one is sending a result."""
         if spin:
             self._words[CALLER_POLLS] = True
             if spinner.spin(self._nobody_runs, spin) and self._flags == self._all_done:

@@ -94,18 +94,18 @@ def _serve(channel: Channel, control: shared.ControlBlock, links: WorkerHandles,
             if request is None and channel.ended:
                 shard.run(Request(0, Close(spec.indices)))
                 return
-            if request is None and flags[number] != shared.GO:
+            if request is None and (end is None or channel.has_more()):  # No step is broadcast in mid-message.
                 wait([channel], None, spin)
         if end is not None and flags[number] == shared.GO:  # Before the request, which was sent after it.
             if words[shared.CALLER_CPU] != placement.avoided:
                 placement.avoid(words[shared.CALLER_CPU])
             ticket, dtypes = words[shared.TICKET], str(control.dtypes[: words[shared.DTYPES]], "ascii")
             result = shard.step_all(ticket, dtypes, words[shared.SLAB])
-            if result is not None or notes:
-                _answer(channel, result or Result(ticket))
-                end.finish(shared.SENT)
-            else:
+            if result is None and not notes:
                 end.finish(shared.DONE)
+            else:
+                end.finish(shared.SENT)  # First: once the caller has the result, it may flag the next step.
+                _answer(channel, result or Result(ticket))
         if request is not None:
             # Threads that envs start when they are built get every CPU.
             if (cpu := words[shared.CALLER_CPU] if type(request.command) is Step else NOWHERE) != placement.avoided:
