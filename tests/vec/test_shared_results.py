@@ -2,6 +2,7 @@
 
 import copy
 import os
+import time
 from functools import partial
 
 import numpy as np
@@ -67,6 +68,23 @@ def test_no_step_is_lost_while_some_workers_send_messages_and_others_do_not(vec)
     ours.reset(), theirs.reset()
     for _ in range(1500):
         assert ours.step([1] * 3)[1].tolist() == theirs.step([1] * 3)[1].tolist()
+
+
+@BROADCASTS
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_a_worker_that_is_slow_to_set_its_flag_does_not_miss_the_next_step(monkeypatch):
+    finish = shared_channel.WorkerEnd.finish
+
+    def late(self, flag):
+        time.sleep(0.05 * (self._number == 0))  # As if the scheduler had put this worker aside.
+        finish(self, flag)
+
+    monkeypatch.setattr(shared_channel.WorkerEnd, "finish", late)
+    with envkit.vec.SubprocVecEnv(
+        [partial(Says, info={"text": "sent"}, reward=1.0)] * 2, workers=2, start_method="fork"
+    ) as envs:
+        envs.reset()
+        assert [envs.step(np.zeros(2, int))[1].tolist() for _ in range(4)] == [[1, 1]] * 4
 
 
 @BROADCASTS
