@@ -26,7 +26,8 @@ from tests.ray.namespace import refuse_to_run_outside, unshare
 from tests.vec.same import assert_same
 
 refuse_to_run_outside()
-cloudpickle.register_pickle_by_value(sys.modules[__name__])  # So that no worker imports this module.
+for pickler in (cloudpickle, ray.cloudpickle):  # So that no worker imports this module.
+    pickler.register_pickle_by_value(sys.modules[__name__])
 
 NEAR, FAR = "10.77.0.1", "10.77.0.2"
 ADDRESS = f"{NEAR}:6379"
@@ -209,15 +210,15 @@ def test_a_placement_group_given_as_the_strategy(joined):
 
 
 def test_blocked_ports(joined, monkeypatch, caplog):
-    """Packets for one actor's port go to a host that does not exist, and for the other's to one that refuses them."""
+    """One actor's packets are routed to nowhere. The other is dialled at the wrong node, which refuses."""
     ip("neighbour add 10.77.0.3 lladdr 02:00:00:00:00:03 dev near")
     ip(f"route add {FAR} via 10.77.0.3 table 1")
-    ip(f"route add local {FAR} dev lo table 2")
     connect, attempts = ray_link.connect, []
 
     def block_and_connect(address, authkey):
-        ip(f"rule add to {FAR} ipproto tcp dport {address[1]} table {len(attempts) + 1}")
-        attempts.append((address[1], connect(address, authkey)))
+        host, port = address
+        ip(f"rule add to {host} ipproto tcp dport {port} table 1")
+        attempts.append((port, connect((NEAR if attempts else host, port), authkey)))
         return attempts[-1][1]
 
     monkeypatch.setattr(ray_link, "connect", block_and_connect)

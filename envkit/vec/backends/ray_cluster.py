@@ -138,9 +138,10 @@ class _Group:
         self._ray, self._group, self.index = ray, group, index
         self.bundles: dict[int, Resources] = {i: b for i, b in enumerate(group.bundle_specs) if index in (-1, i)}
         available = ray.available_resources()
-        # What was reserved in "any bundle" is taken off the group's count only.
-        unused = int(self.free(-1, available).get("CPU", 0))
-        self.seats = _seats({i: self.free(i, available) for i in self.bundles})[:unused] or _seats(self.bundles)
+        free = {i: self.free(i, available) for i in self.bundles}
+        unused = int(self.free(-1, available).get("CPU", 0))  # What was reserved in "any bundle" shows only here.
+        listed = all(free.values())  # A new group's bundles take a moment to appear, and nothing is in them yet.
+        self.seats = (_seats(free)[:unused] if listed else []) or _seats(self.bundles)
 
     @classmethod
     def find(cls, ray: Any, strategy: Any) -> _Group | None:
