@@ -101,4 +101,4 @@ def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
         with zipfile.ZipFile(path) as archive:
             yield archive
     except (zipfile.BadZipFile, KeyError, EOFError, pickle.UnpicklingError, json.JSONDecodeError) as error:
-        raise ValueError(f"{path} is damaged or is no envkit checkpoint ({error}).") from error
+        raise ValueError(f"{path} is damaged or is not an envkit checkpoint ({error}).") from error

@@ -135,7 +135,7 @@ def _emulate(actions: np.ndarray, env: Any) -> None:
 
 def _game(id: str) -> atari.Game:
     if (game := atari.find_game(id)) is None:
-        raise LookupError(f"{id} is no Atari game")
+        raise LookupError(f"{id} is not an Atari game")
     return game
 
 

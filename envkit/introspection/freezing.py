@@ -23,7 +23,7 @@ _Place = tuple[int | None, int | None]
 
 
 def set_training(env: Any, training: bool) -> int:
-    """Let every normaliser in `env` update its statistics, or stop it, and return how many there are.
+    """Set whether the normalisers in `env` are `training` (updating their statistics). Return how many there are.
 
     `env` is a single env, a vector env or a pool. This covers envkit's normalisers and Gymnasium's, in workers too.
     """

@@ -28,7 +28,7 @@ def collect(
 ) -> Trajectories:
     """Reset `envs` and record exactly `episodes` episodes of `policy`, as the agent sees them.
 
-    The arguments and the sharing of episodes between envs are those of `evaluate`. Unlike there, an episode is one
+    `seed`, `progress` and the division of episodes among envs are as in `evaluate`. Unlike there, an episode is one
     life where the env makes it so, and normalisation statistics go on updating unless you have frozen them. An
     episode that reaches `max_episode_steps` is marked as truncated. With several agents, a trajectory holds the steps
     in which one agent acted, and ends in zeros if it left before the others. All of it is held in memory.

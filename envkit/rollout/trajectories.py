@@ -18,7 +18,7 @@ _VERSION = 1
 
 
 class Trajectories(Sequence[Trajectory]):
-    """A sequence of `Trajectory`, with statistics, that saves to one `.npz` file."""
+    """A sequence of the given `trajectories`, each a `Trajectory`. It has statistics, and saves to one `.npz` file."""
 
     def __init__(self, trajectories: Iterable[Trajectory]) -> None:
         self._items = tuple(trajectories)
@@ -92,7 +92,7 @@ class Trajectories(Sequence[Trajectory]):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str]) -> Trajectories:
-        """Read a file that `save` wrote. A damaged file, or one of a newer format, raises `ValueError`."""
+        """Read what `save` wrote to `path`. A damaged file, or one of a newer format, raises `ValueError`."""
         with open(path, "rb") as file:
             try:
                 if not zipfile.is_zipfile(file):

@@ -1,4 +1,4 @@
-"""Vector envs, their wrappers, and the first-ready pool."""
+"""Vector envs, their wrappers, and the asynchronous pool."""
 
 from envkit.vec.pool import Pool
 from envkit.vec.vector_env import DummyVecEnv, SubprocVecEnv, VecEnv

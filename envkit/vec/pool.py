@@ -122,7 +122,7 @@ class Pool(BaseVecEnv):
         if self._held.intersection(group) if self.ordered else self.num_envs - len(self._held) < size:
             needed = f"envs {group[0]} to {group[-1]}" if self.ordered else f"{size} envs"
             raise OrderError(
-                f"recv() could never return: it needs {needed} to be out. First send() actions to envs "
+                f"recv() could never return: it needs {needed} to be stepping. First send() actions to envs "
                 f"{sorted(self._held)}."
             )
         self._state = State.BROKEN

@@ -13,8 +13,8 @@ from envkit.wrappers._base import Wrapper
 class DelayedReward(Wrapper):
     """Pays the sum of the rewards every `delay` steps of an episode, and 0 in between.
 
-    What is owed when the episode terminates or is truncated is paid on that step, so returns are unchanged.
-    It cannot see a TimeLimit outside it, so put it outside any limit. An early reset forfeits what is owed.
+    The step that terminates or truncates the episode pays the rest, so returns are unchanged.
+    It cannot see a TimeLimit outside it, so put it outside any limit. An early reset drops the unpaid sum.
     """
 
     _envkit_state: ClassVar[dict[str, str]] = {"steps": "_steps", "owed": "_owed"}

@@ -19,7 +19,7 @@ class FrameStack(Wrapper):
         axis: None for a new first axis, or an existing axis along which frames are joined. A Discrete has no
             axis, and always becomes a MultiDiscrete of `k` entries.
         padding: What stands in for frames from before the episode: its first frame ("reset") or
-            zeros ("zero"). Zero padding widens the space's bounds to take in 0.
+            zeros ("zero"). Zero padding widens the space's bounds to include 0.
     """
 
     def __init__(self, env: gymnasium.Env, k: int = 4, axis: int | None = None, padding: str = "reset") -> None:

@@ -19,7 +19,7 @@ class MaskObservation(Wrapper, gymnasium.ObservationWrapper):
     Args:
         env: An env that observes a Box.
         indices: Places along the last axis to hide. Negative ones count from the end.
-        drop: Remove the entries. Otherwise the shape stays, and the bounds of hidden entries widen to take in 0.
+        drop: Remove the entries. Otherwise the shape stays, and the bounds of hidden entries widen to include 0.
     """
 
     _envkit_state: ClassVar[dict[str, str]] = {}

@@ -15,7 +15,7 @@ _MOST_STEPS = 10**6
 
 
 class RandomStart(Starter):
-    """Takes from 0 to `max_steps` random actions, uniformly many, inside every reset.
+    """Takes random actions inside every reset. Their number is uniform from 0 to `max_steps`.
 
     The agent never sees their rewards. A TimeLimit or a Monitor inside this wrapper counts these steps like
     any others; one outside does not. If the episode ends among them, the env is reset again and fewer steps

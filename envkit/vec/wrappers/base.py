@@ -98,7 +98,7 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         return self._autoreset_mode
 
     def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
-        """Return what `reset` should return. `mask` marks the envs that were reset."""
+        """Return the `observations` and `infos` that `reset` should return. `mask` marks the envs that were reset."""
         return observations, infos
 
     def after_step(
@@ -110,9 +110,10 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         infos: Infos,
         mask: np.ndarray,
     ) -> Step:
-        """Return what a step should return. `mask` marks the envs that moved.
+        """Return a step's `observations`, `rewards`, `terminations`, `truncations` and `infos`, changed or not.
 
-        The arrays may be the inner env's own buffers: copy what is kept, and change none in place.
+        `mask` marks the envs that moved. The arrays may be the inner env's own buffers: copy what you keep, and
+        change none in place.
         """
         return observations, rewards, terminations, truncations, infos
 
@@ -122,7 +123,7 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         return self._finish_reset(*self.env.reset(seed=seed, options=options), mask)
 
     def reset_async(self, seed: Any = None, options: Options = None) -> None:
-        """Start a reset. If the layer inside has no `reset_async`, the work is done in `reset_wait`."""
+        """Start `reset(seed, options)`. If the layer inside has no `reset_async`, `reset_wait` does the work."""
         options, mask = self._before_reset(seed, options)
         if hasattr(self.env, "reset_async"):
             self.env.reset_async(seed=seed, options=options)
@@ -144,7 +145,7 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         return self._finish(self.env.step(actions), None)
 
     def step_masked(self, actions: Any, mask: Any) -> Step:
-        """Step only the envs that `mask` marks. Every layer inside must be able to."""
+        """Step only the envs that `mask` marks, with their rows of `actions`. Every layer inside must support this."""
         self._check_idle()
         if not hasattr(self.env, "step_masked"):
             raise NotImplementedError(
@@ -154,7 +155,7 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         return self._finish(self.env.step_masked(actions, mask), mask)
 
     def step_async(self, actions: Any) -> None:
-        """Start a step. If the layer inside has no `step_async`, the work is done in `step_wait`."""
+        """Start `step(actions)`. If the layer inside has no `step_async`, `step_wait` does the work."""
         self._check_idle()
         if hasattr(self.env, "step_async"):
             self.env.step_async(actions)
@@ -171,15 +172,15 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         return self._finish(self.env.step(actions), None)
 
     def apply(self, fn: Callable[[Any], Any], indices: Indices = None) -> tuple[Any, ...]:
-        """Return `fn(env)` for each chosen env, run where that env lives."""
+        """Return `fn(env)` for each env in `indices`, by default all, run where that env lives."""
         return sub_envs(self).apply(fn, indices)
 
     def call(self, name: str, /, *args: Any, indices: Indices = None, **kwargs: Any) -> tuple[Any, ...]:
-        """Call a method of each chosen env. An attribute that is not callable is returned."""
+        """Call `name(*args, **kwargs)` on the envs in `indices`. An attribute that is not callable is returned."""
         return sub_envs(self).call(name, *args, indices=indices, **kwargs)
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
-        """Start a `call` of every env. If the innermost vector env cannot, the work is done in `call_wait`."""
+        """Start `call(name, *args, **kwargs)`. If the innermost vector env cannot, `call_wait` does the work."""
         self._check_idle()
         if hasattr(self.unwrapped, "call_async"):
             self.unwrapped.call_async(name, *args, **kwargs)
@@ -193,15 +194,15 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         return self.call(name, *args, **kwargs)
 
     def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
-        """Return an attribute of each chosen env."""
+        """Return the attribute `name` of each env in `indices`."""
         return sub_envs(self).get_attr(name, indices=indices)
 
     def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
-        """Set an attribute of each chosen env. A list or tuple holds one value for each."""
+        """Set the attribute `name` of the envs in `indices`. If `values` is a list or a tuple, it has one for each."""
         sub_envs(self).set_attr(name, values, indices=indices)
 
     def set_reset_options(self, options: Options, indices: Indices = None) -> None:
-        """Give the chosen envs the options for every later reset, autoresets and restarts included."""
+        """Set the `options` for every later reset of the envs in `indices`, autoresets and restarts included."""
         self._inner_method("set_reset_options")(options, indices)
 
     def state(self) -> Any:

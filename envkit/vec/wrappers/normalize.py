@@ -53,7 +53,7 @@ class VecNormalize(Normalizer, VecWrapper):
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], envs: VectorEnv) -> VecNormalize:
-        """Wrap `envs`, of any size, with the settings and statistics that `save` wrote, frozen."""
+        """Wrap `envs`, of any size, with the settings and statistics that `save` wrote to `path`, frozen."""
         return cls._from_file(path, envs)
 
     @classmethod

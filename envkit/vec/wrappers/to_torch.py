@@ -48,15 +48,15 @@ class VecToTorch(VecWrapper):
         self._exact_rewards: np.ndarray | None = None  # Before rounding, for `evaluate`.
 
     def step(self, actions: Any) -> Step:
-        """Step every env."""
+        """Step every env. `actions` may be tensors or arrays."""
         return super().step(self._arrays(actions))
 
     def step_masked(self, actions: Any, mask: Any) -> Step:
-        """Step only the envs that `mask`, a tensor or an array, marks."""
+        """Step only the envs that `mask`, a tensor or an array, marks, with their rows of `actions`."""
         return super().step_masked(self._arrays(actions), mask)
 
     def step_async(self, actions: Any) -> None:
-        """Start a step."""
+        """Start a step with `actions`."""
         super().step_async(self._arrays(actions))
 
     def state(self) -> Any:
