@@ -3,6 +3,7 @@ site_description: Exact, fast and dependable vector environments and wrappers fo
 site_dir: build/site
 exclude_docs: "*.py"
 hooks: [docs/hooks.py]
+extra_css: [extra.css]
 watch: [envkit, examples, README.md, CONTRIBUTING.md]
 
 theme:
@@ -41,6 +42,8 @@ plugins:
             members_order: [__all__, source]
             merge_init_into_class: true
             separate_signature: true
+            show_bases: false
+            show_overloads: false
             show_root_heading: true
             show_signature_annotations: true
             show_source: false
