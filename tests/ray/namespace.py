@@ -44,6 +44,7 @@ def run_pytest(*arguments, **variables):
     with tempfile.TemporaryDirectory(prefix="ray") as home:
         options = ["-q", "-p", "no:cacheprovider", f"--basetemp={home}/tests"]
         own = {"HOME": home, "RAY_TMPDIR": home, "RAY_USAGE_STATS_ENABLED": "0"}
+        own["RAY_worker_niceness"] = "0"  # Or tests that run beside these would starve Ray's workers.
         run = subprocess.run(
             [*launcher, sys.executable, "-m", "pytest", *options, *arguments],
             cwd=ROOT,

@@ -197,6 +197,7 @@ def _connect(ray: Any) -> bool:
         ray.init(address, logging_level=logging.WARNING)
         return False
     os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+    os.environ.setdefault("RAY_worker_niceness", "0")  # Ray would run the envs at a lower priority than all else.
     ray.init(address, num_cpus=usable_cpus(), include_dashboard=False, logging_level=logging.WARNING)
     return True
 
