@@ -110,6 +110,7 @@ def _unattended(envs: Any, loop: Callable[[np.ndarray, Any], None]) -> Contender
         envs.set_attr("script", [batch[:, index] for index in range(envs.num_envs)])
         envs.apply(lambda env: loop(env.get_wrapper_attr("script"), env))
 
+    envs.apply(lambda env: setattr(env, "script", ()))
     envs.reset()
     return Contender(play, envs.close)
 

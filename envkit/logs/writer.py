@@ -78,6 +78,8 @@ class LogWriter:
     def write(self, r: float, l: int, info: Mapping[str, Any] | None = None) -> dict[str, Any]:  # noqa: E741
         """Append an episode and return its row. A keyword that `info` lacks is None, with a warning."""
         row = {"r": float(r), "l": int(l), "t": self._elapsed()}
+        if self.path is None and not self.info_keywords:
+            return row
         missing = set()
         for key in self.info_keywords:
             row[key] = None if info is None else info.get(key)  # type: ignore[assignment]
@@ -98,7 +100,7 @@ class LogWriter:
         """Do nothing: every row has already reached the operating system, and no file is open between rows."""
 
     def _elapsed(self) -> float:
-        return round(time.time() - self._t_start, 6)
+        return round((time.time() - self._t_start) * 1e6) / 1e6  # As `round(..., 6)`, which is several times slower.
 
     def _append(self, row: dict[str, Any] | None) -> None:
         assert self.path is not None and self._asked_path is not None

@@ -323,7 +323,8 @@ class BaseVecEnv:
 
     def _parse_reset(self, seed: Seeds, options: Mapping[str, Any] | None) -> c.Reset:
         self._check_open()
-        seeds, indices, fallback = self._seeds(seed), cast(Sequence[int], range(self._count)), None
+        seeds, indices = self._seeds(seed), self._indices(None)
+        fallback: Packed = None
         if options is not None and "reset_mask" in options:
             options = dict(options)
             indices = self._masked("options['reset_mask']", options.pop("reset_mask"))
@@ -361,7 +362,7 @@ class BaseVecEnv:
     def _refuse_ended(self, indices: Sequence[int]) -> None:
         flags = self._supervisor.buffers.flags
         if 1 in flags.tobytes():
-            ended = np.flatnonzero(flags.any(0)[:: self._spec.rows_per_env]).tolist()
+            ended = np.flatnonzero((flags[0] | flags[1])[:: self._spec.rows_per_env]).tolist()
             if ended := [index for index in ended if index in indices]:
                 raise OrderError(
                     f"Envs {ended} have ended, and autoreset is disabled. "

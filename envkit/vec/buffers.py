@@ -66,7 +66,7 @@ class Buffers:
         self.actions = Actions(spec.action_space, n, self._allocate, spec.agents is not None)
         self.rewards = self._allocate((n,), np.float64)
         self.flags = self._allocate((2, n), np.bool_)
-        self.terminated, self.truncated = self.flags if memory is not None else (self.flags, self.flags)
+        self.terminated, self.truncated = self.flags[:1].reshape(-1), self.flags[1:].reshape(-1)
         self.infos = InfoColumns(n, self._allocate, spec.rows_per_env)
         self.final_infos = InfoColumns(n, self._allocate, spec.rows_per_env)
         self.columns: Any = (self.observations, self.final_observations, self.infos, self.final_infos)
@@ -99,7 +99,7 @@ class Buffers:
         rows = self.spec.rows([index])
         if not self.observations.has(rows[0]):
             return None
-        row = [self.observations.row(row) for row in rows], *self.flags[:, rows].tolist()
+        row: Any = [self.observations.row(row) for row in rows], *self.flags[:, rows].tolist()
         return (row[0][0], row[1][0], row[2][0]) if self.spec.agents is None else row
 
     def set_row(self, index: int, row: tuple[Any, Any, Any] | None) -> None:
@@ -123,7 +123,8 @@ class Buffers:
         rows = np.asarray(self.spec.rows(indices), int)
         yield from ((array, rows) for array in (self.terminated, self.truncated, self.rewards))
         ended = rows[self.terminated[rows] | self.truncated[rows]]
-        for observations, infos, chosen in (*self.columns[::2], rows), (*self.columns[1::2], ended):
+        parts = (self.observations, self.infos, rows), (self.final_observations, self.final_infos, ended)
+        for observations, infos, chosen in parts:
             if len(chosen):
                 yield from ((array, chosen) for array in (*observations.arrays, infos.ids))
                 yield infos.table[:, : (infos.ids[chosen] & USED_BYTES).max()], chosen

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 # The numbers that Gymnasium batches in an array of their own type. NumPy's bool is not among them.
-NUMBERS = frozenset({int, float, bool, *(np.dtype(code).type for code in "bBhHiIlLqQefd")})
+NUMBERS: frozenset[type] = frozenset({int, float, bool, *(np.dtype(code).type for code in "bBhHiIlLqQefd")})
 
 
 def batch_infos(rows: Sequence[tuple[int, dict[str, Any]]], n: int) -> dict[str, Any]:

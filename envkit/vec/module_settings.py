@@ -236,7 +236,7 @@ def _settings(module: str, path: tuple[str, ...] = ()) -> Iterator[tuple[_Name, 
 
 def _owners(values: dict[_Name, Any]) -> dict[int, _Name]:
     """The first name of each object that has an identity worth keeping."""
-    by_name = (*serialization.IMMUTABLE, tuple, frozenset, type, types.FunctionType, types.ModuleType)
+    by_name: Any = (*serialization.IMMUTABLE, tuple, frozenset, type, types.FunctionType, types.ModuleType)
     return {id(value): name for name, value in reversed(values.items()) if not issubclass(type(value), by_name)}
 
 

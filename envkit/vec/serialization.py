@@ -26,7 +26,7 @@ from envkit.snapshots import migration
 Packed = Any  # What `pack` returns: plain data, or a `Pickled`.
 
 _NUMPY_SCALARS = {np.dtype(code).type for code in "?bBhHiIlLqQefd"}
-IMMUTABLE = frozenset({int, float, bool, str, bytes, type(None), *_NUMPY_SCALARS})
+IMMUTABLE: frozenset[type] = frozenset({int, float, bool, str, bytes, type(None), *_NUMPY_SCALARS})
 _known_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
@@ -129,8 +129,7 @@ class Pickler(cloudpickle.Pickler):
             return _reduce_memmap(obj)
         elif self._share and isinstance(obj, getattr(sys.modules.get("multiprocessing.managers"), "BaseProxy", ())):
             self.shared.append(obj)
-            rebuild, (*arguments, keywords) = obj.__reduce__()
-            return rebuild, (*arguments, {**keywords, "authkey": bytes(obj._authkey)})
+            return _reduce_proxy(obj)
         return super().reducer_override(obj)
 
 
@@ -159,6 +158,12 @@ def _copy_plain(value: Any) -> Any:
     if kind is tuple or kind is list:
         return kind([_copy_plain(item) for item in value])
     raise _NotPlain
+
+
+def _reduce_proxy(proxy: Any) -> Any:
+    """With its key, which `multiprocessing` adds only for the processes that it starts itself."""
+    rebuild, (*arguments, keywords) = proxy.__reduce__()
+    return rebuild, (*arguments, {**keywords, "authkey": bytes(proxy._authkey)})
 
 
 def _reduce_memmap(array: Any) -> Any:

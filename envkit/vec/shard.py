@@ -130,6 +130,7 @@ class Shard:
         rewards, terminations, truncations, flat = rows.rewards, rows.terminated, rows.truncated, rows.flat
         (shape, dtype), ndarray, info_ids = self._flat_form, np.ndarray, rows.info_ids
         unusual = self._ended | self._restart_steps.keys() if self._ended or self._restart_steps else ()
+        step: Any
         activity[INDEX], activity[PHASE] = indices[0], _STEP
         for index, action in zip(indices, rows.read_actions(indices, dtypes, objects)):  # noqa: B905 (it costs time)
             activity[INDEX] = index

@@ -165,7 +165,8 @@ class Supervisor:
         """Close the envs and end the workers, within `seconds` in all if that is given. Below 0, just end them."""
         if os.getpid() != self._pid and not self.backend.survives_fork:
             return
-        deadline, notes = time.monotonic() + (math.inf if seconds is None else seconds), []
+        deadline = time.monotonic() + (math.inf if seconds is None else seconds)
+        notes: list[str] = []
         try:
             waiting = [] if seconds is not None and seconds < 0 else list(self.workers)
             for worker in waiting:

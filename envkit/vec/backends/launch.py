@@ -75,7 +75,7 @@ def _put_in_job(process: Any) -> Callable[[], object]:
     That works even while an env is stuck holding the GIL.
     """
     assert sys.platform == "win32"
-    kernel, pointer = ctypes.WinDLL("kernel32"), ctypes.c_void_p
+    kernel, pointer = ctypes.WinDLL("kernel32"), ctypes.c_void_p  # type: ignore[attr-defined]
     kernel.CreateJobObjectW.restype = pointer
     job = pointer(kernel.CreateJobObjectW(None, None))
     limits = (ctypes.c_uint32 * (36 if ctypes.sizeof(pointer) == 8 else 28))()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION

@@ -60,7 +60,10 @@ def run_spawned(link: Any, authkey: bytes | None, links: WorkerHandles) -> None:
         import multiprocessing
 
         multiprocessing.current_process().authkey = authkey
-    connection = socket.fromshare(link) if sys.platform == "win32" else socket.socket(fileno=link)
+    if sys.platform == "win32":  # noqa: SIM108 (type checkers need the statement)
+        connection = socket.fromshare(link)
+    else:
+        connection = socket.socket(fileno=link)
     channel, control = _set_up(connection, lifeline, links)
     while (greeting := channel.receive()) is None and not channel.ended:
         wait([channel], None)
