@@ -60,7 +60,7 @@ def run_spawned(link: Any, authkey: bytes | None, links: WorkerHandles) -> None:
         import multiprocessing
 
         multiprocessing.current_process().authkey = authkey
-    if sys.platform == "win32":  # noqa: SIM108 (type checkers need the statement)
+    if sys.platform == "win32":
         connection = socket.fromshare(link)
     else:
         connection = socket.socket(fileno=link)
