@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
-from tqdm import tqdm
 
 from envkit.checks import switch, whole_number
 from envkit.errors import EnvError
@@ -93,6 +92,8 @@ class Player:
         return [self._finished[number] for number in range(self._episodes)]
 
     def _play(self, seed: int | None, hidden: bool | None) -> None:
+        from tqdm import tqdm  # Not at the top, where every worker would pay for it.
+
         with tqdm(total=self._episodes, unit="episode", leave=False, disable=hidden, miniters=0) as bar:
             # Not every vector env can reset one env alone, so a capped env waits for the next reset of them all.
             while len(self._finished) < self._episodes:

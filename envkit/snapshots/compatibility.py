@@ -14,7 +14,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from enum import Enum
 from functools import cache, partial
-from importlib import metadata
 from numbers import Integral, Real
 from types import FunctionType, MethodType
 from typing import Any
@@ -101,6 +100,8 @@ def warn_of_other_versions(saved: dict[str, str]) -> None:
 
 @cache
 def _version(package: str) -> str | None:
+    from importlib import metadata  # Not at the top, where every worker would pay for it.
+
     with suppress(metadata.PackageNotFoundError):
         return metadata.version(package)
     return None
