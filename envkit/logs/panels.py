@@ -93,7 +93,7 @@ def draw_panels(figure: Figure | SubFigure, panels: Panels, styles: Styles, band
         if counts:
             axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
         if small:
-            axes.yaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 5, 10]))
+            axes.yaxis.set_major_locator(ticker.MaxNLocator(4, steps=[1, 2, 2.5, 5, 10], min_n_ticks=3))
             axes.tick_params(labelsize="small")
         if number + columns >= len(panels):
             axes.set_xlabel(x)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import re
 import warnings
 from collections.abc import Sequence
 from typing import TYPE_CHECKING
@@ -48,7 +47,7 @@ def plot_results(
         title: The default is the env's id.
     """
     from envkit.logs import panels as drawing  # Every worker imports this package, and few processes draw.
-    from envkit.logs.runs import GROUPINGS, name_runs, read_runs
+    from envkit.logs.runs import GROUPINGS, in_order, name_runs, read_runs
 
     column = "t" if one_of("x", x, X_AXES) == "time" else x
     one_of("band", band, BANDS)
@@ -72,8 +71,7 @@ def plot_results(
         x_label, unit = next(pair for pair in _TIME_UNITS if longest >= 3 * pair[1] or pair[1] == 1)
 
     methods = list(dict.fromkeys(run.method for run, _, _ in loaded))
-    if labels is None and len(methods) > 10:  # Colours then follow the order, so 2 must come before 10.
-        methods.sort(key=lambda name: re.sub(r"(?<![.\d])\d+", lambda number: number[0].zfill(12), name))
+    methods = in_order(methods) if labels is None else methods
     panels: dict[str, dict[str, list[Curve]]] = {task: {} for task in sorted({run.task for run, _, _ in loaded})}
     while loaded:  # Each run's episodes are freed as its curve is made.
         run, positions, returns = loaded.pop(0)

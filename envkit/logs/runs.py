@@ -22,8 +22,16 @@ Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Parts = tuple[str, ...]
 
 # A bare number inside a name is not taken for a seed: batch-32 and batch-64 are different experiments.
-_SEED = re.compile(r"^\d+$|(?:^|[-_. ]+)(?:seed|run|s)[-_= ]?\d+(?=$|[-_ ])|seed[-_= ]?\d+", re.IGNORECASE)
-_REPEAT = re.compile(r"(?:trial|rep|repeat|version)[-_= ]?\d+|(?:openai-)?20\d\d-?\d\d-?\d\d[-_.:T \d]*", re.IGNORECASE)
+_SEED = re.compile(
+    r"^\d+$|(?:^|[-_., ]+)(?:seed|run|s)[-_= ]?\d+(?=$|[-_, ])|seed[-_= ]?\d+"
+    r"|__\d+__\d{10}$",  # CleanRL's seed and start time.
+    re.IGNORECASE,
+)
+_REPEAT = re.compile(
+    r"(?:trial|rep|repeat|version)[-_= ]?\d+|(?:openai-)?20\d\d-?\d\d-?\d\d[-_.:T \d]*"
+    r"|[\da-f]{8}(?:-?[\da-f]{4})*",  # A run's id.
+    re.IGNORECASE,
+)
 _VARIANT = r"(?:NoFrameskip|Deterministic)?(?:[-_]v\d+)?"
 
 
@@ -101,6 +109,14 @@ def some(names: Sequence[str], most: int = 8) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
+def in_order(methods: Iterable[str]) -> list[str]:
+    """List each method once. Beyond ten, colours follow the order, so they are sorted, with 2 before 10."""
+    names = list(dict.fromkeys(methods))
+    if len(names) > 10:
+        names.sort(key=lambda name: re.sub(r"(?<![.\d])\d+", lambda number: number[0].zfill(12), name))
+    return names
+
+
 def name_runs(runs: Sequence[Run], group: str = "seeds", is_task: Callable[[str], object] = lambda name: False) -> None:
     """Set each run's `task` and `method`. The method is what is left of its path without the task and the seed.
 
@@ -171,7 +187,7 @@ def _without_task(parts: Parts, task: str, nickname: str | None = None) -> tuple
         for index, part in reversed(list(enumerate(parts))):
             rest = "" if part in (task, nickname) else _task_pattern(task).sub("", part, count=1)
             if rest != part and not (whole and rest):
-                return (*parts[:index], *filter(None, [rest.strip("-_. ")]), None, *parts[index + 1 :])
+                return (*parts[:index], *filter(None, [rest.strip("-_., ")]), None, *parts[index + 1 :])
     return parts
 
 
@@ -180,7 +196,7 @@ def _task_pattern(task: str) -> re.Pattern[str]:
     """Match `ALE/MsPacman-v5` as `ms_pacman`, `ALE_MsPacman-v5` or, with RL Zoo's run number, `MsPacman-v5_1`."""
     namespace, _, name = task.rpartition(":")[2].rpartition("/")
     letters = r"[\W_]*".join(re.findall(r"[^\W_]", re.sub(rf"{_VARIANT}$", "", name))) or "(?!)"
-    start = rf"(?:^|[-_. ]+)(?:(?:{re.escape(namespace)}|ALE)[-_.]?)?"
+    start = rf"(?:^|[-_., ]+)(?:(?:env|game|task)[\w.]*=)?(?:(?:{re.escape(namespace)}|ALE)[-_.]?)?"
     return re.compile(rf"{start}{letters}{_VARIANT}(?:_\d+$)?(?![^\W_])", re.IGNORECASE)
 
 
@@ -188,13 +204,19 @@ def _without_seeds(parts: Sequence[str | None]) -> tuple[Parts, int]:
     """Return the folders' names without seeds, and how many of them follow the last seed."""
     # In METHOD/GAME/SEED the seed is below the task, and a method may be called s4 or 100.
     after = parts.index(None) + 1 if None in parts else 0
-    start = after if any(_SEED.search(part) or _REPEAT.fullmatch(part) for part in filter(None, parts[after:])) else 0
+    above = {part.lower() for part in parts[:after] if part}
+
+    def is_repeat(name: str) -> bool:  # Stable-Baselines3 numbers its runs after the algorithm: ppo/Pong/PPO_1.
+        stem, _, number = name.lower().rpartition("_")
+        return bool(_REPEAT.fullmatch(name)) or (stem in above and number.isdigit())
+
+    start = after if any(_SEED.search(part) or is_repeat(part) for part in filter(None, parts[after:])) else 0
     names: list[str] = []
     last_seed = None
     for index, part in enumerate(parts):
         name = part or ""
-        if index >= start and (_SEED.search(name) or (index >= after > 0 and _REPEAT.fullmatch(name))):
-            name = _SEED.sub("", name).strip("-_. ") if _SEED.search(name) else ""
+        if index >= start and (_SEED.search(name) or (index >= after > 0 and is_repeat(name))):
+            name = _SEED.sub("", name).strip("-_., ") if _SEED.search(name) else ""
             last_seed = len(names) + bool(name)
         if name:
             names.append(name)

@@ -9,7 +9,7 @@ from envkit.atari.suites import suite_game
 from envkit.checks import whole_number
 from envkit.extras import require
 from envkit.logs.curves import learning_curve
-from envkit.logs.runs import Paths, Run, name_runs, read_runs
+from envkit.logs.runs import Paths, Run, in_order, name_runs, read_runs
 from envkit.reports import caveats
 from envkit.reports.reference import Reference, human_scale, load_reference, own_scale
 from envkit.reports.report import Report
@@ -52,7 +52,7 @@ def make_report(
     name_runs(runs, is_task=lambda name: suite_game(name) or own_scale(name, own) or re.search(r"-v\d+$", name))
     notes += _name_games(runs)
 
-    by_method: dict[str, dict[str, list[ScoredRun]]] = {run.method: {} for run in runs}
+    by_method: dict[str, dict[str, list[ScoredRun]]] = {method: {} for method in in_order(r.method for r in runs)}
     for one in sorted(scored, key=lambda one: one.run.task):
         by_method[one.run.method].setdefault(one.run.task, []).append(one)
     tasks = sorted({run.task for run in runs})

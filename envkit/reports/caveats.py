@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import json
+import re
 import statistics
 from collections import Counter
 from collections.abc import Iterator
@@ -79,7 +80,10 @@ def _seeds(scores: Scores) -> Iterator[str]:
     lone = [method for method, tasks in scores.runs.items() if set(map(len, tasks.values())) == {1}]
     if lone:
         verb = "has" if len(lone) == 1 else "each have"
-        yield f"{', '.join(lone)} {verb} a single seed, so there is no spread and no interval."
+        yield f"{some(lone)} {verb} a single seed, so there is no spread and no interval."
+    stems = Counter(re.sub(r"\d+$", "", method) for method in lone)
+    if alike := [method for method in lone if stems[re.sub(r"\d+$", "", method)] > 1]:
+        yield f"If {some(alike, 3)} are seeds rather than methods, end their folders' names in seed0, seed1 and so on."
     for method, tasks in scores.runs.items():
         seeds = {task: len(runs) for task, runs in tasks.items()}
         if not seeds:

@@ -12,6 +12,7 @@ from envkit.logs.format import encode_cell
 from envkit.reports.caveats import count
 
 _MOST_METHODS_ACROSS = 4
+_LATEX_ROWS = 40  # A tabular cannot break across pages.
 _LATEX = {
     **{character: "\\" + character for character in "&%$#_{}"},
     "\\": r"\textbackslash{}",
@@ -72,10 +73,10 @@ def _cells(result: dict[str, Any] | None) -> list[str]:
     if result is None:
         return ["missing", ""]
     size = max(abs(result["score"]), result["std"] or 0)
-    style = ".1f" if size >= 10 else ".3f" if size >= 0.01 or size == 0 else ".2e"
+    style = ".1f" if size >= 10 else ".3f" if size >= 0.01 or size == 0 else ".4f" if size >= 0.001 else ".2e"
     spread = "" if result["std"] is None else f" ± {result['std']:{style}}"
     mark = "*" * any(run["unfinished"] for run in result["runs"])
-    normalized = "" if result["normalized"] is None else f"{result['normalized']:.3f}"
+    normalized = "" if result["normalized"] is None else _rounded(result["normalized"])
     return [f"{result['score']:{style}}{spread} ({len(result['runs'])}){mark}", normalized]
 
 
@@ -83,7 +84,11 @@ def _estimate(estimate: list[float | None] | None) -> str:
     if estimate is None:
         return "missing"
     value, low, high = estimate
-    return f"{value:.3f}" if low is None else f"{value:.3f} [{low:.3f}, {high:.3f}]"
+    return _rounded(value) if low is None else f"{_rounded(value)} [{_rounded(low)}, {_rounded(high)}]"
+
+
+def _rounded(score: float | None) -> str:
+    return f"{score:.3f}".replace("-0.000", "0.000")
 
 
 def printable(name: str) -> str:
@@ -131,10 +136,14 @@ def latex(document: Document) -> str:
             for row in table.rows[1:]
         ]
         heading_line, *lines = (" & ".join(row) + r" \\" for row in (heading, *rows))
-        start = [rf"\noindent {_latex(table.caption)}\par\smallskip", rf"\noindent\begin{{tabular}}{{{columns}}}"]
-        blocks.append(
-            "\n".join([*start, r"\hline", heading_line, r"\hline", *lines, r"\hline", r"\end{tabular}\par\medskip"])
-        )
+        width = len("  ".join(_aligned(table, printable)[0]))  # About 65 characters fit a page at the normal size.
+        size = "" if width <= 65 else r"\footnotesize" if width <= 80 else r"\scriptsize"
+        start = rf"\noindent{{{size}\setlength{{\tabcolsep}}{{3pt}}\begin{{tabular}}{{{columns}}}"
+        block = [rf"\noindent {_latex(table.caption)}\par\nopagebreak\smallskip"]
+        for first in range(0, len(lines), _LATEX_ROWS):
+            block += [start, r"\hline", heading_line, r"\hline", *lines[first : first + _LATEX_ROWS], r"\hline"]
+            block.append(r"\end{tabular}}\par\medskip")
+        blocks.append("\n".join(block))
     if document.notes:
         items = (rf"\item {_latex(note)}" for note in document.notes)
         blocks.append("\n".join([r"\begin{itemize}", *items, r"\end{itemize}"]))

@@ -75,3 +75,15 @@ def test_the_figure_shows_the_reported_numbers(runs):
         assert (bar.get_x(), bar.get_x() + bar.get_width()) == pytest.approx(estimates["iqm"][1:])
     thresholds, shares = profile.lines[1].get_data()
     assert shares[thresholds.searchsorted(1)] == 3 / 6  # ppo beats the human in three runs of six.
+
+
+def test_a_long_latex_table_can_break_across_pages(tmp_path):
+    for task in range(45):
+        write_run(tmp_path / f"runs/a/Task{task}-v0/0", [1], f"Task{task}-v0")
+    make_report(tmp_path / "runs", last=1).save(tmp_path / "a.tex")
+    _, *tabulars = (tmp_path / "a.tex").read_text(encoding="utf-8").split(r"\begin{tabular}")
+    assert [(tabular.count("Task & a"), tabular.count("-v0 &")) for tabular in tabulars] == [(1, 40), (1, 5)]
+
+
+def test_a_score_that_rounds_to_zero_has_no_sign(tmp_path):
+    assert "-0.000" not in str(make_report(write_tree(tmp_path, {"a/Pong": [-20.701, -20.702]}), last=10))

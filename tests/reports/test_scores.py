@@ -44,6 +44,8 @@ def test_the_last_episodes_are_taken_in_time_over_all_logs(tmp_path):
         "{method}/{lower}/seed{seed}/logs",
         "{game}/{method}/s{seed}",
         "{method}/{game}NoFrameskip-v4/2024-01-0{seed}_10-00-00",
+        "{method}/{game}/3fa85f6{seed}",
+        "{method}/{game}/{method}_{seed}",
     ],
 )
 def test_usual_layouts(tmp_path, layout, named):
@@ -60,6 +62,12 @@ def test_usual_layouts(tmp_path, layout, named):
     [
         ({"ppo/Pong-v4_1": "Pong-v4", "ppo/Pong-v4_2": "Pong-v4"}, {("ppo", "pong"): 2}),
         (dict.fromkeys(["ppo_pong_0", "ppo_pong_1", "a-Pong-s1"], "Pong-v4"), {("ppo", "pong"): 2, ("a", "pong"): 1}),
+        (dict.fromkeys(["M-v0__a__1__1700000000", "M-v0__a__2__1700000009"], "M-v0"), {("a", "M-v0"): 2}),
+        (
+            {"a=1,env=Maze,seed=1": "Maze-v0", "a=2,env=Maze,seed=1": "Maze-v0"},
+            {(f"a={a}", "Maze-v0"): 1 for a in "12"},
+        ),
+        ({"a/M-v0/lr_1": "M-v0", "a/M-v0/lr_2": "M-v0"}, {("lr_1", "M-v0"): 1, ("lr_2", "M-v0"): 1}),
         ({"s4/Pong/0": "Pong-v4", "s5/Pong/0": "Pong-v4"}, {("s4", "pong"): 1, ("s5", "pong"): 1}),
         ({"a/lr-1/0": "M-v0", "a/lr-2/0": "M-v0"}, {("lr-1", "M-v0"): 1, ("lr-2", "M-v0"): 1}),
         ({"a/easy/0": "M-v0", "a/hard/0": "M-v1"}, {("a", "M-v0"): 1, ("a", "M-v1"): 1}),
@@ -208,3 +216,10 @@ def test_a_link_to_a_run_counts_once_and_one_to_another_disk_counts(tmp_path):
 def test_a_folder_name_as_macos_stores_it_finds_its_reference(tmp_path):
     write_run(tmp_path / "a/Fore\u0302t/0", [3], None)
     assert make_report(tmp_path, reference={"For\u00eat": (1, 5)}).aggregates["a"]["mean"][0] == 0.5
+
+
+def test_many_methods_are_in_natural_order_and_may_be_seeds(tmp_path):
+    names = [f"ppo-{number}" for number in range(12)]
+    report = make_report(write_tree(tmp_path, {f"{name}/Pong": [1] for name in names}), last=10)
+    assert list(report.aggregates) == names
+    assert "ppo-7 and 4 more each have a single seed" in report.notes[0] and "are seeds rather" in report.notes[1]
