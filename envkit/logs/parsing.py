@@ -37,7 +37,7 @@ class Log(NamedTuple):
 
 def read_log(path: Path) -> Log:
     """Read a CSV or JSON-lines log, less a torn last row. A fault is a ValueError naming the file and the line."""
-    text, header = tables.read_text(path), {}
+    text, header = tables.read_text(path), dict[str, Any]()
     if path.suffix.lower() in (".json", ".jsonl"):
         return _read_json_lines(text, path)
     heading = tables.find_heading(text, path, _column_names)
@@ -131,7 +131,7 @@ def _extra(cells: Any, mark: str | None) -> np.ndarray:
 
 def _read_json_lines(text: str, path: Path) -> Log:
     """Read the first format of OpenAI Baselines: a header object, then one object per episode."""
-    header, rows, torn = {}, {}, False
+    header, rows, torn = dict[str, Any](), {}, False
     for number, (line, end) in enumerate(tables.LINE.findall(text), 1):
         try:
             record = json.loads(line)
