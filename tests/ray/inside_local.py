@@ -74,7 +74,8 @@ def test_the_last_to_close_stops_the_cluster_and_leaves_nothing(tmp_path, monkey
     with pytest.raises(envkit.EnvTimeout):
         second.step([0])
 
-    stuck = VecEnv([partial(Faulty, "hang with the GIL", 1)], backend="ray")
+    here = {"label_selector": {"ray.io/node-id": ray.get_runtime_context().get_node_id()}}
+    stuck = VecEnv([partial(Faulty, "hang with the GIL", 1)], backend="ray", ray_options=here)
     second.close()
     stuck.reset()
     stuck.step_async([0])

@@ -16,7 +16,6 @@ SAMPLE = {
     "tests/vec/test_failures.py": [
         "test_an_env_raises[ray-autoreset-reset]",
         "test_a_worker_dies[ray-abort-2-SIGABRT]",
-        "test_an_env_hangs[ray-hang with the GIL-reset]",
         "test_the_timeout_is_for_each_env_not_for_their_sum",
         "test_a_late_report_is_never_taken_for_a_new_one",
         "test_close_survives_envs_that_raise_or_hang_in_it",
@@ -42,7 +41,7 @@ def test_the_contract_of_every_back_end():
 
 def test_under_tls(tmp_path):
     key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")
-    names = "subjectAltName=DNS:localhost,IP:127.0.0.1"
+    names = "subjectAltName=DNS:localhost,IP:127.0.0.1,IP:127.0.1.1"
     request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost", "-addext", names]
     subprocess.run(["openssl", *request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
     files = {"RAY_TLS_SERVER_KEY": key, "RAY_TLS_SERVER_CERT": certificate, "RAY_TLS_CA_CERT": certificate}

@@ -76,8 +76,8 @@ class EnvShard:
 
         It returns sooner if the `caller` has more to say.
         """
-        if self._ended:
-            return []
+        if self._ended:  # Every call says so, because Ctrl-C may cost the caller the result of one.
+            return [] if caller else [self._update(ended=self._ended)]
         updates = [update for order in orders if (update := self._obey(order))]
         start = time.monotonic()
         try:
