@@ -33,7 +33,8 @@ def reported(ale: Any) -> Settings:
 def as_built(env: Any) -> Settings:
     """Return what `reported` gave when this `AtariEnv` was new."""
     arguments = env._ezpickle_kwargs
-    settings = _as_built(type(env.ale), arguments.get(STICKY, 0.25), arguments.get(FRAME_LIMIT))
+    interface: Any = type(env.ale)
+    settings = _as_built(interface, arguments.get(STICKY, 0.25), arguments.get(FRAME_LIMIT))
     return settings | _SET_BY_GAME.get(env._game, {})
 
 
