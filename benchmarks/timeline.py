@@ -10,7 +10,7 @@ import envkit
 from envkit.vec.backends.choice import divide
 
 CASES = [("Pong", 8), ("BeamRider", 8), ("HalfCheetah-v5", 8), ("CartPole-v1", 64), ("CartPole-v1", 8)]
-STEPS = 3000
+STEPS = 2000
 
 
 class Clocked(gymnasium.Wrapper):
@@ -34,7 +34,7 @@ class Clocked(gymnasium.Wrapper):
 
 
 def shares(id: str, n: int) -> tuple[float, float, float]:
-    with envkit.make_vec(id, n, seed=0, atari="gymnasium", wrappers=[Clocked]) as envs:
+    with envkit.make_vec(id, n, seed=0, backend="mixed", atari="gymnasium", wrappers=[Clocked]) as envs:
         envs.reset()
         actions = [envs.action_space.sample() for _ in range(STEPS)]
         start = time.perf_counter()
