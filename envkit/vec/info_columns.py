@@ -101,9 +101,10 @@ class InfoColumns:
         raw = ids.tobytes()
         alike = raw == raw[:8] * len(ids)
         layouts = (ids.item(0),) if alike else tuple(dict.fromkeys(ids.tolist()))
-        plan = self._plans[layouts] if layouts in self._plans else self._plan(layouts)
-        if plan is None:
-            places = range(len(ids)) if rows is None else rows.tolist()
+        places = range(len(ids)) if rows is None else rows.tolist()
+        if layouts not in self._plans:
+            self._plan(layouts, [places[(ids == layout).argmax()] for layout in layouts])
+        if (plan := self._plans[layouts]) is None:
             filled = ids.nonzero()[0].tolist()
             del ids  # A traceback from here must not keep the shared memory alive.
             return batch_infos([(at, self._read(places[at])) for at in filled], len(places))
@@ -116,7 +117,7 @@ class InfoColumns:
         layouts = tuple({self._ids[row] for row in rows})
         if len(rows) > 8 or len(layouts) > 1:
             return self.batch(None, only)
-        plan = self._plans[layouts] if layouts in self._plans else self._plan(layouts)
+        plan = self._plans[layouts] if layouts in self._plans else self._plan(layouts, rows[:1])
         return self.batch(None, only) if plan is None else _copy_rows(plan, rows, only)
 
     def _copy_columns(self, plan: list[_Key]) -> dict[str, Any]:
@@ -129,18 +130,22 @@ class InfoColumns:
             infos[mask_name] = self._everyone.copy()
         return infos
 
-    def _plan(self, layouts: tuple[int, ...]) -> list[_Key] | None:
-        """How to batch rows with these layouts, or None if they disagree, so that it must be done row by row."""
+    def _plan(self, layouts: tuple[int, ...], rows: list[int]) -> list[_Key] | None:
+        """How to batch rows with these layouts, or None if they disagree, so that it must be done row by row.
+
+        Each layout is read from its entry in `rows`, which is in the batch. In a pool, others may be half written.
+        """
         if len(self._plans) > _MOST_LAYOUTS or len(self._fields) > _MOST_LAYOUTS:
             self._plans, self._fields = {}, {}
-        plan = None if SENT in layouts else _merge({layout: self._fields_of(layout) for layout in layouts if layout})
+        found = {layout: row for layout, row in zip(layouts, rows, strict=True) if layout != EMPTY}
+        plan = None if SENT in found else _merge({layout: self._fields_of(row) for layout, row in found.items()})
         self._plans[layouts] = plan
         return plan
 
-    def _fields_of(self, layout: int) -> dict[str, Any]:
-        """A layout's `_Field`s, nested as its infos are."""
-        if layout not in self._fields:
-            header = self.table[(self.ids == layout).argmax()].tobytes().partition(b"\0")[0]
+    def _fields_of(self, row: int) -> dict[str, Any]:
+        """The `_Field`s of a row's layout, nested as its info is."""
+        if (layout := self._ids[row]) not in self._fields:
+            header = self.table[row].tobytes().partition(b"\0")[0]
             offset = len(header) + 1
 
             def fields(description: Any) -> Any:
@@ -164,7 +169,7 @@ class InfoColumns:
 
         if self._ids[row] == SENT:
             return unpack_from(row // self._rows_per_env, self.objects[row])
-        return values(self._fields_of(self._ids[row]))
+        return values(self._fields_of(row))
 
 
 _NESTED: Any = object()

@@ -22,9 +22,7 @@ LEND_FROM_BYTES = 100_000  # A smaller batch is copied faster than it is lent.
 
 
 class _Slab:
-    def __init__(self, memory: np.ndarray) -> None:
-        self.memory = memory
-        self.retired = False
+    retired = False
 
 
 # Every view of a loan keeps one array alive, which is the value here.
@@ -36,7 +34,7 @@ class Lender:
 
     def __init__(self, buffers: Buffers) -> None:
         self._buffers = buffers
-        self._slabs = dict(enumerate(map(_Slab, buffers.slabs), 1))
+        self._slabs = {number + 1: _Slab() for number in range(len(buffers.slabs))}
 
     def free_slab(self) -> int:
         for number, slab in self._slabs.items():
@@ -46,8 +44,7 @@ class Lender:
 
     def lend(self, number: int) -> Any:
         """The batch that the shards have put in a slab."""
-        slab = self._slabs[number]
-        _loans[slab] = loan = np.frombuffer(slab.memory.data, np.uint8)
+        _loans[self._slabs[number]] = loan = np.frombuffer(self._buffers.slabs[number - 1].data, np.uint8)
         return self._buffers.observations.nest(self._buffers.slab_arrays(loan))
 
 

@@ -7,19 +7,17 @@ another refers to it by name, so aliases and sentinels keep their identity.
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
+import dis
 import enum
 import functools
 import hashlib
+import inspect
 import io
 import os
 import pickle
 import random
-import re
-import site
 import sys
-import sysconfig
 import threading
 import types
 from collections.abc import Iterator, Sequence
@@ -27,13 +25,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envkit.vec import serialization
+from envkit.vec import serialization, user_modules
 
-MOST_BYTES = 64 << 20  # A larger setting is only compared.
+MOST_BYTES = 64 << 20  # Of all large settings together. Those beyond it are only compared.
+_SMALL_BYTES = 1 << 20
 notes: list[str] = []  # In a worker: warnings for the caller.
 
 _Name = tuple[str, ...]  # The module, then the attributes that lead to the setting.
 _FRESH_GENERATOR = ()
+_OLD_GENERATORS = (random.Random, np.random.RandomState)
 _PER_PROCESS = (type(threading.Lock()), type(threading.RLock()), threading.local, threading.Event)
 
 
@@ -48,13 +48,7 @@ class _Setting(NamedTuple):
 
 def capture(payloads: Sequence[bytes], registry: bytes, gymnasium_too: bool) -> bytes:
     """The settings of those of the user's modules that these pickles, or the registered ids, may lead to."""
-    modules = {name: module for name, module in list(sys.modules.items()) if _is_users(name, module)}
-    reached = {name for name in modules if any(_last_word(name).encode() in each for each in (registry, *payloads))}
-    todo = list(reached)
-    while todo:
-        words = _words_of(todo.pop())
-        todo += (found := [name for name in modules if name not in reached and _last_word(name) in words])
-        reached.update(found)
+    reached = user_modules.reachable([registry, *payloads])
     if gymnasium_too:
         ours = [name for name in sys.modules if name.startswith("gymnasium.envs.") and name.count(".") > 2]
         reached.update(name for name in ours if any(name.encode() in payload for payload in payloads))
@@ -62,8 +56,10 @@ def capture(payloads: Sequence[bytes], registry: bytes, gymnasium_too: bool) -> 
     values = {name: value for module in list(sys.modules) if module in reached for name, value in _settings(module)}
     owners = _owners(values)
     settings: dict[str, dict[_Name, _Setting]] = {name: {} for name in reached}
+    room = MOST_BYTES
     for name, value in values.items():
-        settings[name[0]][name] = _describe(name, value, owners)
+        settings[name[0]][name] = setting = _describe(name, value, owners, max(room, _SMALL_BYTES))
+        room -= len(setting.payload or b"")
     return pickle.dumps(settings)
 
 
@@ -84,6 +80,7 @@ class _Importer:
         self._originals: list[Any] = []  # Kept, so that the ids in `_owners` stay theirs.
         self._changed: set[_Name] = set()
         self._due: dict[_Name, _Setting] = {}
+        self._loading: set[_Name] = set()
         self._imported += [name for name in sys.modules if name in settings]
         self._apply()
 
@@ -126,18 +123,26 @@ class _Importer:
         """Give a setting the caller's value, if that is still to be done."""
         if (setting := self._due.pop(name, None)) is None:
             return
+        self._loading.add(name)
         try:
             if setting.payload is None:
                 raise ValueError(setting.reason)
             unpickler = serialization.Unpickler(io.BytesIO(setting.payload))
             unpickler.persistent_load = self._resolve  # type: ignore[method-assign, assignment]
-            setattr(_lookup(name[:-1]), name[-1], unpickler.load())
+            value, holder = unpickler.load(), _lookup(name[:-1])
+            if isinstance(value, int) and _marks_set_up(name, getattr(holder, name[-1], True)):
+                raise ValueError("its own module sets it after checking it, as for set-up that each process needs")
+            setattr(holder, name[-1], value)
         except Exception as error:
             self._warn(name, str(error))
+        finally:
+            self._loading.discard(name)
 
     def _resolve(self, name: _Name) -> Any:
         if name == _FRESH_GENERATOR:
             return np.random.default_rng()
+        if name in self._loading:
+            notes.append(f"{'.'.join(name)} is in a cycle of settings, so in the workers part of it is as imported.")
         __import__(name[0])
         self._take(name)
         return _lookup(name)
@@ -152,14 +157,14 @@ class _Importer:
 class _Sink:
     """A file that digests all that is written, and keeps it up to a limit."""
 
-    def __init__(self) -> None:
-        self.hash, self.kept, self.size = hashlib.sha1(usedforsecurity=False), io.BytesIO(), 0
+    def __init__(self, limit: int) -> None:
+        self.hash, self.kept, self.size, self.limit = hashlib.sha1(usedforsecurity=False), io.BytesIO(), 0, limit
 
     def write(self, data: Any) -> None:
         view = data.raw() if isinstance(data, pickle.PickleBuffer) else data
         self.hash.update(view)
         self.size += len(view)
-        if self.size <= MOST_BYTES:
+        if self.size <= self.limit:
             self.kept.write(view)
 
 
@@ -179,16 +184,48 @@ class _Pickler(serialization.Pickler):
         if type(obj) is np.random.Generator:
             entropy = getattr(obj.bit_generator.seed_seq, "entropy", None)
             return _FRESH_GENERATOR if isinstance(entropy, int) and entropy >= 2**96 else None
-        self.has_generator |= type(obj) in (random.Random, np.random.RandomState)
+        self.has_generator |= type(obj) in _OLD_GENERATORS
         return None
 
+    def reducer_override(self, obj: Any) -> Any:
+        """cloudpickle would give a lambda or an inner function a frozen copy of its module's globals."""
+        if type(obj) is types.FunctionType and "<" in obj.__qualname__:
+            module = obj.__globals__.get("__name__", "__main__")
+            if (
+                module in sys.modules
+                and vars(sys.modules[module]) is obj.__globals__
+                and serialization.importable(module)
+            ):
+                state = obj.__dict__ or None, {"__kwdefaults__": obj.__kwdefaults__}
+                return _function, (module, obj.__code__, obj.__name__, obj.__defaults__, obj.__closure__), state
+        return super().reducer_override(obj)
 
-def _describe(name: _Name, value: Any, owners: dict[int, _Name]) -> _Setting:
+
+def _function(module: str, code: types.CodeType, *rest: Any) -> types.FunctionType:
+    __import__(module)
+    return types.FunctionType(code, vars(sys.modules[module]), *rest)
+
+
+def _marks_set_up(name: _Name, as_imported: Any) -> bool:
+    """Whether this is a flag such as `_ready` in `if not _ready: start_library(); _ready = True`."""
+    if (as_imported is not None and as_imported is not False) or (len(name) > 2 and not name[-1].startswith("_")):
+        return False
+    module, kind = sys.modules[name[0]], "GLOBAL" if len(name) == 2 else "ATTR"
+    codes = [module.__loader__.get_code(name[0])]  # type: ignore[union-attr]
+    for code in codes:
+        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
+        uses = {each.opname for each in dis.get_instructions(code) if each.argval == name[-1]}
+        if code is not codes[0] and {f"LOAD_{kind}", f"STORE_{kind}"} <= uses:
+            return True
+    return False
+
+
+def _describe(name: _Name, value: Any, owners: dict[int, _Name], limit: int = 0) -> _Setting:
     if issubclass(type(value), ctypes.CDLL):
         return _Setting(value._name or "CDLL", reason="it is a loaded library")
     if type(value) is _Code:
         return _Setting(repr(value), reason="it is another function under the same name")
-    pickler = _Pickler(sink := _Sink(), name, owners)
+    pickler = _Pickler(sink := _Sink(limit), name, owners)
     try:
         pickler.dump(value)
     except Exception as error:
@@ -199,8 +236,8 @@ def _describe(name: _Name, value: Any, owners: dict[int, _Name]) -> _Setting:
         return _Setting(digest, reason=f"it cannot be pickled: {error}")
     if pickler.has_generator:
         return _Setting(sink.hash.hexdigest(), reason="every worker would draw the same random numbers")
-    if sink.size > MOST_BYTES:
-        return _Setting(sink.hash.hexdigest(), reason=f"it takes over {MOST_BYTES >> 20} MiB")
+    if sink.size > limit:
+        return _Setting(sink.hash.hexdigest(), reason=f"the settings take over {MOST_BYTES >> 20} MiB")
     return _Setting(sink.hash.hexdigest(), sink.kept.getvalue(), frozenset(pickler.refers_to))
 
 
@@ -220,6 +257,8 @@ def _settings(module: str, path: tuple[str, ...] = ()) -> Iterator[tuple[_Name, 
     for key, value in list(vars(_lookup((module, *path))).items()):
         name, kind = (module, *path, key), type(value)
         function = value.__func__ if kind in (staticmethod, classmethod) else value
+        if callable(value) and not isinstance(function, type | types.FunctionType):  # As numba.jit and lru_cache make.
+            function = inspect.getattr_static(value, "__wrapped__", function)
         at_home = type(function) is types.FunctionType or issubclass(kind, type)
         if at_home and (function.__module__, function.__qualname__) == (module, ".".join(name[1:])):
             if type(function) is types.FunctionType:
@@ -230,8 +269,18 @@ def _settings(module: str, path: tuple[str, ...] = ()) -> Iterator[tuple[_Name, 
                 yield from _settings(module, name[1:])
         elif not key.isidentifier() or key.startswith(("__", "_abc_")):
             continue
-        elif kind is types.FunctionType or not (hasattr(kind, "__get__") or hasattr(kind, "__self__")):
+        elif _is_setting(name, value):
             yield name, value
+
+
+def _is_setting(name: _Name, value: Any) -> bool:
+    """Not so a package's submodule, a function such as `np.random.rand`, or a class's properties and slots."""
+    kind = type(value)
+    if kind is types.ModuleType:
+        return value.__name__ != ".".join(name)
+    if hasattr(kind, "__self__") and isinstance(getattr(value, "__self__", None), _OLD_GENERATORS):
+        return False
+    return len(name) == 2 or callable(value) or kind is classmethod or not hasattr(kind, "__get__")
 
 
 def _owners(values: dict[_Name, Any]) -> dict[int, _Name]:
@@ -242,29 +291,3 @@ def _owners(values: dict[_Name, Any]) -> dict[int, _Name]:
 
 def _lookup(name: _Name) -> Any:
     return functools.reduce(getattr, name[1:], sys.modules[name[0]])
-
-
-def _is_users(name: str, module: Any) -> bool:
-    """Whether a module is Python source outside the standard library, installed packages and envkit."""
-    file = vars(module).get("__file__") if type(module) is types.ModuleType else None
-    if not isinstance(file, str) or not file.endswith(".py") or name.partition(".")[0] in ("envkit", "__mp_main__"):
-        return False
-    installed = "site-packages" in file or "dist-packages" in file or file.startswith(_installed_folders())
-    return not installed and serialization.importable(name)
-
-
-@functools.cache
-def _installed_folders() -> tuple[str, ...]:
-    folders = [sysconfig.get_path(kind) for kind in ("stdlib", "platstdlib", "purelib", "platlib")]
-    return tuple(os.path.join(folder, "") for folder in (*folders, site.getusersitepackages()))
-
-
-def _last_word(module: str) -> str:
-    return module.rpartition(".")[2]
-
-
-def _words_of(module: str) -> set[str]:
-    """Every word in a module's source, which covers imports inside functions and by name."""
-    with contextlib.suppress(OSError), open(vars(sys.modules[module]).get("__file__") or "", "rb") as file:
-        return set(re.findall(r"\w+", file.read().decode(errors="replace"))) | set(module.split("."))
-    return set()

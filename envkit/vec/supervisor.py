@@ -140,12 +140,12 @@ class Supervisor:
                     give_up = min(give_up, time.monotonic() + _GRACE_SECONDS)
                 if not busy or enough is not None or time.monotonic() > give_up:
                     raise self._error()
-            elif not busy or (enough is not None and enough()):
+            if self._timeout is not None and busy and self._end_stuck(busy, self._timeout):
+                continue
+            if not self._failures and (not busy or (enough is not None and enough())):
                 self._settled = not any([worker.requests for worker in self.workers])  # noqa: C419
                 self.backend.note_caller_away()
                 return
-            if self._timeout is not None and self._end_stuck(busy, self._timeout):
-                continue
             if (left := self.deadline - time.monotonic()) < 0:
                 raise DeadlinePassed
             self.backend.wait(busy, min(self._poll_seconds, 0.05 if self._failures else left))
@@ -259,7 +259,12 @@ class Supervisor:
             return
         number = self.workers.index(worker)
         commands = [request.command for request in worker.requests if request.ticket > self._abandoned]
-        self._resume(self.backend.start(number, self._shards[number]), worker.indices, commands, failure, number)
+        replacement = self.backend.start(number, self._shards[number])
+        try:
+            self._resume(replacement, worker.indices, commands, failure, number)
+        finally:
+            if self.workers[number] is not replacement:  # After Ctrl-C. It would answer the flags of the next one.
+                replacement.kill()
 
     def _may_restart(self, worker: Worker, failure: Failure, lost: Sequence[int]) -> bool:
         if not self._stepped and failure.phase in (Phase.BUILD, Phase.RESET) and failure.index != worker.indices[0]:

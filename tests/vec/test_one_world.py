@@ -50,9 +50,13 @@ STEPS = 0
 def sparse(): return 0
 def dense(): return 1
 shaping = sparse
+PICK = min
+limit = LIMITS.get
+RULES = {"steps": lambda: STEPS}
 
 class Game(Count):
     gain = 1
+    bonus = staticmethod(sparse)
     limits = LIMITS
 
     def __init__(self, easy=EASY):
@@ -71,7 +75,8 @@ class Game(Count):
             "size": user_config.SIZE, "late": user_late.VALUE, "gain": self.gain, "mode": MODE is Mode.FAST,
             "limits": [LIMITS["most"], self.limits is LIMITS is user_config.LIMITS], "shaping": shaping(),
             "current": [CURRENT["pay"], CURRENT is HARD], "easy": [EASY["pay"], self.easy is EASY],
-            "tiles": [sorted(TILES), TILES["wall"] is WALL], "ticks": STEPS > 0,
+            "tiles": [sorted(TILES), TILES["wall"] is WALL], "ticks": RULES["steps"]() == STEPS > 7,
+            "callables": [PICK(1, 2), limit("most"), self.bonus()],
         }
 
     def noise(self):
@@ -95,9 +100,10 @@ def test_settings_reach_every_env_and_a_restarted_one(game, backend):
     game.user_config.SIZE, sys.modules["user_late"].VALUE, game.Game.gain = 2, 3, 4
     game.LIMITS["most"], game.EASY["pay"], game.TILES["floor"] = 5, 6, game.Tile()
     game.CURRENT, game.MODE, game.shaping = game.HARD, game.Mode.FAST, game.dense
+    game.PICK, game.Game.bonus, game.STEPS = max, staticmethod(game.dense), 7
     expected = game.Game().view()
+    assert expected["ticks"] and expected["callables"] == [2, 5, 1]
     assert expected["current"] == [2, True] and expected["easy"] == [6, True] and expected["size"] == 2
-    game.STEPS = 0
     with warnings.catch_warnings():
         warnings.simplefilter("error")
         envs = envkit.make_vec(game.Game, 3, backend=backend, workers=2, on_error="restart")
@@ -118,6 +124,51 @@ def test_an_id_that_names_a_module_and_what_cannot_be_carried(game, monkeypatch)
         envs = SubprocVecEnv([lambda: gymnasium.make("Game-v0")])
     with envs:
         assert envs.get_attr("gain") == (7,) and len(caught) == 1
+
+
+@pytest.fixture
+def project(tmp_path, monkeypatch):
+    files = {
+        "__init__": "",
+        "config": "PAY = 1",
+        "learner": "",
+        "world": """
+            import sys
+            from envkit.testing.envs import Count
+            from .config import PAY
+            _ready = False
+            class World(Count):
+                def __init__(self):
+                    global _ready
+                    if not _ready:
+                        sys.native_library, _ready = True, True
+                    super().__init__()
+                    self.seen = PAY, sys.native_library, "user_project.learner" in sys.modules
+        """,
+    }
+    (tmp_path / "user_project").mkdir()
+    for name, text in files.items():
+        (tmp_path / "user_project" / f"{name}.py").write_text(textwrap.dedent(text))
+    monkeypatch.syspath_prepend(tmp_path)
+    importlib.import_module("user_project.learner")
+    importlib.import_module("user_project.config").PAY = 5
+    yield gymnasium.envs.registration.EnvSpec("World-v0", "user_project.world:World")
+    for name in [name for name in sys.modules if name.startswith("user_project")]:
+        del sys.modules[name]
+
+
+def test_an_entry_point_that_the_caller_never_imported_gets_the_settings_and_no_other_module(project):
+    with envkit.make_vec(project, backend="subproc") as envs:
+        assert envs.get_attr("seen") == ((5, True, False),)
+
+
+def test_a_flag_for_set_up_in_each_process_stays_behind(project, monkeypatch):
+    monkeypatch.setattr(sys, "native_library", None, raising=False)
+    envkit.make_env(project)
+    with pytest.warns(RuntimeWarning, match=r"world\._ready cannot be carried"):
+        envs = envkit.make_vec(project, backend="subproc")
+    with envs:
+        assert envs.get_attr("seen") == ((5, True, False),)
 
 
 def test_a_change_to_gymnasiums_own_env_does_not_split_the_envs(monkeypatch):

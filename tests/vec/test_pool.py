@@ -208,3 +208,10 @@ def test_many_large_messages_in_both_directions_do_not_deadlock(vec):
 def test_bad_arguments(options):
     with pytest.raises(ValueError, match=r"batch_size|Normalize"):
         envkit.make_pool("CartPole-v1", 2, **options)
+
+
+def test_a_stuck_env_times_out_while_others_are_always_ready(vec):
+    pool = vec([partial(Faulty, "hang", 1), Faulty], "subproc", batch_size=1, timeout=2)
+    with pytest.raises(envkit.EnvTimeout, match="Env 0"):
+        for _ in drive(pool, 10**9):
+            time.sleep(0.02)

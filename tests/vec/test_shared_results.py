@@ -17,6 +17,7 @@ from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv
 from envkit.vec.backends import shared_channel
 from envkit.vec.backends.channel import Channel
+from envkit.vec.info_columns import InfoColumns
 from tests.vec.envs import Faulty, Fickle, Says, Walk
 from tests.vec.same import assert_same
 
@@ -145,3 +146,11 @@ def test_the_restart_signal(tmp_path, where, placeholder):
         signals = [envs.step([0, 0]) and envs.restarts for _ in range(7)]
     ((restarted, placeholders),) = [signal for signal in signals if signal is not None]
     assert restarted.tolist() == [False, True] and placeholders.tolist() == [False, placeholder]
+
+
+def test_a_layout_is_never_read_from_a_row_that_is_being_written():
+    columns = InfoColumns(2, np.zeros, 1)
+    columns.write(0, {"goal": 1})
+    columns.write(1, {"cost": 7})
+    columns.ids[0] = columns.ids[1]  # As a pool's worker leaves it for a moment.
+    assert columns.batch(np.array([1]))["cost"].tolist() == [7]

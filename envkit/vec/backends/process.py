@@ -7,6 +7,7 @@ import os
 import socket
 import sys
 import time
+import warnings
 import weakref
 from collections.abc import Sequence
 from typing import Any
@@ -61,8 +62,12 @@ class ProcessWorker(Worker):
             raise
         self.channel = channel.Channel(ours)
         _live.add(self)
-        if world:
-            self.channel.send(StartMessage(spec, *world))
+        try:
+            if world:
+                self.channel.send(StartMessage(spec, *world))
+        except BaseException:
+            self.kill()
+            raise
 
     def send(self, request: Request) -> None:
         if self._final_activity is None:
@@ -181,6 +186,9 @@ class ProcessBackend(Backend):
         if self._in_caller and number == 0:
             self._local = LocalWorker(shard, lambda size: self._memory)
             return self._local
+        if self._fork and shard.buffers is not None:
+            message = "The new worker is a fork of this process as it is now, so it sees changes that others do not."
+            warnings.warn(message, RuntimeWarning, stacklevel=1)
         return ProcessWorker(shard, self._links._replace(number=number), self._control, self.world)
 
     def allocate(self, spec: BufferSpec, size: int) -> Buffers:

@@ -2,6 +2,8 @@
 
 It takes Linux, to wake all the workers with one call, and x86, where stores become visible in the order they were
 made. Elsewhere a step is one small message for each worker, which `ENVKIT_PORTABLE=1` asks for on any machine.
+
+`Lock().acquire()` is a memory fence here: x86 may otherwise do a load before an earlier store.
 """
 
 from __future__ import annotations
@@ -11,7 +13,7 @@ import os
 import platform
 import select
 import sys
-import threading
+from threading import Lock
 from typing import Any
 
 from envkit.vec.backends.channel import Channel, spinner
@@ -67,7 +69,7 @@ class SharedMemoryChannel:
     def __init__(self, control: ControlBlock, first: int) -> None:
         self._words, self._dtypes, self._flags = control.words, control.dtypes, control.flags[first:]
         self._all_go, self._all_done = bytes([GO]) * len(self._flags), bytes([DONE]) * len(self._flags)
-        self._asleep, self._last_dtypes, self._fence = control.asleep, "", threading.Lock()
+        self._asleep, self._last_dtypes = control.asleep, ""
         with contextlib.ExitStack() as stack:
             self.events: list[int] = []
             for _ in range(2):
@@ -85,8 +87,7 @@ class SharedMemoryChannel:
             self._last_dtypes = dtypes
         words[TICKET], words[SLAB] = ticket, slab
         self._flags[:] = self._all_go
-        with self._fence:  # A store, then a load: either we see that a worker sleeps, or it sees its flag.
-            pass
+        Lock().acquire()  # Either we see that a worker sleeps, or it sees its flag.
         if 1 in self._asleep.tobytes():
             os.eventfd_write(self.events[0], 1)
 
@@ -117,8 +118,7 @@ class SharedMemoryChannel:
 
     def _stop_polling(self) -> None:
         self._words[CALLER_POLLS] = False
-        with self._fence:
-            pass
+        Lock().acquire()
 
 
 class WorkerEnd:
@@ -133,15 +133,13 @@ class WorkerEnd:
         self._events.register(events[0], select.EPOLLIN | select.EPOLLET)
         self._events.register(self._socket, select.EPOLLIN)
         self._has_message = False
-        self._fence = threading.Lock()
 
     def wait(self, spin: float) -> bool:
         """Wait for a step or a message, and return whether there is a message."""
         self._has_message = False
         if not spinner.spin(self._look, spin):
             self._asleep[self._number] = True
-            with self._fence:
-                pass
+            Lock().acquire()
             while not self._look(-1):
                 pass
             self._asleep[self._number] = False
@@ -149,8 +147,7 @@ class WorkerEnd:
 
     def finish(self, flag: int) -> None:
         self._flags[self._number] = flag
-        with self._fence:  # Orders that store before the loads below, so that the last to finish knows that it is.
-            pass
+        Lock().acquire()  # So the last to finish knows that it is.
         if not self._words[CALLER_POLLS] and (flag == SENT or GO not in self._flags.tobytes()):
             os.eventfd_write(self._all_done, 1)
 
