@@ -42,11 +42,11 @@ GAMES = [
     "Freeway",
     "MontezumaRevenge",
 ]
-ROUNDS = 60
+ROUNDS = 30
 
 
 def run(
-    id: Any, n: int, builders: dict[str, Callable[[], Contender]], turn_seconds: float = 0.4, repeats: int = 1
+    id: Any, n: int, builders: dict[str, Callable[[], Contender]], turn_seconds: float = 0.2, repeats: int = 1
 ) -> Result:
     with envkit.make_env(id) as env:
         space = gymnasium.vector.utils.batch_space(env.action_space, n)
@@ -225,7 +225,10 @@ def policy() -> None:
 
     convolutions = [nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU(), nn.Conv2d(64, 64, 3)]
     cnn = nn.Sequential(*convolutions, nn.ReLU(), nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 4))
-    mlp = nn.Sequential(nn.Linear(17, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 6))
+    mlp, tiny = (
+        nn.Sequential(nn.Linear(size, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 6))
+        for size in (17, 4)
+    )
 
     def think(network: nn.Module, spent: list[float], observations: np.ndarray) -> None:
         start = time.perf_counter()
@@ -233,7 +236,9 @@ def policy() -> None:
             torch.distributions.Categorical(logits=network(torch.as_tensor(observations).float() / 255)).sample()
         spent.append(time.perf_counter() - start)
 
-    cases = itertools.product((("Breakout", cnn), ("HalfCheetah-v5", mlp)), (torch.get_num_threads(), 1))
+    cases = itertools.product(
+        (("Breakout", cnn), ("HalfCheetah-v5", mlp), ("CartPole-v1", tiny)), (torch.get_num_threads(), 1)
+    )
     with table("Env", "torch threads", *AGAINST, "Policy's time, against no workers") as row:
         for (id, network), threads in cases:
             torch.set_num_threads(threads)
@@ -244,7 +249,7 @@ def policy() -> None:
                 "envkit": ours(id, 8, think=partial(think, network, beside)),
                 "dummy": ours(id, 8, backend="dummy", think=partial(think, network, alone)),
             }
-            result = run(id, 8, field | peers)
+            result = run(id, 8, field | peers, turn_seconds=0.2 if network is cnn else 0.05)
             row(id, threads, *against(result, list(peers)), f"{np.median(beside) / np.median(alone):.2f}x")
 
 
