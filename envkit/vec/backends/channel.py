@@ -117,6 +117,7 @@ class _Spinner:
 
     def __init__(self) -> None:
         self._rest, self._rest_until = self._SHORTEST_REST, 0.0
+        self._successes = 0  # Since the last rest.
 
     def spin(self, ready: Callable[[], Any], seconds: float) -> bool:
         """Poll until `ready()`, and return True. False means that it is time to sleep."""
@@ -124,11 +125,12 @@ class _Spinner:
         until = now + seconds
         while self._rest_until < now < until:
             if ready():
+                self._successes += 1
                 return True
             _yield_cpu()
             before, now = now, time.perf_counter()
             if now - before > self._TAKEN_SECONDS:
-                crowded = before - self._rest_until < 0.02  # It happened again soon after the last rest.
+                crowded, self._successes = self._rest_until and self._successes < 10, 0
                 self._rest = min(self._rest * 4, self._LONGEST_REST) if crowded else self._SHORTEST_REST
                 self._rest_until = now + self._rest
         return False

@@ -87,7 +87,12 @@ def _put_in_job(process: Any) -> Callable[[], object]:
     return close
 
 
-def spawn(connection: socket.socket, links: WorkerHandles) -> Child:
+def spawn(connection: socket.socket, links: WorkerHandles, same_session: bool) -> Child:
+    """Start a new interpreter.
+
+    Linux may schedule by session. In the caller's, a CPU passes between the two sooner. In its own, a worker that is
+    woken gets its CPU back sooner from the caller's other threads, such as torch's.
+    """
     command = [sys.executable, *(f"-W{option}" for option in sys.warnoptions), "-c", _BOOT]
     # With these, every worker that imports torch would bind itself to the job's first CPU.
     variables = {name: value for name, value in os.environ.items() if name not in OPENMP_BINDING}
@@ -101,8 +106,7 @@ def spawn(connection: socket.socket, links: WorkerHandles) -> Child:
     else:
         link = connection.fileno()
         inherited: Any = (link, links.block, links.control, *links.events)
-        # A session of its own would be scheduled apart from the caller's, which makes handing over a CPU slower.
-        options |= {"process_group": 0} if sys.version_info >= (3, 11) else {"start_new_session": True}
+        options |= {"process_group": 0} if same_session and sys.version_info >= (3, 11) else {"start_new_session": True}
         process = subprocess.Popen(command, pass_fds=inherited, **options)
     authkey = bytes(multiprocessing.current_process().authkey) if "multiprocessing.managers" in sys.modules else None
     lifeline: Any = process.stdin

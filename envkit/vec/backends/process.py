@@ -42,7 +42,7 @@ class ProcessWorker(Worker):
     """
 
     def __init__(
-        self, spec: ShardSpec, links: WorkerHandles, control: shared.ControlBlock, world: World | None
+        self, spec: ShardSpec, links: WorkerHandles, control: shared.ControlBlock, world: World | None, mixed: bool
     ) -> None:
         super().__init__(spec.indices)
         self._links, self._control = links, control
@@ -56,7 +56,11 @@ class ProcessWorker(Worker):
         ours, theirs = socket.socketpair()
         try:
             with theirs:
-                self._child = launch.spawn(theirs, links) if world else launch.fork(theirs, ours, links, spec)
+                self._child = (
+                    launch.spawn(theirs, links, same_session=not mixed)
+                    if world
+                    else launch.fork(theirs, ours, links, spec)
+                )
         except BaseException:
             ours.close()
             raise
@@ -189,7 +193,7 @@ class ProcessBackend(Backend):
         if self._fork and shard.buffers is not None:
             message = "The new worker is a fork of this process as it is now, so it sees changes that others do not."
             warnings.warn(message, RuntimeWarning, stacklevel=1)
-        return ProcessWorker(shard, self._links._replace(number=number), self._control, self.world)
+        return ProcessWorker(shard, self._links._replace(number=number), self._control, self.world, self._in_caller > 0)
 
     def allocate(self, spec: BufferSpec, size: int) -> Buffers:
         self._memory = self._block.allocate(size, reserve=self._alone)
