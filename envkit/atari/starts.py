@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import atexit
 from functools import lru_cache
 from typing import Any
 
@@ -118,6 +119,9 @@ def starts_the_same(console: Any) -> bool:
 @lru_cache(maxsize=16)
 def _shared(variant: tuple[int, int], *key: str) -> Starts:
     return Starts(variant)
+
+
+atexit.register(_shared.cache_clear)  # ale-py reports states that outlive the interpreter as leaks.
 
 
 def _variant(state: Any) -> tuple[int, int]:
