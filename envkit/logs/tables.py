@@ -40,11 +40,12 @@ def fault(path: Path, line: int, cause: str) -> ValueError:
 
 
 def read_text(path: Path) -> str:
-    """Return a file's text, with a warning if it is not Unicode. A torn row may end in half a character."""
+    """Return a file's text, with a warning if it is not Unicode."""
     data, from_bytes = path.read_bytes(), require("charset_normalizer", "logs").from_bytes
     if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
         raise fault(path, 1, "this is a workbook or an archive; save or unpack it as CSV")
-    encoding = from_bytes(data.rstrip(bytes(range(128, 256))), cp_isolation=_ENCODINGS, **_NO_PROSE).best().encoding
+    whole = data.rstrip(bytes(range(128, 256))).ljust(len(data))  # A torn row may end in half a character.
+    encoding = from_bytes(whole, cp_isolation=_ENCODINGS, **_NO_PROSE).best().encoding
     text = data.decode(encoding, "ignore").lstrip("\ufeff").rstrip("\0")
     if not encoding.startswith("utf"):
         line = len(LINE_END.split(re.split(r"[^\0-\x7f]", text, maxsplit=1)[0]))

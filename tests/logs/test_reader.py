@@ -289,3 +289,9 @@ def test_floats_are_exact_whichever_conversion_pandas_uses(load, spelling, size)
 def test_text_is_the_same_in_each_encoding(load, top, encoding):
     for note in ("Müller €", "café", "½²ÿþ"):
         assert load(f"{top}r,l,t,Größe\n1,2,3,{note}\n".encode(encoding))["Größe"].tolist() == [note]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+def test_a_last_cell_that_is_not_ascii_needs_no_line_end(load, encoding):
+    assert load(f"{HEADER}r,l,t,note\n1,2,3,café 한".encode(encoding))["note"].tolist() == ["café 한"]
+    assert load(f"{HEADER}r,l,t,note\n1,2,3,café".encode(encoding))["note"].tolist() == ["café"]
