@@ -23,10 +23,11 @@ from envkit.wrappers.delayed_reward import DelayedReward
 from envkit.wrappers.first_seed import FirstSeed
 from envkit.wrappers.isolate_rng import IsolateRNG
 from envkit.wrappers.record_trajectory import RecordTrajectory
+from envkit.wrappers.reset_options import ResetOptions
 from envkit.wrappers.time_observation import TimeObservation
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_OUTERMOST = {"FirstSeed": FirstSeed, "IsolateRNG": IsolateRNG}
+_OUTERMOST = {"FirstSeed": FirstSeed, "ResetOptions": ResetOptions, "IsolateRNG": IsolateRNG}
 _OPAQUE = (gymnasium.Env, ModuleType, *_GENERATORS)
 # These would carry the saved episode's past into the new one, and the saved observation may depend on them.
 _BELONG_OUTSIDE = (DelayedReward, RecordTrajectory, TimeObservation, gymnasium.wrappers.TimeAwareObservation)
@@ -99,7 +100,7 @@ def _as_saved(env: gymnasium.Env, state: Any) -> gymnasium.Env:
 
     A start must not change what those layers hold. The factories' `wrappers` lie inside them.
     """
-    while isinstance(env, FirstSeed | IsolateRNG):
+    while isinstance(env, FirstSeed | ResetOptions | IsolateRNG):
         env = env.env
     saved = state.get("layers") or () if isinstance(state, dict) else ()
     for name in reversed(list(takewhile(_OUTERMOST.__contains__, (layer["name"] for layer in saved)))):
