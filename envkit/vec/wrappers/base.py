@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from copy import deepcopy
 from functools import lru_cache
 from typing import Any, ClassVar, TypeVar
@@ -15,6 +16,7 @@ from envkit.introspection.freezing import TrainingSwitch
 from envkit.introspection.layers import layers
 from envkit.introspection.sub_envs import Indices, sub_envs
 from envkit.spaces import detached
+from envkit.vec.gymnasium_api import WaitTimeout
 from envkit.vec.wrappers.finals import final_observations
 
 Infos = dict[str, Any]
@@ -131,11 +133,11 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
         """Finish the reset that `reset_async` started, waiting for workers at most `timeout` seconds."""
-        seed, options, mask = self._take("reset")
-        if hasattr(self.env, "reset_wait"):
-            observations, infos = self.env.reset_wait(**_waiting(timeout))
-        else:
-            observations, infos = self.env.reset(seed=seed, options=options)
+        with self._taking("reset") as (seed, options, mask):
+            if hasattr(self.env, "reset_wait"):
+                observations, infos = self.env.reset_wait(**_waiting(timeout))
+            else:
+                observations, infos = self.env.reset(seed=seed, options=options)
         return self._finish_reset(observations, infos, mask)
 
     def step(self, actions: Any) -> Step:
@@ -188,10 +190,10 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Finish the call that `call_async` started, waiting for workers at most `timeout` seconds."""
-        name, args, kwargs = self._take("call")
-        if hasattr(self.unwrapped, "call_wait"):
-            return self.unwrapped.call_wait(**_waiting(timeout))
-        return self.call(name, *args, **kwargs)
+        with self._taking("call") as (name, args, kwargs):
+            if hasattr(self.unwrapped, "call_wait"):
+                return self.unwrapped.call_wait(**_waiting(timeout))
+            return self.call(name, *args, **kwargs)
 
     def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
         """Return the attribute `name` of each env in `indices`."""
@@ -271,11 +273,17 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         if kind:
             raise _Busy(f"A {kind} is under way. Call {kind}_wait() first.", kind)
 
-    def _take(self, kind: str) -> tuple[Any, ...]:
+    @contextmanager
+    def _taking(self, kind: str) -> Iterator[tuple[Any, ...]]:
+        """The arguments of the call under way. If the wait runs out, it stays under way, as it does in the envs."""
         if self._pending is None or self._pending[0] != kind:
             raise _Idle(f"No {kind} is under way. Call {kind}_async() before {kind}_wait().", kind)
         pending, self._pending = self._pending, None
-        return pending[1:]
+        try:
+            yield pending[1:]
+        except WaitTimeout:
+            self._pending = pending
+            raise
 
     def _inner_method(self, name: str) -> Callable[..., Any]:
         for layer in layers(self.env):
