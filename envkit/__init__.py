@@ -1,5 +1,8 @@
 """Exact, fast and dependable environment wrappers and vector environments for reinforcement learning."""
 
+from importlib import import_module as _import_module
+from typing import TYPE_CHECKING as _TYPE_CHECKING
+
 from envkit import adapters, multi, vec, wrappers
 from envkit.atari import AtariConfig
 from envkit.errors import EnvError, EnvTimeout, LogError, SnapshotError
@@ -36,3 +39,11 @@ __all__ = [
     "vec",
     "wrappers",
 ]
+
+if not _TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
+
+    def __getattr__(name):
+        """Import the heavier packages when they are first used."""
+        if name not in ("agents", "reports", "testing"):
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        return _import_module(f"{__name__}.{name}")

@@ -19,6 +19,10 @@ class Episode(NamedTuple):
     l: int  # noqa: E741
 
 
+class EnvsMask(np.ndarray):
+    """The type of `infos["_final_info"]` where that key is the envs' own, and so holds no monitor's report."""
+
+
 def finished_episodes(infos: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> list[Episode]:
     """Return the episodes that a monitor reported in this step or reset, in any autoreset mode.
 
@@ -52,7 +56,7 @@ def _pool_ids(infos: Mapping[str, Any]) -> np.ndarray | None:
 def _reported_rows(infos: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
     """Map each batch row that reports an episode to that report. One that stands in both places counts once."""
     rows: dict[int, dict[str, Any]] = {}
-    final = infos.get("final_info")
+    final = None if type(infos.get("_final_info")) is EnvsMask else infos.get("final_info")
     if isinstance(final, list | np.ndarray):  # CleanRL's layout: a dict or None for each env.
         each = {i: _reported_rows(info) for i, info in enumerate(final) if isinstance(info, Mapping)}
         rows = {i: report for i, found in each.items() for report in found.values()}
@@ -60,7 +64,7 @@ def _reported_rows(infos: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
         report = place.get("episode") if isinstance(place, Mapping) else None
         if place is None or report is None or not is_report(report):
             continue  # Without a monitor, the key is the env's own.
-        if "_episode" in place:
+        if "_episode" in place and np.ndim(report["r"]):  # In one env's info, it is no mask.
             rows.update({int(i): info_row(dict(report), int(i)) for i in np.flatnonzero(place["_episode"])})
         elif np.size(report["r"]) == 1:
             rows[0] = {**report, "r": np.ravel(report["r"])[0], "l": np.ravel(report["l"])[0]}
@@ -70,10 +74,11 @@ def _reported_rows(infos: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
 def set_aside(info: dict[str, Any], key: str = "episode", batched: bool = False) -> dict[str, Any]:
     """Return a copy of `info` in which the env's own `key` is `env_<key>`, with its mask if `batched`.
 
-    A value that already stands under that name moves on in the same way, so nothing is lost.
+    A value that already stands under that name moves on in the same way, so nothing is lost. So does a column
+    `_<key>`, which stands where the mask belongs.
     """
     if key not in info:
-        return dict(info)
+        return set_aside(info, f"_{key}", batched) if batched and f"_{key}" in info else dict(info)
     moved = set_aside(info, f"env_{key}", batched)
     moved[f"env_{key}"] = moved.pop(key)
     if batched and f"_{key}" in moved:

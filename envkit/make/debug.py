@@ -67,9 +67,8 @@ class _Checker:
         when = f"step {self._steps}" if self._steps else "the reset"
         layer = f"{type(self._stack[depth]).__name__}.{method}()"
         place = f"wrapper {depth} of {len(self._stack) - 1}, from the inside" if depth else "the env itself"
-        return BadOutput(
-            f"{self._name}, at {when} of episode {self._episodes}: bad output from {layer} ({place}). {fault}"
-        )
+        episode = f"of episode {self._episodes}" if self._episodes else "after a restore"
+        return BadOutput(f"{self._name}, at {when} {episode}: bad output from {layer} ({place}). {fault}")
 
 
 class _ParallelChecker(_Checker):

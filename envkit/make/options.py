@@ -125,5 +125,7 @@ def _advice(name: str, known: list[str]) -> str:
         return f" envkit calls it {ours!r}, so write {ours}= in its place."
     if _OTHER_NAMES.get(name, name) in ("n", "backend", "workers", "normalize"):
         return " make_vec builds several envs."
+    if name in ("ordered", "batch_size") and "n" in known:
+        return " make_pool has it."
     near = get_close_matches(str(name), known, 1, cutoff=0.75)
     return f" Did you mean {near[0]!r}?" if near else ""

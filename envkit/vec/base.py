@@ -18,7 +18,7 @@ from gymnasium.vector import AutoresetMode
 
 from envkit.checks import one_of, positive_number, real_number, whole_number
 from envkit.infos import add_signal
-from envkit.logs.episodes import set_aside
+from envkit.logs.episodes import EnvsMask, set_aside
 from envkit.system.resources import usable_cpus
 from envkit.vec import calls, compatibility, parallel
 from envkit.vec import commands as c
@@ -85,9 +85,9 @@ class BaseVecEnv:
                 raise
         if restart:
             supervisor.restarts = RestartPolicy(seeds, supervisor.buffers, mode is AutoresetMode.NEXT_STEP)
-        self._own_keys = {"restarted"} if restart else set()
+        self._own_keys = {"restarted", "_restarted"} if restart else set()
         self._same_step = mode is AutoresetMode.SAME_STEP
-        self._own_keys |= {"final_obs", "final_info"} if self._same_step else set()
+        self._own_keys |= {"final_obs", "_final_obs", "final_info", "_final_info"} if self._same_step else set()
         self._state = State.NEW
 
     @property
@@ -110,7 +110,8 @@ class BaseVecEnv:
             fn: It and its results must be picklable with cloudpickle.
             indices: One env's index, or several. None means all.
         """
-        return self._ask(c.Apply(self._indices(indices), pack(fn, "The function", share=True)))
+        function = pack(functools.partial(calls.apply, fn), "The function", share=True)
+        return self._ask(c.Apply(self._indices(indices), function))
 
     def call(self, name: str, /, *args: Any, indices: Indices = None, **kwargs: Any) -> tuple[Any, ...]:
         """Call the method `name(*args, **kwargs)` of the envs in `indices`, at any depth of their wrappers.
@@ -267,8 +268,9 @@ class BaseVecEnv:
         buffers, rows = supervisor.buffers, None if indices is None else np.array(self._spec.rows(indices))
         infos = buffers.infos.batch(rows)
         if infos and not self._own_keys.isdisjoint(infos):
-            for key in sorted(self._own_keys):
-                infos = set_aside(infos, key, batched=True)
+            infos = self._with_own_keys_free(infos)
+        if "final_info" in infos:
+            infos["_final_info"] = infos["_final_info"].view(EnvsMask)
         if ended is not None:
             finals, places = np.empty(len(ended), object), ended.nonzero()[0].tolist()
             for at in places:
@@ -276,8 +278,7 @@ class BaseVecEnv:
             columns = buffers.final_infos
             last = columns.batch_few(places, ended) if rows is None else columns.batch(rows, ended)
             if last and not self._own_keys.isdisjoint(last):
-                for key in sorted(self._own_keys):
-                    last = set_aside(last, key, batched=True)
+                last = self._with_own_keys_free(last)
             infos["final_obs"], infos["_final_obs"] = finals, ended
             infos["final_info"], infos["_final_info"] = last, ended.copy()
         if self.agents is not None:  # An env that a mask left out has no infos, but its agents are still there.
@@ -287,6 +288,11 @@ class BaseVecEnv:
             self.restarts = supervisor.restarts.report(range(self._count) if indices is None else indices)
             if self.restarts is not None:
                 add_signal(infos, "restarted", self.restarts.restarted.copy(), self.restarts.restarted)
+        return infos
+
+    def _with_own_keys_free(self, infos: dict[str, Any]) -> dict[str, Any]:
+        for key in sorted(key for key in self._own_keys if key[0] != "_"):
+            infos = set_aside(infos, key, batched=True)
         return infos
 
     def _indices(self, indices: Indices) -> Sequence[int]:

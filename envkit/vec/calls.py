@@ -1,11 +1,21 @@
-"""The functions that `call`, `get_attr`, `set_attr` and `render` run beside each env."""
+"""The functions that `apply`, `call`, `get_attr`, `set_attr` and `render` run beside each env."""
 
 from __future__ import annotations
 
 import difflib
+from collections.abc import Callable
 from typing import Any
 
+from envkit.snapshots.streams import Streams
 from envkit.vec import parallel
+
+
+def apply(fn: Callable[[Any], Any], env: Any) -> Any:
+    """With `isolate_rng`, what `fn` draws from `np.random` and `random` comes from the env's own state."""
+    if not isinstance(streams := vars(env).get("_streams"), Streams):
+        return fn(env)
+    with streams:
+        return fn(env)
 
 
 def get(name: str, env: Any) -> Any:

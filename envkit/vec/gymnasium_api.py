@@ -82,11 +82,19 @@ class WaitTimeout(multiprocessing.TimeoutError, EnvTimeout):
 def translate(options: Mapping[str, Any], workers: int | None, cpus: Callable[[], int]) -> tuple[Any, int | None]:
     """The options under envkit's names, and the number of workers."""
     if unknown := options.keys() - Options.__annotations__.keys():
+        if of_envs := sorted(unknown & {"debug", "isolate_rng"}):
+            raise TypeError(
+                f"{of_envs[0]} applies as an env is built. Give it to make_vec, which takes a list of functions too, "
+                f"or have each function return envkit.make_env(..., {of_envs[0]}=True)."
+            )
         known = ", ".join(sorted(Options.__annotations__))
         raise TypeError(f"A vector env has no argument {min(unknown)!r}. It has backend, copy, workers, {known}.")
     ours = dict(options)
     for theirs, name in (("autoreset_mode", "autoreset"), ("context", "start_method")):
         if (value := ours.pop(theirs, None)) is not None:
+            parse: Any = parse_autoreset if name == "autoreset" else str
+            if ours.get(name) is not None and parse(ours[name]) != parse(value):
+                raise ValueError(f"{name}={ours[name]!r} and {theirs}={value!r} are one setting. Give only one.")
             ours[name] = value
     for name in ("shared_memory", "daemon"):
         switch(name, ours.pop(name, True))

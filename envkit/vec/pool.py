@@ -67,7 +67,7 @@ class Pool(BaseVecEnv):
             )
         self.observation_space = batch_space(self.single_observation_space, self.batch_size)
         self.action_space = batch_space(self.single_action_space, self.batch_size)
-        self._own_keys.add("env_id")
+        self._own_keys |= {"env_id", "_env_id"}
         self._held: set[int] = set()
         self._next_group = 0
 

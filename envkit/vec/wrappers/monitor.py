@@ -131,6 +131,8 @@ class VecMonitor(VecWrapper):
 
 def _with_reports(infos: Infos, rows: dict[int, Info], present: dict[int, Info], n: int) -> Infos:
     """Return a copy of `infos` with `rows` under "episode". Reports `present` there stay, and other values move."""
+    if "episode" not in infos:
+        infos = set_aside(infos, batched=True)
     others = np.array(infos.get("_episode", np.full(n, "episode" in infos)))
     others[list(present)] = False
     infos = set_aside({**infos, "_episode": others}, batched=True) if others.any() else dict(infos)
