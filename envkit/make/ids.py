@@ -15,6 +15,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from envkit import atari
 from envkit.extras import require
 from envkit.make import old_gym
+from envkit.vec.parallel import is_pettingzoo
 from envkit.vec.registry import portable_spec
 
 # A callable may also return an old Gym env or a PettingZoo env, which are not of Gymnasium's type.
@@ -63,7 +64,9 @@ def resolve(id: EnvId) -> Source:
     if not isinstance(id, str | EnvSpec):
         if callable(id):
             return id
-        hint = " Give a function that builds it, such as `lambda: MyEnv()`." if isinstance(id, gymnasium.Env) else ""
+        is_env = isinstance(id, gymnasium.Env) or is_pettingzoo(id)
+        hint = " Give a function that builds it, such as `lambda: MyEnv()`." if is_env else ""
+        hint = " Give its function `parallel_env`." if hasattr(id, "parallel_env") else hint
         kinds = "a string, an EnvSpec, a callable that returns an env, or a list of those"
         raise TypeError(f"id must be {kinds}, not {id!r:.80}.{hint}")
     if isinstance(id, str) and (module := id.strip().rpartition(":")[0]):

@@ -156,6 +156,8 @@ def test_what_cannot_work_is_refused_with_the_reason():
             self.agents.append("stranger")
             return result
 
+    with pytest.raises(TypeError, match="function that builds it"):
+        make(Market())
     with pytest.raises(TypeError, match="make_vec"):
         envkit.make_env(Market)
     with pytest.raises(EnvError, match=r"turn-based.*AgainstOpponents"):

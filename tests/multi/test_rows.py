@@ -84,3 +84,19 @@ def test_an_absent_agents_action_may_be_anything():
         row = np.flatnonzero(infos["alive"])[-1]
         with pytest.raises(ValueError, match=f"holds 7 for row {row}"):
             envs.step(np.where(np.arange(6) == row, 7, 0))
+
+
+def test_the_shortcut_is_taken_only_past_wrappers_that_change_no_bookkeeping():
+    from pettingzoo.utils import BaseWrapper, aec_to_parallel
+
+    spread = pytest.importorskip("mpe2.simple_spread_v4")
+
+    class Generous(BaseWrapper):
+        @property
+        def rewards(self):
+            return dict.fromkeys(self.env.rewards, 1.0)
+
+    for make, layer in (spread.parallel_env, "Shortcut"), (lambda: aec_to_parallel(Generous(spread.env())), "Generous"):
+        with envkit.make_vec(make, backend="dummy") as envs:
+            assert type(envs.envs[0].aec_env).__name__ == layer
+        check(make, 1, 3, None)
