@@ -43,6 +43,7 @@ class Episode:
     `steps` counts its env's steps, and `length` those in which its agent acted.
     """
 
+    row: int = 0
     steps: int = 0
     length: int = 0
     raw_return: float = 0.0
@@ -58,7 +59,8 @@ class Episode:
 class Player:
     """Plays `episodes` episodes, of which env `i` gives numbers `i`, `i + n`, `i + 2n` and so on.
 
-    The shares are fixed beforehand because taking episodes as they finish favours the short ones.
+    The shares are fixed beforehand because taking episodes as they finish favours the short ones. If an agent
+    takes no part in its env's episode, that number is left out, and one more is played.
 
     Args:
         record: Keep every step. An episode is then what the agent sees as one, which may be a single life, since the
@@ -68,6 +70,7 @@ class Player:
     def __init__(self, policy: Policy, driver: Driver, episodes: int, max_episode_steps: int | None, record: bool):
         self._policy, self._driver, self._record = actor(policy, driver), driver, record
         self._episodes = whole_number("episodes", episodes, 1, _MOST_EPISODES)
+        self._numbers = self._episodes  # How many are to be played, with those that are left out.
         self._cap = None if max_episode_steps is None else whole_number("max_episode_steps", max_episode_steps)
         self._scores = Scores(driver)
         self._finished: dict[int, Episode] = {}
@@ -89,7 +92,7 @@ class Player:
         finally:
             if self._film is not None:
                 self._film.stop(keep=False)
-        return [self._finished[number] for number in range(self._episodes)]
+        return [self._finished[number] for number in sorted(self._finished)]
 
     def _play(self, seed: int | None, hidden: bool | None) -> None:
         from tqdm import tqdm  # Not at the top, where every worker would pay for it.
@@ -104,7 +107,7 @@ class Player:
                     bar.update(len(self._finished) - bar.n)
 
     def _start(self, seed: int | None) -> Any:
-        self._playing = self._number < self._episodes
+        self._playing = self._number < self._numbers
         self._forget_game(slice(None))
         return self._driver.start_games(seed)
 
@@ -202,9 +205,12 @@ class Player:
         if index == 0 and self._film is not None:
             self._film.stop(keep=True)
             self._film = None
-        self._finished[int(self._number[index])] = episode
+        if episode.length or episode.capped or self._driver.agents is None:
+            episode.row, self._finished[int(self._number[index])] = index, episode
+        else:
+            self._numbers += 1
         self._number[index] += self._driver.n
-        self._playing[index] = self._number[index] < self._episodes
+        self._playing[index] = self._number[index] < self._numbers
         self._restarts[index] = 0
 
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, eq=False)
 class Evaluation:
-    """The result of `evaluate`. Entry `k` of each attribute comes from env `k % n`.
+    """The result of `evaluate`. Entry `k` of each attribute comes from row `k % n`, unless an agent sat one out.
 
     Attributes:
         returns: The raw score of each episode.
@@ -73,7 +73,7 @@ def evaluate(
             object with Stable-Baselines3's `predict` is run deterministically, with its recurrent state and the
             envs' `action_masks()`.
         envs: A Gymnasium `VectorEnv` in any autoreset mode, or a Stable-Baselines3 `VecEnv`.
-        episodes: How many episodes, over all envs. With several agents, each agent's episode counts as one.
+        episodes: How many episodes, over all envs. With several agents, each one that acts in an episode counts once.
         seed: For the reset: env `i` gets `seed + i`. With None, the envs go on with their own random streams.
         max_episode_steps: Stop an episode after this many steps and count its score so far. Without it, an episode
             that never ends makes the call run for ever.
@@ -94,5 +94,5 @@ def evaluate(
         lengths=np.array([episode.length for episode in played]),
         capped=np.array([episode.capped for episode in played]),
         infos=tuple(episode.info for episode in played),
-        env_ids=tuple(ids[number % driver.n] for number in range(len(played))),
+        env_ids=tuple(ids[episode.row] for episode in played),
     )
