@@ -20,7 +20,7 @@ from envkit.make import old_gym
 from envkit.make.debug import check_layers, check_parallel_layers
 from envkit.make.ids import EnvIds, Source, is_list, require_family, tasks
 from envkit.make.options import ByRank, EnvOptions, Folder
-from envkit.make.wrapper_entries import parse_wrappers
+from envkit.make.wrapper_entries import parse_wrappers, warn_of_second_monitor
 from envkit.vec.backends.base import EnvFactory
 from envkit.vec.parallel import ParallelRows, as_env, declared_name, is_pettingzoo, possible_agents
 from envkit.vec.serialization import IMMUTABLE, copy_argument
@@ -188,6 +188,8 @@ def recipes(id: EnvIds, seed: int | None, ranks: Iterable[int], log_dir: Folder,
     if is_list(id) and config.full_action_space is None:
         atari = replace(config, full_action_space=True)
     chosen, wrappings = tasks(id), parse_wrappers(options.get("wrappers", ()))
+    if monitor:
+        warn_of_second_monitor(wrappings)
     found = []
     for rank in ranks:
         source, name = chosen[rank % len(chosen)]

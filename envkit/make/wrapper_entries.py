@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from importlib import import_module
@@ -28,6 +29,18 @@ def parse_wrappers(entries: Iterable[WrapperEntry]) -> list[Wrapping]:
     if callable(entries) or isinstance(entries, str | Mapping) or not isinstance(entries, Iterable):
         raise TypeError(f"wrappers must be a list. For one wrapper, write wrappers=[{entries!r}].")
     return [Wrapping(entry) if callable(entry) else _parse(entry) for entry in entries]
+
+
+def warn_of_second_monitor(wrappings: Iterable[Wrapping]) -> None:
+    """Gymnasium's monitor fails a bare assertion at the end of an episode that Monitor has already reported."""
+    for wrap, _ in wrappings:
+        kind, arguments = (wrap.func, wrap.keywords) if isinstance(wrap, functools.partial) else (wrap, {})
+        if kind is gymnasium.wrappers.RecordEpisodeStatistics and arguments.get("stats_key", "episode") == "episode":
+            warnings.warn(
+                "RecordEpisodeStatistics will fail when an episode ends, because Monitor already writes "
+                "info['episode']. Leave it out of wrappers, or pass monitor=False.",
+                stacklevel=1,
+            )
 
 
 def _parse(entry: Any) -> Wrapping:

@@ -226,6 +226,15 @@ def test_bad_run_options(options, message):
         envkit.make_vec(Walk, 2, backend="dummy", **options)
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("entry", ["RecordEpisodeStatistics", gymnasium.wrappers.RecordEpisodeStatistics])
+def test_gymnasiums_monitor_around_envkits_gets_a_warning(entry):
+    with pytest.warns(UserWarning, match="monitor=False"):
+        envkit.make_env(Walk, wrappers=[entry])
+    envkit.make_env(Walk, wrappers=[entry], monitor=False)
+    envkit.make_env(Walk, wrappers=[{"type": entry, "args": {"stats_key": "mine"}}])
+
+
 def test_a_vector_class_points_to_the_factories():
     with pytest.raises(TypeError, match=r"make_env\(..., isolate_rng=True\)"):
         DummyVecEnv([Walk], isolate_rng=True)
