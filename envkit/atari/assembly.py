@@ -118,7 +118,7 @@ def _fused_frames(console: Callable[[], gymnasium.Env], config: AtariConfig) -> 
         if version not in _exact_on:
             _exact_on[version] = _rehearsal(fuse(console())) == _rehearsal(_frames(console(), config))
         if not _exact_on[version]:
-            raise RuntimeError("It plays otherwise than envkit's fast path expects.")
+            raise RuntimeError("Its results differ from those of envkit's fast path.")
         return fuse(env)
     except Exception as error:
         warnings.warn(f"Atari runs on the slower, plain wrappers with this ale-py: {error}", stacklevel=3)

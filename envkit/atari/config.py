@@ -84,7 +84,7 @@ class AtariConfig:
 
     @classmethod
     def preset(cls, name: str, **changes: Any) -> AtariConfig:
-        """Return the protocol called `name`, with some of its settings changed."""
+        """Return the protocol called `name`, with the settings in `changes` replaced."""
         known = [field.name for field in fields(cls)]
         for key in changes:
             if key not in known:
@@ -138,3 +138,4 @@ _PRESETS = {
     ),
 }
 PROTOCOLS = tuple(_PRESETS)
+"""The names that `atari=` and `AtariConfig.preset` take."""

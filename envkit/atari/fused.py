@@ -135,7 +135,9 @@ class FusedFrames(Wrapper):
             if ale.getFrameNumber() != self._frame_number or not starts_the_same(console):
                 self._starts = None
             return False
-        warnings.warn("This Atari env was changed after its build, and goes on more slowly.", stacklevel=2)
+        warnings.warn(
+            "This Atari env was changed after it was built, so it now uses the slower, plain wrappers.", stacklevel=2
+        )
         board = Scoreboard(self.env)
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "This env skips frames already")
