@@ -1,25 +1,23 @@
-"""The manual's code runs, its links lead somewhere, and it covers every public name."""
+"""The manual's code runs, its site builds with no broken link, and its reference covers every public name."""
 
+import inspect
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import gymnasium
 import pytest
 
-from tests.test_public_interface import public_objects
+from tests.test_public_interface import is_ours, public_objects
 
 ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+GUIDES = sorted((ROOT / "docs").glob("*.md"))
+PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *GUIDES]
 
 
 def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL))
-
-
-def anchors(page):
-    headings = re.findall(r"^#+ (.*)", page.read_text(encoding="utf-8"), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
 
 
 @pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
@@ -33,22 +31,59 @@ def test_the_code_runs(page, tmp_path):
     assert result.returncode == 0, result.stderr
 
 
-def test_links():
-    broken = []
-    for page in PAGES:
-        for link in re.findall(r"\]\((?!https?:)([^) ]+)\)", page.read_text(encoding="utf-8")):
-            path, _, anchor = link.partition("#")
-            target = page.parent / path if path else page
-            if not target.exists() or (anchor and anchor not in anchors(target)):
-                broken.append(f"{page.name}: {link}")
-    assert not broken
-
-
 def test_the_readme_lists_every_page():
     readme = PAGES[0].read_text(encoding="utf-8")
-    assert not [page.name for page in PAGES[1:] if f"(docs/{page.name})" not in readme]
+    assert not [page.name for page in GUIDES if f"(docs/{page.name})" not in readme]
 
 
-def test_every_public_name_is_in_the_manual():
-    words = set(re.findall(r"\w+", "".join(page.read_text(encoding="utf-8") for page in PAGES)))
-    assert not [name for name in public_objects() if name.rpartition(".")[2] not in words]
+def documented_objects():
+    """Every public name, and each class's methods and properties, unless a public or a foreign base describes them."""
+    public = public_objects()
+    classes = [value for value in public.values() if inspect.isclass(value)]
+    for name, value in public.items():
+        yield name, value
+        if inspect.isclass(value):
+            described = {key for base in value.__mro__[1:] if base in classes or not is_ours(base) for key in dir(base)}
+            for key in sorted(set(dir(value)) - described):
+                member = getattr(value, key)
+                is_code = isinstance(member, property) or inspect.isroutine(member)
+                if is_code and is_ours(getattr(member, "fget", member)) and not key.startswith(("_", "envkit_")):
+                    yield f"{name}.{key}", member
+
+
+def test_the_site_builds_strictly_and_has_every_public_name(tmp_path):
+    command = [sys.executable, "-m", "mkdocs", "build", "--strict", "--site-dir", tmp_path]
+    result = subprocess.run(command, cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    html = "".join(page.read_text(encoding="utf-8") for page in tmp_path.glob("reference/*/index.html"))
+    headings = set(re.findall(r'<h\d id="([\w.]+)"', html))
+    assert not [name for name, _ in documented_objects() if name not in headings]
+
+
+def undescribed(value):
+    """The parameters that are neither an entry of the docstring nor in backticks in it. A wrapper's env is obvious."""
+    text = value.__doc__ or ""
+    entries = re.findall(r"^ +\*{0,2}(\w+)(?: \(.*\))?:", text, re.MULTILINE)
+    named = {"self", *entries, *re.findall(r"\w+", " ".join(re.findall(r"`([^`]+)`", text)))}
+    if inspect.isclass(value) and issubclass(value, gymnasium.Wrapper | gymnasium.vector.VectorWrapper):
+        named |= {"env", "envs"}
+    if inspect.isclass(value) and not inspect.isfunction(value.__init__) and not issubclass(value, tuple):
+        return []
+    return [name for name in inspect.signature(value).parameters if name not in named]
+
+
+def test_every_docstring_names_each_parameter():
+    ours = {name: value for name, value in documented_objects() if callable(value) and is_ours(value)}
+    assert not [name for name, value in ours.items() if not value.__doc__]
+    assert not {name: missing for name, value in ours.items() if (missing := undescribed(value))}
+
+
+def test_a_parameter_that_is_only_an_english_word_in_the_docstring_does_not_count():
+    def play(env, steps, seed, **options):
+        """Play `env` for some steps.
+
+        Args:
+            seed: For the first reset.
+        """
+
+    assert undescribed(play) == ["steps", "options"]
