@@ -42,7 +42,7 @@ __all__ = [
 
 if not _TYPE_CHECKING:  # A type checker would otherwise accept any misspelt name.
 
-    def __getattr__(name):
+    def __getattr__(name: str) -> object:
         """Import the heavier packages when they are first used."""
         if name not in ("agents", "reports", "testing"):
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
