@@ -136,7 +136,7 @@ class FusedFrames(Wrapper):
                 self._starts = None
             return False
         warnings.warn(
-            "This Atari env was changed after it was built, so it now uses the slower, plain wrappers.", stacklevel=2
+            "This Atari env was changed after its build, so it now uses the slower, plain wrappers.", stacklevel=2
         )
         board = Scoreboard(self.env)
         with warnings.catch_warnings():
