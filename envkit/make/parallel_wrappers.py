@@ -1,10 +1,10 @@
-"""The time limit, the monitor and `isolate_rng` for a PettingZoo parallel env. Importing this imports PettingZoo."""
+"""The layers that `make_vec` adds to a PettingZoo parallel env. Importing this imports PettingZoo."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeAlias
 
 import gymnasium
 from pettingzoo import ParallelEnv
@@ -21,7 +21,7 @@ from envkit.logs.writer import LogWriter
 from envkit.snapshots.streams import Streams
 from envkit.vec.parallel import Info, layers, possible_agents, staying
 
-Parallel = ParallelEnv[Any, Any, Any]
+Parallel: TypeAlias = ParallelEnv[Any, Any, Any]
 _BOOKKEEPING = ("agents", "agent_selection", "rewards", "_cumulative_rewards", "terminations", "truncations", "infos")
 
 
@@ -88,6 +88,7 @@ class ParallelMonitor(_Wrapper):
         self._order = possible_agents(env)
         self._keywords = tuple(key for key in info_keywords if key != "agent")
         self._writer = open_log((*self._keywords, "agent"))
+        self._alive: set[Any]
         self._start(set())
 
     def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
