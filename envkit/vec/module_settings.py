@@ -69,6 +69,20 @@ def install(captured: bytes) -> None:
         sys.meta_path.insert(0, _Importer(settings))
 
 
+def reseed_after_fork() -> None:
+    """Give a forked worker its own `np.random`, and its own of each module's generators that nobody seeded."""
+    np.random.seed()
+    for module in [module for module in sys.modules.values() if type(module) is types.ModuleType]:
+        for value in list(vars(module).values()):
+            if type(value) is np.random.Generator and _is_unseeded(value):
+                value.bit_generator.state = type(value.bit_generator)().state
+
+
+def _is_unseeded(generator: np.random.Generator) -> bool:
+    entropy = getattr(generator.bit_generator.seed_seq, "entropy", None)
+    return isinstance(entropy, int) and entropy >= 2**96
+
+
 class _Importer:
     """An import hook."""
 
@@ -182,8 +196,7 @@ class _Pickler(serialization.Pickler):
             return owner
         # A generator that nobody seeded must stay each worker's own, or all would draw the same numbers.
         if type(obj) is np.random.Generator:
-            entropy = getattr(obj.bit_generator.seed_seq, "entropy", None)
-            return _FRESH_GENERATOR if isinstance(entropy, int) and entropy >= 2**96 else None
+            return _FRESH_GENERATOR if _is_unseeded(obj) else None
         self.has_generator |= type(obj) in _OLD_GENERATORS
         return None
 

@@ -211,13 +211,14 @@ def test_proxies_and_memory_maps_stay_shared(backend, tmp_path):
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-def test_fork_inherits_what_cannot_be_pickled(vec):
+def test_fork_inherits_what_cannot_be_pickled(vec, game):
     shared = mmap.mmap(-1, 1)
     envs = vec([partial(Reads, shared)] * 2, "subproc", start_method="fork", on_error="restart")
     envs.reset()
     shared[0] = 3
     assert envs.step([0, 0])[1].tolist() == [3, 3]
     assert len(set(envs.apply(lambda env: np.random.random()))) == 2
+    assert len(set(envs.apply(lambda env: sys.modules["user_game"].NOISE.random()))) == 2
     os.kill(envs.apply(pid, 1)[0], signal.SIGKILL)
     with pytest.warns(RuntimeWarning, match="Restarting env 1"):
         assert envs.step([0, 0])[3].tolist() == [False, True]

@@ -75,10 +75,8 @@ def run_spawned(link: Any, authkey: bytes | None, links: WorkerHandles) -> None:
 
 def run_forked(connection: socket.socket, lifeline: int, links: WorkerHandles, spec: ShardSpec) -> None:
     """The main function of a forked child."""
-    import numpy as np
-
     os.setpgid(0, 0)
-    np.random.seed()  # As in a new interpreter. Otherwise every worker would draw the same numbers.
+    module_settings.reseed_after_fork()
     _serve(*_set_up(connection, lifeline, links), links, spec)
 
 
