@@ -13,7 +13,7 @@ import envkit
 from envkit.logs import relay
 from envkit.vec import VecEnv
 from envkit.vec.backends import ray_link
-from envkit.vec.backends.channel import wait
+from envkit.vec.backends.channel import Channel, wait
 from tests.ray import namespace
 
 
@@ -91,6 +91,21 @@ def test_the_caller_refuses_a_port_that_does_not_prove_the_key(monkeypatch, sile
                 with pytest.raises(AuthenticationError):
                     answer_challenge(peer, b"wrong")
             assert isinstance(attempt.exception(60), EOFError if silent else AuthenticationError)
+
+
+def test_a_signal_handlers_timeout_is_not_taken_for_a_broken_link():
+    class Interrupted(socket.socket):
+        def send(self, _):
+            raise TimeoutError("from a handler")
+
+        recv = send
+
+    with Interrupted() as connection:
+        channel = Channel(connection)
+        for use in (channel.receive, lambda: channel.send("hello")):
+            with pytest.raises(TimeoutError, match="from a handler"):
+                use()
+        assert channel.outbox and not channel.ended
 
 
 def test_one_bad_log_costs_the_others_no_row(tmp_path, monkeypatch):

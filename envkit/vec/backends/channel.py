@@ -59,8 +59,9 @@ class Channel:
                 any(map(inbox.extend, map(self.socket.recv, _CHUNK)))
             except BlockingIOError:
                 return None
-            except OSError:
-                pass
+            except OSError as error:
+                if error.errno is None:  # Not the socket's error: a signal handler raised it, as with a TimeoutError.
+                    raise
             if len(inbox) == held:
                 self.ended = True
                 return None
@@ -81,8 +82,10 @@ class Channel:
             any(map(self.outbox.__delitem__, map(slice, map(self.socket.send, (self.outbox,)))))
         except BlockingIOError:
             pass
-        except OSError:  # The other end is gone, which `receive` will find.
-            self.outbox.clear()
+        except OSError as error:
+            if error.errno is None:
+                raise
+            self.outbox.clear()  # The other end is gone, which `receive` will find.
 
 
 def wait(channels: Sequence[Channel], seconds: float | None, spin: float = 0.0, also: Sequence[int] = ()) -> None:
