@@ -74,6 +74,14 @@ def _peers(id: str, n: int, protocol: str) -> dict[str, Callable[[], Any]]:
 
 def _wrapped_peers(args: argparse.Namespace) -> dict[str, Callable[[], Any]]:
     """Only Gymnasium's vector envs can take the wrappers. They step the very envs that envkit does."""
-    build = partial(make_env, args.id, 0, atari=args.atari, wrappers=args.wrappers, monitor=False)
+    build = partial(
+        _make_after_imports, args.imports, args.id, 0, atari=args.atari, wrappers=args.wrappers, monitor=False
+    )
     builders = [partial(build, rank=rank) for rank in range(args.n)]
     return {f"Gymnasium {kind.__name__}": partial(kind, builders) for kind in (AsyncVectorEnv, SyncVectorEnv)}
+
+
+def _make_after_imports(modules: list[str], *args: Any, **options: Any) -> Any:
+    """Gymnasium's workers know nothing of `--import` where they are not forked."""
+    import_modules(modules)
+    return make_env(*args, **options)

@@ -208,15 +208,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         supervisor.check_alive()
         buffers = supervisor.buffers
         if indices is not None or self._manual or not (dtypes := buffers.actions.write_usual(actions)):
-            try:
-                command = self._write_actions(actions, indices)
-            except ValueError:  # In next-step mode an env that has ended ignores its action, so any value will do.
-                ended = buffers.terminated | buffers.truncated
-                if self._same_step or indices is not None or not ended.any():
-                    raise
-                command = c.Step(range(self._count), *buffers.actions.write(actions, np.flatnonzero(~ended).tolist()))
-                if command.objects is not None:  # Text and the like are sent for every env.
-                    raise
+            command = self._write_actions(actions, indices)
             dtypes = command.dtypes
             if indices is not None or command.objects is not None:
                 self._state = _BROKEN
