@@ -10,9 +10,13 @@ import pickle
 import select
 import socket
 import struct
+import sys
 import time
 from collections.abc import Callable, Sequence
 from typing import Any
+
+if sys.platform == "linux":
+    import resource
 
 _HEADER = struct.Struct("<Q")
 _CHUNK = (1 << 16,)
@@ -109,11 +113,19 @@ def _poller(readers: list[Any], writers: list[socket.socket]) -> Callable[[float
     return poller.poll
 
 
+def _switches() -> float:
+    """How often this thread has lost its CPU to another. Where that is not known, it seems to have just done so."""
+    if sys.platform == "linux":
+        return resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw
+    return time.perf_counter()
+
+
 class _Spinner:
     """Polls instead of sleeping, because waking a process takes longer than many envs take to step.
 
     That pays only on a CPU that nobody else wants. So it offers the CPU between polls, and when someone takes it for
     long, it stops spinning for a while: a sleeper is woken at once, whereas a spinner waits for a whole time slice.
+    A pause in which no other thread ran is a virtual machine's host at work, and sleeping would only make that worse.
     """
 
     _TAKEN_SECONDS, _SHORTEST_REST, _LONGEST_REST = 0.0005, 0.005, 1.0
@@ -125,14 +137,15 @@ class _Spinner:
     def spin(self, ready: Callable[[], Any], seconds: float) -> bool:
         """Poll until `ready()`, and return True. False means that it is time to sleep."""
         now = time.perf_counter()
-        until = now + seconds
+        until, switches = now + seconds, None
         while self._rest_until < now < until:
             if ready():
                 self._successes += 1
                 return True
+            switches = _switches() if switches is None else switches
             _yield_cpu()
             before, now = now, time.perf_counter()
-            if now - before > self._TAKEN_SECONDS:
+            if now - before > self._TAKEN_SECONDS and _switches() != switches:
                 crowded, self._successes = self._rest_until and self._successes < 10, 0
                 self._rest = min(self._rest * 4, self._LONGEST_REST) if crowded else self._SHORTEST_REST
                 self._rest_until = now + self._rest
