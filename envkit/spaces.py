@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -10,6 +11,12 @@ from gymnasium import Space, spaces
 
 Path = tuple[Any, ...]
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+
+
+@functools.lru_cache
+def _container(kind: Any) -> type | None:
+    """What holds a value of this class of space, or None for a leaf. `isinstance` is slow on these abstract classes."""
+    return dict if issubclass(kind, spaces.Dict) else tuple if issubclass(kind, spaces.Tuple) else None
 
 
 def leaves(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any]]]:
@@ -28,14 +35,14 @@ def pick(value: Any, path: Path) -> Any:
     return value
 
 
-def assemble(space: Space[Any], parts: Iterable[Any]) -> Any:
+def assemble(space: Any, parts: Iterable[Any]) -> Any:
     """Nest `parts`, given in the order of `leaves(space)`, in dicts and tuples as `space` is nested."""
-    remaining = iter(parts)
-    if isinstance(space, spaces.Dict):
-        return {key: assemble(part, remaining) for key, part in space.spaces.items()}
-    if isinstance(space, spaces.Tuple):
-        return tuple(assemble(part, remaining) for part in space.spaces)
-    return next(remaining)
+    remaining, container = iter(parts), _container(type(space))
+    if container is None:
+        return next(remaining)
+    inner = space.spaces.values() if container is dict else space.spaces
+    values = [assemble(part, remaining) if _container(type(part)) else next(remaining) for part in inner]
+    return dict(zip(space.spaces, values, strict=True)) if container is dict else tuple(values)
 
 
 def assemble_space(space: Space[Any], parts: Iterable[Space[Any]]) -> Space[Any]:
@@ -63,18 +70,24 @@ def named_leaves(space: spaces.Space[Any], name: str) -> list[tuple[str, Any]]:
     return [(describe(name, path), leaf) for path, leaf in leaves(space)]
 
 
-def split(space: spaces.Space[Any], value: Any, name: str) -> list[Any]:
+def split(space: Any, value: Any, name: str) -> list[Any]:
     """The leaves of one value or of a batch. Raises ValueError if its nesting is not the space's."""
-    if isinstance(space, spaces.Dict):
-        if not isinstance(value, Mapping) or any(key not in value for key in space.spaces):
-            found = f"has the keys {list(value)}" if isinstance(value, Mapping) else f"is a {type(value).__name__}"
-            raise ValueError(f"{name} must be a dict with the keys {list(space.spaces)}, but it {found}.")
-        return [leaf for key, part in space.spaces.items() for leaf in split(part, value[key], f"{name}[{key!r}]")]
-    if isinstance(space, spaces.Tuple):
-        if not isinstance(value, tuple | list | np.ndarray) or len(value) != len(space.spaces):
+    container = _container(type(space))
+    if container is None:
+        return [value]
+    if container is tuple:
+        if not isinstance(value, (tuple, list, np.ndarray)) or len(value) != len(space.spaces):
             raise ValueError(f"{name} must be a tuple with one entry for each part of {space}.")
-        return [leaf for key, part in enumerate(space.spaces) for leaf in split(part, value[key], f"{name}[{key}]")]
-    return [value]
+    elif not isinstance(value, (dict, Mapping)) or not all(map(value.__contains__, space.spaces)):
+        found = f"has the keys {list(value)}" if isinstance(value, Mapping) else f"is a {type(value).__name__}"
+        raise ValueError(f"{name} must be a dict with the keys {list(space.spaces)}, but it {found}.")
+    parts = []
+    for key, part in space.spaces.items() if container is dict else enumerate(space.spaces):
+        if _container(type(part)):
+            parts += split(part, value[key], f"{name}[{key!r}]")
+        else:
+            parts.append(value[key])
+    return parts
 
 
 def numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
@@ -94,12 +107,16 @@ def cast(array: np.ndarray, dtype: np.dtype[Any], name: str) -> np.ndarray:
     """`array` in `dtype`. Floats may be rounded; any other change of a value raises ValueError."""
     if array.dtype == dtype:
         return array
-    with np.errstate(all="ignore"):
-        result = array.astype(dtype)
-        changed = np.isinf(result) != np.isinf(array) if dtype.kind == "f" else result != array
-    if changed.any():
+    result = _quiet_astype(array, dtype)
+    if dtype.kind == "f" and 1 not in np.isinf(result).tobytes():  # Several times as fast as `any`.
+        return result
+    changed = np.isinf(result) != np.isinf(array) if dtype.kind == "f" else result != array
+    if 1 in changed.tobytes():
         raise ValueError(f"{name} holds {array[changed].flat[0]}, which the space's dtype, {dtype}, cannot hold.")
     return result
+
+
+_quiet_astype = np.errstate(all="ignore")(np.ndarray.astype)
 
 
 def row(space: spaces.Space, batch: Any, index: int) -> Any:

@@ -26,7 +26,8 @@ class Actions:
 
     Attributes:
         arrays: The raw bytes of each array leaf, with a row for every env.
-        write_usual: A shortcut for `write`, which returns the dtypes, or "" if it does not apply.
+        write_all: A shortcut for `write` of every env's action, which returns the dtypes. None if a leaf is no array.
+        read: Takes indices and what `write` returned, and gives private copies of those envs' actions, in order.
         absent: With `several_agents`, the rows whose actions are ignored, and so may be out of range or NaN.
     """
 
@@ -39,7 +40,8 @@ class Actions:
         self._others = [(name, leaf) for name, leaf in named if not is_array(leaf)]
         self._is_array = [is_array(leaf) for _, leaf in named]
         self.arrays = [leaf.raw for leaf in self._arrays]
-        self.write_usual = self._arrays[0].write_usual if self._flat else lambda actions: ""
+        self.write_all: Any = self._arrays[0].write if self._flat else None if self._others else self._write_arrays
+        self.read: Any = self._arrays[0].read if self._flat else self._read_nested
         self._n = n
 
     def write(
@@ -58,10 +60,10 @@ class Actions:
         size = self._n if full or indices is None else len(indices)
         pick = indices if full else None
         if self._flat:
-            return self._arrays[0].write(actions, size, pick, indices), None
+            return self._arrays[0].write(actions, pick, indices), None
         parts = list(zip(split(self._space, actions, _NAME), self._is_array, strict=True))
         arrays = zip(self._arrays, (part for part, array in parts if array), strict=True)
-        dtypes = "".join([leaf.write(part, size, pick, indices) for leaf, part in arrays])
+        dtypes = "".join([leaf.write(part, pick, indices) for leaf, part in arrays])
         if not self._others:
             return dtypes, None
         objects: dict[int, Any] = {index: [] for index in (range(size) if indices is None else indices)}
@@ -75,17 +77,14 @@ class Actions:
                 objects[index].append(pack(action, name))
         return dtypes, objects
 
-    def read(self, indices: Sequence[int], dtypes: str, objects: dict[int, Any] | None) -> Any:
-        """Private copies of these envs' actions, in order. An env may keep or change its action."""
-        if self._flat:
-            return self._arrays[0].read(indices, dtypes)
-        columns = [leaf.read(indices, code) for leaf, code in zip(self._arrays, dtypes, strict=True)]
-        actions = []
-        for position, index in enumerate(indices):
-            arrays, others = iter(columns), iter(objects[index] if objects else ())
-            parts = (next(arrays)[position] if array else unpack(next(others)) for array in self._is_array)
-            actions.append(assemble(self._space, parts))
-        return actions
+    def _read_nested(self, indices: Sequence[int], dtypes: str, objects: Any) -> list[Any]:
+        arrays = (leaf.read(indices, code) for leaf, code in zip(self._arrays, dtypes, strict=True))
+        others = (map(unpack, column) for column in zip(*map(objects.get, indices) if objects else (), strict=True))
+        columns = [next(arrays if is_array else others) for is_array in self._is_array]
+        return [assemble(self._space, parts) for _, *parts in zip(indices, *columns, strict=True)]
+
+    def _write_arrays(self, actions: Any) -> str:
+        return "".join(map(_ArrayLeaf.write, self._arrays, split(self._space, actions, _NAME)))
 
 
 def _fits(space: Any, action: Any) -> bool:
@@ -109,55 +108,45 @@ class _ArrayLeaf:
         self._whole, self._code = (n, *space.shape), self._dtype.char
         self._views: dict[str, np.ndarray] = {}
         self._bounds: tuple[Any, Any] | None = None  # A Box has none: envs clip, or expect to be exceeded.
-        self._few: frozenset[int] = frozenset()  # A small Discrete's actions. A set beats NumPy on a few dozen numbers.
         if isinstance(space, spaces.Discrete):
             self._bounds = int(space.start), int(space.start) + int(space.n) - 1
-            self._few = frozenset(range(self._bounds[0], self._bounds[1] + 1)[:1024])
         elif isinstance(space, spaces.MultiDiscrete):
             self._bounds = space.start, space.start + (space.nvec - 1)
         elif isinstance(space, spaces.MultiBinary):
             self._bounds = 0, 1
+        # Values that are valid anywhere in an action. A set checks a few dozen numbers faster than NumPy does.
+        low, high = self._bounds if self._bounds and math.prod(space.shape) else (0, -1)
+        self._valid = frozenset(range(int(np.max(low)), int(np.min(high)) + 1)[:1024])
 
-    def write(self, actions: Any, size: int, pick: Sequence[int] | None, indices: Sequence[int] | None) -> str:
-        if isinstance(actions, (int, float, np.number)):
+    def write(self, actions: Any, pick: Sequence[int] | None = None, indices: Sequence[int] | None = None) -> str:
+        """Store the rows `pick` of a whole batch, or else all that is given, as the rows `indices`."""
+        shape = self._whole if indices is None or pick is not None else (len(indices), *self._shape)
+        if type(actions) is not np.ndarray and isinstance(actions, (int, float, np.number)):
             raise NoBatchError(
-                f"{self._name} must have the shape {(size, *self._shape)}, with one action for each env, "
-                f"but it is {actions!r}."
+                f"{self._name} must have the shape {shape}, with one action for each env, but it is {actions!r}."
             )
-        batch = numbers(actions, (size, *self._shape), self._name)
+        batch, code = numbers(actions, shape, self._name), self._code
         if pick is not None:
             batch = batch.take(pick, axis=0)
         if self._continuous:
-            if batch.dtype.itemsize > 8:
+            if batch.itemsize > 8:
                 batch = cast(batch, self._dtype, self._name)
-            if 1 in np.isnan(batch).tobytes():
+            if 1 in np.isnan(batch).tobytes():  # Quicker than `any`.
                 self._refuse(batch, batch != batch, indices, "An action must not be NaN.")
-        else:
+            code = batch.dtype.char
+        elif batch.size > 128 or not self._valid.issuperset((batch.ravel() if self._shape else batch).tolist()):
             batch = cast(batch, self._dtype, self._name)
             if self._bounds is not None:
                 outside = (batch < self._bounds[0]) | (batch > self._bounds[1])
                 if 1 in outside.tobytes():
                     self._refuse(batch, outside, indices, f"It must be in {self._space}.")
-        code = batch.dtype.char
-        self._view(code)[... if indices is None else list(indices)] = batch
+        view = self._views[code] if code in self._views else self._view(code)
+        view[... if indices is None else list(indices)] = batch
         return code
 
-    def write_usual(self, actions: Any) -> str:
-        """Store a whole batch that is valid and of the space's own dtype, and return its code. Else return ""."""
-        if type(actions) is not np.ndarray or actions.dtype is not self._dtype or actions.shape != self._whole:
-            return ""
-        if self._continuous:
-            if 1 in np.isnan(actions).tobytes():  # Quicker than `any`.
-                return ""
-        elif len(actions) > 128 or not self._few or not self._few.issuperset(actions.tolist()):
-            return ""
-        self._view(self._code)[...] = actions
-        return self._code
-
-    def read(self, indices: Sequence[int], code: str) -> np.ndarray:
-        if type(indices) is range:
-            return self._view(code)[indices.start : indices.stop].copy()
-        return self._view(code).take(indices, axis=0)
+    def read(self, indices: Sequence[int], code: str, objects: None = None) -> np.ndarray:
+        view = self._views[code] if code in self._views else self._view(code)
+        return view[indices.start : indices.stop].copy() if type(indices) is range else view.take(indices, axis=0)
 
     def _refuse(self, batch: np.ndarray, bad: np.ndarray, indices: Sequence[int] | None, rule: str) -> None:
         for at in np.argwhere(bad)[:, 0].tolist():
@@ -166,7 +155,6 @@ class _ArrayLeaf:
                 raise ValueError(f"{self._name} holds {batch[at]} for {unit} {row}. {rule}")
 
     def _view(self, code: str) -> np.ndarray:
-        if code not in self._views:
-            width = math.prod(self._shape) * np.dtype(code).itemsize
-            self._views[code] = self.raw[:, :width].view(code).reshape(len(self.raw), *self._shape)
-        return self._views[code]
+        width = math.prod(self._shape) * np.dtype(code).itemsize
+        self._views[code] = view = self.raw[:, :width].view(code).reshape(len(self.raw), *self._shape)
+        return view

@@ -2,7 +2,7 @@
 
 An info's *layout* is its keys and the types of its values. Each row holds the layout as JSON and then the values as a
 C struct, and `ids` holds a hash of the layout. So rows describe themselves, and a layout may change at any step.
-An info that fits no row (text, lists, objects, large arrays) is packed and sent in a message instead.
+An info with no such layout (text, lists, objects) is pickled into its row. One too large for that goes in a message.
 """
 
 from __future__ import annotations
@@ -11,6 +11,7 @@ import functools
 import hashlib
 import json
 import math
+import pickle
 import struct
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -23,8 +24,8 @@ from envkit.vec.observations import Allocate
 from envkit.vec.serialization import Packed, pack
 
 ROW_BYTES = 1984
-EMPTY, SENT = 0, -(2**12)  # Ids with a meaning of their own. In any other, the low 12 bits are the bytes in use.
-USED_BYTES = 2**12 - 1
+EMPTY, SENT, PICKLED = 0, -(2**12), -(2**13)  # Ids with a meaning of their own. A layout's is positive.
+USED_BYTES = 2**12 - 1  # The bits of an id that count its row's bytes.
 _TYPES: dict[str, Any] = {f"{kind.__module__}.{kind.__name__}": kind for kind in (*NUMBERS, np.bool_)}
 _NAMES = {kind: name for name, kind in _TYPES.items()}
 _STRUCT_CODES = {np.dtype(code).str: code for code in "?bBhHiIqQefd"}
@@ -41,14 +42,14 @@ class _Field(NamedTuple):
 
 
 class _Key(NamedTuple):
-    """How to batch one key: the layouts that have it, and their columns or else the keys nested in it."""
+    """How to batch one key: the layouts that have it, and their columns and common dtype, or the keys nested in it."""
 
     name: str
     mask_name: str
     layouts: tuple[int, ...]
     columns: list[np.ndarray]
     nested: list[_Key] | None
-    as_objects: bool
+    dtype: Any
 
 
 class InfoColumns:
@@ -89,7 +90,11 @@ class InfoColumns:
                 return
             except struct.error:  # An int that needs more than 64 bits.
                 pass
-        self._ids[row], self.objects[row] = SENT, pack(info, "The info")
+        packed = pack(info, "The info")
+        if len(data := pickle.dumps(packed, pickle.HIGHEST_PROTOCOL)) <= ROW_BYTES:
+            self._ids[row], self._bytes[row * ROW_BYTES : row * ROW_BYTES + len(data)] = PICKLED | len(data), data
+        else:
+            self._ids[row], self.objects[row] = SENT, packed
 
     def batch(self, rows: np.ndarray | None = None, only: np.ndarray | None = None) -> dict[str, Any]:
         """The infos of `rows`, by default all, in Gymnasium's layout. `only` masks those to include."""
@@ -102,31 +107,34 @@ class InfoColumns:
         alike = raw == raw[:8] * len(ids)
         layouts = (ids.item(0),) if alike else tuple(dict.fromkeys(ids.tolist()))
         places = range(len(ids)) if rows is None else rows.tolist()
-        if layouts not in self._plans:
+        if layouts not in self._plans and min(layouts) >= EMPTY:
             self._plan(layouts, [places[(ids == layout).argmax()] for layout in layouts])
-        if (plan := self._plans[layouts]) is None:
-            filled = ids.nonzero()[0].tolist()
-            del ids  # A traceback from here must not keep the shared memory alive.
-            return batch_infos([(at, self._read(places[at])) for at in filled], len(places))
-        if alike and rows is None:
-            return self._copy_columns(plan)
-        return _merge_columns(plan, {(layout,): ids == layout for layout in layouts if layout}, rows)
+        if (plan := self._plans.get(layouts)) is not None:
+            if alike and rows is None:
+                return self._copy_columns(plan)
+            try:
+                return _merge_columns(plan, {(layout,): ids == layout for layout in layouts if layout}, rows)
+            except OverflowError:
+                pass
+        filled = ids.nonzero()[0].tolist()
+        del ids  # A traceback from here must not keep the shared memory alive.
+        return batch_infos([(at, self._read(places[at])) for at in filled], len(places))
 
     def batch_few(self, rows: list[int], only: np.ndarray) -> dict[str, Any]:
         """The same as `batch(None, only)`, where `only` marks `rows`. It is quicker for a few rows that are alike."""
         layouts = tuple({self._ids[row] for row in rows})
-        if len(rows) > 8 or len(layouts) > 1:
+        if len(rows) > 8 or len(layouts) > 1 or layouts[0] < EMPTY:
             return self.batch(None, only)
         plan = self._plans[layouts] if layouts in self._plans else self._plan(layouts, rows[:1])
         return self.batch(None, only) if plan is None else _copy_rows(plan, rows, only)
 
     def _copy_columns(self, plan: list[_Key]) -> dict[str, Any]:
         infos: dict[str, Any] = {}
-        for name, mask_name, _, columns, nested, as_objects in plan:
+        for name, mask_name, _, columns, nested, dtype in plan:
             if nested is not None:
                 infos[name] = self._copy_columns(nested)
             else:
-                infos[name] = _BOOL_OBJECTS[columns[0].view(np.uint8)] if as_objects else columns[0].copy()
+                infos[name] = _BOOL_OBJECTS[columns[0].view(np.uint8)] if dtype is object else columns[0].copy()
             infos[mask_name] = self._everyone.copy()
         return infos
 
@@ -138,7 +146,7 @@ class InfoColumns:
         if len(self._plans) > _MOST_LAYOUTS or len(self._fields) > _MOST_LAYOUTS:
             self._plans, self._fields = {}, {}
         found = {layout: row for layout, row in zip(layouts, rows, strict=True) if layout != EMPTY}
-        plan = None if SENT in found else _merge({layout: self._fields_of(row) for layout, row in found.items()})
+        plan = _merge({layout: self._fields_of(row) for layout, row in found.items()})
         self._plans[layouts] = plan
         return plan
 
@@ -161,14 +169,15 @@ class InfoColumns:
 
     def _read(self, row: int) -> dict[str, Any]:
         """One row's info, as its env returned it."""
+        if (layout := self._ids[row]) < EMPTY:
+            data = self._bytes[row * ROW_BYTES : row * ROW_BYTES + (layout & USED_BYTES)].tobytes()
+            return unpack_from(row // self._rows_per_env, self.objects[row] if layout == SENT else pickle.loads(data))
 
         def values(part: Any) -> Any:
             if isinstance(part, dict):
                 return {key: values(item) for key, item in part.items()}
             return part.column[row, ...].copy() if part.kind is np.ndarray else part.kind(part.column[row])
 
-        if self._ids[row] == SENT:
-            return unpack_from(row // self._rows_per_env, self.objects[row])
         return values(self._fields_of(row))
 
 
@@ -242,17 +251,15 @@ def _merge(layouts: dict[int, dict[str, Any]]) -> list[_Key] | None:
     plan = []
     for key in keys:
         parts = {layout: fields[key] for layout, fields in layouts.items() if key in fields}
-        forms = {
-            dict if isinstance(part, dict) else (part.kind is np.bool_, part.column.dtype, part.column.shape)
-            for part in parts.values()
-        }
-        if len(forms) > 1 or f"_{key}" in keys:
+        shapes = {None if isinstance(part, dict) else part.column.shape for part in parts.values()}
+        if len(shapes) > 1 or f"_{key}" in keys:
             return None
-        if dict not in forms:
-            as_objects = next(iter(parts.values())).kind is np.bool_
-            plan.append(_Key(key, f"_{key}", tuple(parts), [part.column for part in parts.values()], None, as_objects))
+        if None not in shapes:
+            columns = [part.column for part in parts.values()]
+            dtype = object if all(part.kind is np.bool_ for part in parts.values()) else np.result_type(*columns)
+            plan.append(_Key(key, f"_{key}", tuple(parts), columns, None, dtype))
         elif (nested := _merge(parts)) is not None:
-            plan.append(_Key(key, f"_{key}", tuple(parts), [], nested, False))
+            plan.append(_Key(key, f"_{key}", tuple(parts), [], nested, None))
         else:
             return None
     return plan
@@ -260,12 +267,12 @@ def _merge(layouts: dict[int, dict[str, Any]]) -> list[_Key] | None:
 
 def _copy_rows(plan: list[_Key], rows: list[int], mask: np.ndarray) -> dict[str, Any]:
     infos: dict[str, Any] = {}
-    for name, mask_name, _, columns, nested, as_objects in plan:
+    for name, mask_name, _, columns, nested, dtype in plan:
         if nested is not None:
             infos[name] = _copy_rows(nested, rows, mask)
         else:
             column = columns[0]
-            infos[name] = batch = np.empty(len(mask), object) if as_objects else np.zeros(column.shape, column.dtype)
+            infos[name] = batch = (np.empty if dtype is object else np.zeros)(column.shape, dtype)
             for row in rows:
                 batch[row] = column[row]
         infos[mask_name] = mask.copy()
@@ -273,9 +280,13 @@ def _copy_rows(plan: list[_Key], rows: list[int], mask: np.ndarray) -> dict[str,
 
 
 def _merge_columns(plan: list[_Key], masks: dict[Any, np.ndarray], rows: np.ndarray | None) -> dict[str, Any]:
-    """`masks` says which rows have each layout. It gains the unions that keys need."""
+    """`masks` says which rows have each layout. It gains the unions that keys need.
+
+    Raises:
+        OverflowError: An integer shares its key with floats, which cannot hold it.
+    """
     infos: dict[str, Any] = {}
-    for name, mask_name, layouts, columns, nested, as_objects in plan:
+    for name, mask_name, layouts, columns, nested, dtype in plan:
         if layouts not in masks:
             masks[layouts] = functools.reduce(np.logical_or, [masks[layout,] for layout in layouts])
         present = masks[layouts]
@@ -283,10 +294,12 @@ def _merge_columns(plan: list[_Key], masks: dict[Any, np.ndarray], rows: np.ndar
             infos[name] = _merge_columns(nested, masks, rows)
         else:
             shape = (len(present), *columns[0].shape[1:])
-            infos[name] = batch = np.empty(shape, object) if as_objects else np.zeros(shape, columns[0].dtype)
+            infos[name] = batch = (np.empty if dtype is object else np.zeros)(shape, dtype)
             for layout, column in zip(layouts, columns, strict=True):
                 chosen = masks[layout,]
                 values = column[chosen if rows is None else rows[chosen]]
-                batch[chosen] = _BOOL_OBJECTS[values.view(np.uint8)] if as_objects else values
+                batch[chosen] = _BOOL_OBJECTS[values.view(np.uint8)] if dtype is object else values
+                if values.dtype != dtype and values.dtype.kind in "iu" and batch[chosen].tolist() != values.tolist():
+                    raise OverflowError
         infos[mask_name] = present.copy()
     return infos

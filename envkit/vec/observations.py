@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
@@ -13,6 +13,25 @@ from envkit.vec.serialization import Packed, pack, unpack_copy
 
 Allocate = Callable[[tuple[int, ...], Any], np.ndarray]
 _NAME = "The observation"
+_ARRAYS = frozenset({np.ndarray, *np.sctypeDict.values()})
+
+
+class _Leaf(NamedTuple):
+    """A part of the space, with its rows if it is an array. `integers` are those that are known to fit."""
+
+    name: str
+    array: np.ndarray | None = None
+    shape: Any = None
+    dtype: Any = None
+    integers: range = range(0)
+
+    @classmethod
+    def of(cls, name: str, space: Any, n: int, allocate: Allocate) -> _Leaf:
+        if not is_array(space):
+            return cls(name)
+        array = allocate((n, *space.shape), space.dtype)
+        first, count = (int(space.start), int(space.n)) if isinstance(space, spaces.Discrete) else (0, 0)
+        return cls(name, array, space.shape, array.dtype, range(first, first + count))
 
 
 class Observations:
@@ -26,33 +45,24 @@ class Observations:
 
     def __init__(self, space: spaces.Space[Any], n: int, allocate: Allocate) -> None:
         self._space, self._n = space, n
-        self._leaves = [(name, leaf, is_array(leaf)) for name, leaf in named_leaves(space, _NAME)]
-        self.arrays = [allocate((n, *leaf.shape), leaf.dtype) for _, leaf, array in self._leaves if array]
+        self._leaves = [_Leaf.of(name, leaf, n, allocate) for name, leaf in named_leaves(space, _NAME)]
+        self.arrays = [leaf.array for leaf in self._leaves if leaf.array is not None]
         self.objects: dict[int, list[Packed]] = {}
         self.flat = self.arrays[0] if is_array(space) else None
-        self._form = None if self.flat is None else (space.shape, space.dtype)
-        self._integers = range(0)
-        if isinstance(space, spaces.Discrete):
-            self._integers = range(int(space.start), int(space.start) + int(space.n))
+        self._is_int = isinstance(space, spaces.Discrete) and space.dtype == np.int64
 
     def write(self, row: int, value: Any) -> None:
         """Store one observation. Raises ValueError if it has another shape, or the space's dtype would change it."""
-        kind = type(value)
-        if (kind is np.ndarray and (value.shape, value.dtype) == self._form) or (
-            kind is int and value in self._integers
-        ):
-            self.arrays[0][row] = value
-            return
-        position, objects = 0, []
+        objects = []
         parts = split(self._space, value, _NAME) if self.flat is None else (value,)
-        for (name, leaf, array), part in zip(self._leaves, parts, strict=True):
-            if not array:
+        for (name, array, shape, dtype, integers), part in zip(self._leaves, parts):  # noqa: B905 (it costs time)
+            kind = type(part)
+            if array is None:
                 objects.append(pack(part, name))
-                continue
-            if not (type(part) is np.ndarray and part.shape == leaf.shape and part.dtype == leaf.dtype):
-                part = cast(numbers(part, leaf.shape, name), leaf.dtype, name)
-            self.arrays[position][row] = part
-            position += 1
+            elif part in integers if kind is int else kind in _ARRAYS and part.shape == shape and part.dtype == dtype:
+                array[row] = part
+            else:
+                array[row] = cast(numbers(part, shape, name), dtype, name)
         if objects:
             self.objects[row] = objects
 
@@ -63,7 +73,7 @@ class Observations:
     def row(self, row: int) -> Any:
         """A copy of one observation. That of an ordinary Discrete is an int, as envs return it."""
         if self.flat is not None:
-            return self.flat.item(row) if self._integers and self.flat.dtype == np.int64 else self.flat[row].copy()
+            return self.flat.item(row) if self._is_int else self.flat[row].copy()
         return self._join([array[row].copy() for array in self.arrays], map(unpack_copy, self.objects.get(row, ())))
 
     def batch(self, copy: bool) -> Any:
@@ -84,5 +94,7 @@ class Observations:
         return self._join(arrays, (tuple(map(unpack_copy, column)) for column in zip(*others, strict=True)))
 
     def _join(self, arrays: Iterable[Any], others: Iterable[Any]) -> Any:
-        sources = iter(others), iter(arrays)
-        return assemble(self._space, (next(sources[array]) for _, _, array in self._leaves))
+        if len(self.arrays) == len(self._leaves):
+            return assemble(self._space, arrays)
+        sources = iter(arrays), iter(others)
+        return assemble(self._space, (next(sources[leaf.array is None]) for leaf in self._leaves))

@@ -151,13 +151,13 @@ class Shard:
                     continue
                 if self._next_step:
                     self._ended.add(index)
-            if type(observation) is ndarray and observation.dtype is dtype and observation.shape == shape:
+            if type(observation) is ndarray and observation.shape == shape and observation.dtype == dtype:
                 flat[index] = observation
             else:
                 rows.write_observation(index, observation)
             if info:
                 rows.write_info(index, info)
-            else:
+            elif info_ids[index]:
                 info_ids[index] = 0
 
     def _unusual_step(self, index: int) -> tuple[Any, ...] | None:

@@ -207,7 +207,9 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
             raise self._refusal()
         supervisor.check_alive()
         buffers = supervisor.buffers
-        if indices is not None or self._manual or not (dtypes := buffers.actions.write_usual(actions)):
+        if indices is None and not self._manual and (write_all := buffers.actions.write_all):
+            dtypes = write_all(actions)
+        else:
             command = self._write_actions(actions, indices)
             dtypes = command.dtypes
             if indices is not None or command.objects is not None:
