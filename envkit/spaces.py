@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,10 @@ Path = tuple[Any, ...]
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
 
 
-@functools.lru_cache
-def _container(kind: Any) -> type | None:
-    """What holds a value of this class of space, or None for a leaf. `isinstance` is slow on these abstract classes."""
-    return dict if issubclass(kind, spaces.Dict) else tuple if issubclass(kind, spaces.Tuple) else None
+# From a class of space to what holds its values, or None for a leaf. `isinstance` is slow on these abstract classes.
+_container: Callable[[type], type | None] = functools.lru_cache(
+    lambda kind: dict if issubclass(kind, spaces.Dict) else tuple if issubclass(kind, spaces.Tuple) else None
+)
 
 
 def leaves(space: Space[Any], path: Path = ()) -> Iterator[tuple[Path, Space[Any]]]:

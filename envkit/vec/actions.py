@@ -80,8 +80,8 @@ class Actions:
     def _read_nested(self, indices: Sequence[int], dtypes: str, objects: Any) -> list[Any]:
         arrays = (leaf.read(indices, code) for leaf, code in zip(self._arrays, dtypes, strict=True))
         others = (map(unpack, column) for column in zip(*map(objects.get, indices) if objects else (), strict=True))
-        columns = [next(arrays if is_array else others) for is_array in self._is_array]
-        return [assemble(self._space, parts) for _, *parts in zip(indices, *columns, strict=True)]
+        columns: list[Any] = [next(arrays if is_array else others) for is_array in self._is_array]
+        return [assemble(self._space, row[1:]) for row in zip(indices, *columns, strict=True)]
 
     def _write_arrays(self, actions: Any) -> str:
         return "".join(map(_ArrayLeaf.write, self._arrays, split(self._space, actions, _NAME)))

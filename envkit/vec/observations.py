@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from gymnasium import spaces
@@ -16,22 +16,25 @@ _NAME = "The observation"
 _ARRAYS = frozenset({np.ndarray, *np.sctypeDict.values()})
 
 
-class _Leaf(NamedTuple):
-    """A part of the space, with its rows if it is an array. `integers` are those that are known to fit."""
+class _Leaf:
+    """A part of the space, with a row for every env if it is an array."""
 
-    name: str
-    array: np.ndarray | None = None
-    shape: Any = None
-    dtype: Any = None
-    integers: range = range(0)
-
-    @classmethod
-    def of(cls, name: str, space: Any, n: int, allocate: Allocate) -> _Leaf:
-        if not is_array(space):
-            return cls(name)
-        array = allocate((n, *space.shape), space.dtype)
+    def __init__(self, name: str, space: Any, n: int, allocate: Allocate) -> None:
+        self._name, self._shape, self._dtype = name, space.shape, space.dtype
+        self.array = allocate((n, *space.shape), space.dtype) if is_array(space) else None
         first, count = (int(space.start), int(space.n)) if isinstance(space, spaces.Discrete) else (0, 0)
-        return cls(name, array, space.shape, array.dtype, range(first, first + count))
+        self._integers = range(first, first + count)
+
+    def write(self, row: int, value: Any) -> Packed:
+        """Store an array's value. Any other is returned, packed."""
+        if self.array is None:
+            return pack(value, self._name)
+        if type(value) in _ARRAYS:
+            fits = value.shape == self._shape and value.dtype == self._dtype
+        else:
+            fits = type(value) is int and value in self._integers
+        self.array[row] = value if fits else cast(numbers(value, self._shape, self._name), self._dtype, self._name)
+        return None
 
 
 class Observations:
@@ -45,7 +48,7 @@ class Observations:
 
     def __init__(self, space: spaces.Space[Any], n: int, allocate: Allocate) -> None:
         self._space, self._n = space, n
-        self._leaves = [_Leaf.of(name, leaf, n, allocate) for name, leaf in named_leaves(space, _NAME)]
+        self._leaves = [_Leaf(name, leaf, n, allocate) for name, leaf in named_leaves(space, _NAME)]
         self.arrays = [leaf.array for leaf in self._leaves if leaf.array is not None]
         self.objects: dict[int, list[Packed]] = {}
         self.flat = self.arrays[0] if is_array(space) else None
@@ -53,18 +56,13 @@ class Observations:
 
     def write(self, row: int, value: Any) -> None:
         """Store one observation. Raises ValueError if it has another shape, or the space's dtype would change it."""
-        objects = []
-        parts = split(self._space, value, _NAME) if self.flat is None else (value,)
-        for (name, array, shape, dtype, integers), part in zip(self._leaves, parts):  # noqa: B905 (it costs time)
-            kind = type(part)
-            if array is None:
-                objects.append(pack(part, name))
-            elif part in integers if kind is int else kind in _ARRAYS and part.shape == shape and part.dtype == dtype:
-                array[row] = part
-            else:
-                array[row] = cast(numbers(part, shape, name), dtype, name)
-        if objects:
-            self.objects[row] = objects
+        if self.flat is not None:
+            self._leaves[0].write(row, value)
+            return
+        parts = split(self._space, value, _NAME)
+        packed = [leaf.write(row, part) for leaf, part in zip(self._leaves, parts)]  # noqa: B905 (it costs time)
+        if len(self.arrays) < len(packed):
+            self.objects[row] = [part for leaf, part in zip(self._leaves, packed, strict=True) if leaf.array is None]
 
     def has(self, row: int) -> bool:
         """False before the first reset, if the space has no blank value."""
