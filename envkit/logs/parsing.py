@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import io
 import json
 import math
 import re
@@ -18,7 +19,7 @@ from envkit.logs.format import COLUMNS, check_version, decode_cell, hides_rows, 
 from envkit.logs.tables import Heading, fault
 
 _TYPES = {"r": np.float64, "l": np.int64, "t": np.float64}
-_KINDS = {"r": "ifO", "l": "i", "t": "if"}  # What pandas may find there. A NaN makes `r` text.
+_KINDS = {"r": "ifO", "l": "if", "t": "if"}  # What pandas may find there. A NaN makes `r` text.
 _TORN_TOP = re.compile(r'"?#.*|\W*r\W*l?\W*|.{1,3}')  # The start of a header or of a heading.
 _AS_ZEROS = bytes.maketrans(b"123456789.E", b"0000000000e")
 
@@ -92,16 +93,21 @@ def _read_header(line: str, path: Path, number: int) -> dict[str, Any]:
 
 
 def _as_written(rows: bytes, heading: Heading) -> dict[str, Any] | None:
-    """Let pandas convert the numbers too, if the rows are as a Monitor wrote them. Otherwise return None."""
-    # Its fast conversion is exact for numbers of up to 15 characters, with no exponent or a small one such as e-05.
-    digits = re.sub(rb"e-0\d\b", b"0000", rows).translate(_AS_ZEROS)
-    precision = "round_trip" if b"0" * 16 in digits or (b"e" in digits and b"0e" in digits) else "high"
+    """Let a library convert the numbers too, if the rows are as a Monitor wrote them. Otherwise return None."""
     with suppress(ValueError):
-        table = tables.parse(rows, heading, float_precision=precision)
-        found = {name: cells.to_numpy() for name, (_, cells) in zip(heading.names, table.items(), strict=True) if name}
-        core = {n: found[n].astype(_TYPES[n]) for n in COLUMNS if found[n].dtype.kind in _KINDS[n]}
-        if len(core) == 3 and core["l"].min() >= 0 and np.isfinite(core["t"]).all():
-            return core | {n: _extra(c, ".") if c.dtype == object else c for n, c in found.items() if n not in core}
+        if len(heading.names) == len(COLUMNS) and rows.strip():  # pandas takes a millisecond for even a tiny file.
+            columns = np.loadtxt(io.BytesIO(rows), delimiter=",", comments=None, ndmin=2, unpack=True)
+        else:
+            # Its fast conversion is exact for up to 15 characters, with no exponent or a small one such as e-05.
+            digits = re.sub(rb"e-0\d\b", b"0000", rows).translate(_AS_ZEROS)
+            precision = "round_trip" if b"0" * 16 in digits or (b"e" in digits and b"0e" in digits) else "high"
+            columns = [cells.to_numpy() for _, cells in tables.parse(rows, heading, float_precision=precision).items()]
+        found = {name: column for name, column in zip(heading.names, columns, strict=True) if name}
+        if all(found[name].dtype.kind in _KINDS[name] for name in COLUMNS):
+            lengths = found["l"]
+            if ((lengths >= 0) & (lengths < 2**53) & (lengths == np.floor(lengths)) & np.isfinite(found["t"])).all():
+                core = {name: found[name].astype(_TYPES[name]) for name in COLUMNS}
+                return core | {n: _extra(c, ".") if c.dtype == object else c for n, c in found.items() if n not in core}
     return None
 
 
