@@ -186,7 +186,7 @@ _NESTED: Any = object()
 
 @functools.lru_cache(maxsize=_MOST_LAYOUTS)
 def _layout(*keys_then_kinds: Any) -> tuple[int, bytes, Callable[..., None]] | None:
-    """A layout's id, header and writer. `_NESTED` if it needs `_flatten` first, and None if it fits no row."""
+    """A layout's id, header and writer. `_NESTED` if it needs `_flatten` first, and None if there is no such layout."""
     if dict in keys_then_kinds or np.ndarray in keys_then_kinds:
         return _NESTED
     try:

@@ -196,5 +196,7 @@ class Fickle(gymnasium.Env):
             values["nested"] = self.info(depth + 1)
         info = {key: value for key, value in values.items() if self.np_random.random() < self.rate}
         if self.np_random.random() < 0.02:
-            info |= {"text": f"step {self.t}", "large": np.full(500, x)}
+            info["large"] = np.full(500, x)
+        if self.np_random.random() < 0.03:
+            info["text"] = f"step {self.t}"
         return info

@@ -82,6 +82,16 @@ def test_every_space_alone(name):
     play_echo(DummyVecEnv, EVERY_SPACE[name])
 
 
+@pytest.mark.parametrize("dtype", [np.int32, np.uint8, np.float32, ">i8"])
+@pytest.mark.parametrize("space", [spaces.Discrete(3), spaces.MultiDiscrete([[2, 5], [3, 3]]), spaces.MultiBinary(3)])
+def test_discrete_actions_of_another_dtype_give_the_same_step(space, dtype):
+    with DummyVecEnv([partial(Echo, space)] * 2) as ours, DummyVecEnv([partial(Echo, space)] * 2) as plain:
+        ours.reset(seed=0), plain.reset(seed=0), plain.action_space.seed(0)
+        for _ in range(10):
+            actions = plain.action_space.sample()
+            assert_same(ours.step(actions.astype(dtype)), plain.step(actions))
+
+
 def test_continuous_actions_keep_their_precision(vec, backend):
     fns = [partial(gymnasium.make, "Pendulum-v1", max_episode_steps=9)] * 3
     ours, theirs = vec(fns, backend, autoreset="next_step"), SyncVectorEnv(fns)

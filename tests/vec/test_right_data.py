@@ -96,6 +96,14 @@ def test_mixed_infos(vec, backend):
     assert infos["set"].tolist() == [None, None, {1}]
 
 
+@pytest.mark.parametrize(("whole", "dtype"), [(1, np.float64), (2**53, np.float64), (2**53 + 1, object)])
+def test_an_integer_beside_a_float_is_not_rounded(whole, dtype):
+    with DummyVecEnv([partial(Says, info={"cost": cost}) for cost in (whole, 0.5)]) as envs:
+        envs.reset()
+        costs = envs.step([0, 0])[4]["cost"]
+    assert costs.tolist() == [whole, 0.5] and costs.dtype == dtype
+
+
 NUMBERS = st.one_of(
     st.integers(-(2**65), 2**65),
     st.floats(allow_nan=False),

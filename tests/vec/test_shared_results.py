@@ -17,7 +17,7 @@ from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv
 from envkit.vec.backends import shared_channel
 from envkit.vec.backends.channel import Channel
-from envkit.vec.info_columns import InfoColumns
+from envkit.vec.info_columns import ROW_BYTES, InfoColumns
 from tests.vec.envs import Faulty, Fickle, Says, Walk
 from tests.vec.same import assert_same
 
@@ -82,15 +82,20 @@ def test_a_worker_that_is_slow_to_set_its_flag_does_not_miss_the_next_step(monke
 
     monkeypatch.setattr(shared_channel.WorkerEnd, "finish", late)
     with envkit.vec.SubprocVecEnv(
-        [partial(Says, info={"text": "sent"}, reward=1.0)] * 2, workers=2, start_method="fork"
+        [partial(Says, info={"text": "sent" * ROW_BYTES}, reward=1.0)] * 2, workers=2, start_method="fork"
     ) as envs:
         envs.reset()
         assert [envs.step(np.zeros(2, int))[1].tolist() for _ in range(4)] == [[1, 1]] * 4
 
 
 @BROADCASTS
-def test_an_ordinary_step_sends_no_message(vec, monkeypatch):
-    envs = vec([lambda: envkit.wrappers.Monitor(Count(2))] * N, "subproc")
+@pytest.mark.parametrize("info", [{}, {"lives": 3}, {"phase": "walk", "seen": [1, None]}])
+def test_an_ordinary_step_sends_no_message(vec, monkeypatch, info):
+    class Telling(Count):
+        def step(self, action):
+            return *super().step(action)[:4], info
+
+    envs = vec([lambda: envkit.wrappers.Monitor(Telling(2))] * N, "subproc")
     envs.reset()
     received, receive = [], Channel.receive
     with monkeypatch.context() as patch:
@@ -146,6 +151,17 @@ def test_the_restart_signal(tmp_path, where, placeholder):
         signals = [envs.step([0, 0]) and envs.restarts for _ in range(7)]
     ((restarted, placeholders),) = [signal for signal in signals if signal is not None]
     assert restarted.tolist() == [False, True] and placeholders.tolist() == [False, placeholder]
+
+
+def test_text_on_either_side_of_a_rows_size_leaves_the_next_row_whole(vec, backend):
+    class Growing(Count):
+        def step(self, action):
+            return *super().step(action)[:4], {"text": "x" * (ROW_BYTES - 50 + self.t)}
+
+    envs = vec([partial(Growing, 99)] * 3, backend)
+    envs.reset()
+    for size in range(ROW_BYTES - 49, ROW_BYTES + 5):
+        assert envs.step([0] * 3)[4]["text"].tolist() == ["x" * size] * 3
 
 
 def test_a_layout_is_never_read_from_a_row_that_is_being_written():
