@@ -96,7 +96,7 @@ def _as_written(rows: bytes, heading: Heading) -> dict[str, Any] | None:
     """Let a library convert the numbers too, if the rows are as a Monitor wrote them. Otherwise return None."""
     with suppress(ValueError):
         if len(heading.names) == len(COLUMNS) and rows.strip():  # pandas takes a millisecond for even a tiny file.
-            columns = np.loadtxt(io.BytesIO(rows), delimiter=",", comments=None, ndmin=2, unpack=True)
+            columns: Any = np.loadtxt(io.BytesIO(rows), delimiter=",", comments=None, ndmin=2, unpack=True)
         else:
             # Its fast conversion is exact for up to 15 characters, with no exponent or a small one such as e-05.
             digits = re.sub(rb"e-0\d\b", b"0000", rows).translate(_AS_ZEROS)

@@ -300,8 +300,9 @@ def _closing_on_error(envs: VecEnv | Pool) -> Iterator[None]:
 
 def _is_light(recipe: Recipe) -> bool:
     """Judged by family, because timing a spare env would run the user's code and its side effects."""
-    entry_point = recipe.source.entry_point if isinstance(recipe.source, EnvSpec) else None
-    return isinstance(entry_point, str) and entry_point.startswith(_LIGHT_FAMILIES) and recipe.render_mode is None
+    entry_point = str(recipe.source.entry_point) if isinstance(recipe.source, EnvSpec) else ""
+    # Acrobot's step is a Runge-Kutta integration, and takes five of CartPole's.
+    return entry_point.startswith(_LIGHT_FAMILIES) and "acrobot" not in entry_point and recipe.render_mode is None
 
 
 def _seed_actions(envs: VecEnv | Pool, first: Recipe) -> None:

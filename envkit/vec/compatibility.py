@@ -11,6 +11,7 @@ from gymnasium import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 
 from envkit.vec.buffers import BufferSpec
+from envkit.vec.parallel import ParallelRows
 
 
 class Description(NamedTuple):
@@ -29,7 +30,7 @@ class SpaceMismatch(ValueError, RuntimeError):
 
 
 def describe(env: gymnasium.Env[Any, Any], identity: Any) -> Description:
-    agents = vars(env).get("row_agents")
+    agents = env.row_agents if isinstance(env, ParallelRows) else None
     return Description(
         env.observation_space, env.action_space, agents, dict(env.metadata or {}), env.render_mode, identity
     )

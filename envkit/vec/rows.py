@@ -12,16 +12,18 @@ class Rows:
     """One row for each env. Memoryviews take single items faster than arrays do, and refuse a reward of None.
 
     Attributes:
-        flat: The array of observations, if an array of the right shape and dtype can go straight into it.
+        vectors: If observations are vectors, the row of each env in `indices`. It refuses another shape or dtype.
         no_info: The info of a step that an env did not take.
     """
 
-    def __init__(self, buffers: Buffers) -> None:
+    def __init__(self, buffers: Buffers, indices: Sequence[int]) -> None:
         self.rewards: Any = buffers.rewards.data
         self.terminated: Any = buffers.terminated.data
         self.truncated: Any = buffers.truncated.data
         self.info_ids: Any = buffers.infos.ids.data
-        self.flat: Any = buffers.observations.flat
+        self.vectors: Any = None
+        if (flat := buffers.observations.flat) is not None and flat.ndim == 2 and flat.dtype.isnative:
+            self.vectors = {index: flat[index].data for index in indices}
         self.no_info: Any = {}
         self.read_actions: Any = buffers.actions.read
         writers = [column.write for column in buffers.columns]
@@ -35,7 +37,7 @@ class AgentRows(Rows):
         spec, count = buffers.spec, buffers.spec.rows_per_env
         arrays = buffers.rewards, buffers.terminated, buffers.truncated, buffers.infos.ids
         self.rewards, self.terminated, self.truncated, self.info_ids = (array.reshape(-1, count) for array in arrays)
-        self.flat, self.no_info = None, [{"alive": False}] * count
+        self.vectors, self.no_info = None, [{"alive": False}] * count
 
         def read_actions(indices: Sequence[int], dtypes: str, objects: dict[int, Any] | None) -> Any:
             by_row = objects and {row: objects[row // count][row % count] for row in spec.rows(indices)}

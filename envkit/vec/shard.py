@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
+from numpy import ndarray
 
 from envkit import snapshots
 from envkit.vec import commands as c
@@ -127,8 +128,8 @@ class Shard:
 
     def _step(self, indices: Sequence[int], dtypes: str, objects: dict[int, Any] | None) -> None:
         envs, rows, activity = self._envs, self._rows, self._activity
-        rewards, terminations, truncations, flat = rows.rewards, rows.terminated, rows.truncated, rows.flat
-        (shape, dtype), ndarray, info_ids = self._flat_form, np.ndarray, rows.info_ids
+        rewards, terminations, truncations = rows.rewards, rows.terminated, rows.truncated
+        vectors, info_ids = rows.vectors, rows.info_ids
         unusual = self._ended | self._restart_steps.keys() if self._ended or self._restart_steps else ()
         step: Any
         activity[INDEX], activity[PHASE] = indices[0], _STEP
@@ -151,9 +152,12 @@ class Shard:
                     continue
                 if self._next_step:
                     self._ended.add(index)
-            if type(observation) is ndarray and observation.shape == shape and observation.dtype == dtype:
-                flat[index] = observation
-            else:
+            if stored := vectors is not None and type(observation) is ndarray:
+                try:
+                    vectors[index][:] = observation
+                except ValueError:
+                    stored = False
+            if not stored:
                 rows.write_observation(index, observation)
             if info:
                 rows.write_info(index, info)
@@ -243,8 +247,7 @@ class Shard:
 
     def _attach(self, spec: BufferSpec) -> None:
         self._buffers = buffers = Buffers(spec, self._open_memory(Buffers(spec, None).size))
-        self._rows = rows = Rows(buffers) if spec.agents is None else AgentRows(buffers)
-        self._flat_form = (None, None) if rows.flat is None else (rows.flat.shape[1:], rows.flat.dtype)
+        self._rows = Rows(buffers, self._spec.indices) if spec.agents is None else AgentRows(buffers)
         self._unshared = [column.objects for column in buffers.columns]
         own = spec.rows(self._spec.indices)
         part, homes = slice(own[0], own[-1] + 1), buffers.observations.arrays

@@ -10,6 +10,7 @@ from gymnasium.utils.env_checker import check_env
 import envkit
 from envkit.extras import opencv, require
 from envkit.introspection.layers import layers
+from envkit.system.resources import usable_cpus
 from envkit.testing.envs import Count
 from envkit.wrappers import FrameStack
 
@@ -124,6 +125,8 @@ def test_check_env_passes(tmp_path):
 
 def test_auto_keeps_a_few_light_envs_in_the_caller():
     assert envkit.make_vec("CartPole-v1", 2).backend == "dummy"
+    with envkit.make_vec("Acrobot-v1", 2) as heavier:
+        assert heavier.workers == min(2, usable_cpus())
 
 
 @pytest.mark.parametrize(

@@ -162,7 +162,7 @@ class ProcessBackend(Backend):
         self._shards, self._in_caller, self._fork, self._alone = shards, in_caller, fork, alone
         self._workers_spin = alone and shards <= usable_cpus()
         self._caller_spin = _SPIN_SECONDS if alone and shards + (not in_caller) <= usable_cpus() else 0.0
-        self._left = 0.0
+        self._left = self._advice_holds_until = 0.0
         self._memory: Any = None
         self._local: LocalWorker | None = None
         self._step = 0, "", 0
@@ -232,8 +232,11 @@ class ProcessBackend(Backend):
     def note_caller_back(self) -> None:
         """Tell workers whether to poll for the next step, and which CPU to leave to the caller meanwhile."""
         if self._left and self._workers_spin:
-            quick, self._left = time.perf_counter() - self._left < _QUICK_SECONDS, 0.0
-            words = self._control.words
+            now = time.perf_counter()
+            quick, self._left = now - self._left < _QUICK_SECONDS, 0.0
+            if quick and now < self._advice_holds_until:
+                return
+            self._advice_holds_until, words = now + _QUICK_SECONDS * quick, self._control.words
             words[shared.SPIN_MICROSECONDS] = _SPIN_MICROSECONDS if quick else 0
             # A slow caller may be on another CPU next time.
             words[shared.CALLER_CPU] = current_cpu() if quick and self._in_caller else NOWHERE

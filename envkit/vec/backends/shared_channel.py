@@ -95,7 +95,9 @@ class SharedMemoryChannel:
         """Whether all are done, with no message. It returns early if one is sending a result."""
         if spin:
             self._words[CALLER_POLLS] = True
-            if spinner.spin(self._nobody_runs, spin) and self._flags == self._all_done:
+            if self._flags != self._all_done:
+                spinner.spin(self._nobody_runs, spin)
+            if self._flags == self._all_done:
                 return True
         self._stop_polling()
         while (flags := self._flags.tobytes()) != self._all_done:
