@@ -1,4 +1,4 @@
-"""Start-up time and memory on Breakout, beside the peers. Needs Linux, the test extra and envpool.
+"""Start-up time and memory on Breakout, beside the peers. Needs Linux and the test extra.
 
 Each contender runs in a new interpreter, in turns. Start-up is from the launch to the end of the first reset, imports
 included. Memory is the PSS of the whole process tree after 300 steps.

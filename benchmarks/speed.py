@@ -2,7 +2,7 @@
 
     python benchmarks/speed.py atari deepmind other ...
 
-It needs the test extra and envpool. `ray` starts a local cluster, so run that table alone, as docs/ray.md describes.
+It needs the test extra. `ray` starts a local cluster, so run that table alone, as docs/ray.md describes.
 """
 
 import argparse
