@@ -19,6 +19,7 @@ class Located(Count):
 
 def cpus_in_a_step(envs, monkeypatch, caller, quick=True):
     monkeypatch.setattr(process, "_QUICK_SECONDS", float("inf") if quick else 0.0)
+    monkeypatch.setattr(process, "_ADVICE_SECONDS", 0.0)
     monkeypatch.setattr(process, "current_cpu", lambda: caller)
     return list(envs.step([0, 0])[4]["cpus"])
 

@@ -29,6 +29,7 @@ from envkit.vec.shard import INDEX, PHASE, ShardSpec
 _SPIN_SECONDS = 0.005  # The longest that anyone polls before sleeping.
 _SPIN_MICROSECONDS = int(_SPIN_SECONDS * 1e6)
 _QUICK_SECONDS = 0.001  # Workers spin only while the caller comes back this soon: otherwise a policy needs the CPU.
+_ADVICE_SECONDS = 0.001  # Between quick steps, the caller looks up its CPU only this often.
 _CHECK_SECONDS = 0.2  # How often to look for a dead worker whose socket one of its children holds open.
 
 _live: weakref.WeakSet[ProcessWorker] = weakref.WeakSet()
@@ -162,7 +163,7 @@ class ProcessBackend(Backend):
         self._shards, self._in_caller, self._fork, self._alone = shards, in_caller, fork, alone
         self._workers_spin = alone and shards <= usable_cpus()
         self._caller_spin = _SPIN_SECONDS if alone and shards + (not in_caller) <= usable_cpus() else 0.0
-        self._left = self._advice_holds_until = 0.0
+        self._left = self._advised = 0.0
         self._memory: Any = None
         self._local: LocalWorker | None = None
         self._step = 0, "", 0
@@ -234,9 +235,9 @@ class ProcessBackend(Backend):
         if self._left and self._workers_spin:
             now = time.perf_counter()
             quick, self._left = now - self._left < _QUICK_SECONDS, 0.0
-            if quick and now < self._advice_holds_until:
+            if quick and now - self._advised < _ADVICE_SECONDS:
                 return
-            self._advice_holds_until, words = now + _QUICK_SECONDS * quick, self._control.words
+            self._advised, words = now if quick else 0.0, self._control.words
             words[shared.SPIN_MICROSECONDS] = _SPIN_MICROSECONDS if quick else 0
             # A slow caller may be on another CPU next time.
             words[shared.CALLER_CPU] = current_cpu() if quick and self._in_caller else NOWHERE
