@@ -36,7 +36,13 @@ def compiler():
         pytest.skip("the optional kernel needs a C compiler")
 
 
+@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
+    # A case on "mixed" has workers too, and starts one fewer. What holds results equal to Gymnasium's runs on both.
+    on_mixed = {item.nodeid.replace("mixed", "subproc") for item in items if "mixed" in item.name.partition("[")[2]}
+    for item in items:
+        if item.nodeid in on_mixed and item.path.stem not in ("test_equals_sync", "test_shared_results"):
+            item.add_marker(pytest.mark.slow)
     if ONLY_BACKEND:
         others = [item for item in items if not {"backend", "isolated"} & set(item.fixturenames)]
         config.hook.pytest_deselected(items=others)

@@ -16,7 +16,7 @@ jobs:
   linux:
     name: Linux, everything
     runs-on: ubuntu-24.04
-    timeout-minutes: 45
+    timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
       - uses: actions/setup-python@v5
@@ -30,6 +30,7 @@ jobs:
       - name: Make room for PyTorch's CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
+      - run: .venv/bin/pytest -n 2 -m slow
 
   core:
     name: ${{ matrix.os }}, Python ${{ matrix.python }}

@@ -54,6 +54,7 @@ def test_it_learns_cartpole(algorithm, steps, changes, demos, tmp_path):
     assert score(tmp_path / "trained", 300) > 150
 
 
+@pytest.mark.slow
 def test_ppo_learns_continuous_actions_from_a_sparse_reward(tmp_path):
     train("ppo", "MountainCarContinuous-v0", tmp_path, 30_000, **BRIEF_EVALUATION)
     assert score(tmp_path) > 50  # Standing still scores 0.
@@ -63,8 +64,8 @@ def test_ppo_learns_continuous_actions_from_a_sparse_reward(tmp_path):
     ("algorithm", "loss", "settings"),
     [
         # On the first pass every ratio is 1 and the advantages sum to 0, so the loss is only rounding error.
-        ("ppo", "policy_loss", {"rollout_steps": 125, "epochs": 2}),
-        ("acktr", "policy_loss", {"rollout_steps": 250}),
+        pytest.param("ppo", "policy_loss", {"rollout_steps": 125, "epochs": 2}, marks=pytest.mark.slow),
+        pytest.param("acktr", "policy_loss", {"rollout_steps": 250}, marks=pytest.mark.slow),
         ("dqn", "q_loss", {"warmup_steps": 400, "train_every": 50, "prioritized": True}),
     ],
 )

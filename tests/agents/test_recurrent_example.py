@@ -1,11 +1,13 @@
 import runpy
 from pathlib import Path
 
+import pytest
 import torch
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "recurrent_ppo.py"
 
 
+@pytest.mark.slow
 def test_the_recurrent_example_climbs_its_curriculum_and_succeeds_by_memory(capsys):
     example = runpy.run_path(str(EXAMPLE))
     with torch.random.fork_rng(devices=[]):

@@ -12,7 +12,7 @@ pytestmark = pytest.mark.timeout(1800)
 
 # Every test starts its own actors, at over a second each. ENVKIT_TEST_RAY=all runs them all.
 SAMPLE = {
-    "tests/vec/test_equals_sync.py": ["test_modes", "test_every_space_nested"],
+    "tests/vec/test_equals_sync.py": ["test_modes[ray-AutoresetMode.SAME_STEP]", "test_every_space_nested"],
     "tests/vec/test_failures.py": [
         "test_an_env_raises[ray-autoreset-reset]",
         "test_a_worker_dies[ray-abort-2-SIGABRT]",
@@ -53,5 +53,6 @@ def test_a_local_cluster():
     run_pytest("tests/ray/inside_local.py")
 
 
+@pytest.mark.slow
 def test_two_nodes():
     run_pytest("-x", "tests/ray/inside_two_nodes.py", RAY_AUTH_MODE="token", RAY_AUTH_TOKEN=secrets.token_hex(32))
