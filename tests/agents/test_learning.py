@@ -32,15 +32,15 @@ def demos(tmp_path_factory):
 @pytest.mark.parametrize(
     ("algorithm", "steps", "changes"),
     [
-        ("reinforce", 9000, {}),
-        ("a2c", 25_000, {}),
-        ("acktr", 20_000, {}),
+        pytest.param("reinforce", 9000, {}, marks=pytest.mark.slow),
+        pytest.param("a2c", 25_000, {}, marks=pytest.mark.slow),
+        pytest.param("acktr", 20_000, {}, marks=pytest.mark.slow),
         ("ppo", 15_000, {}),
         ("ppoc", 9000, {"seed": 2}),  # The untrained weights of seed 0 happen to balance the pole.
         ("dqn", 6000, {}),
-        ("dqn", 6000, {"prioritized": True}),
+        pytest.param("dqn", 6000, {"prioritized": True}, marks=pytest.mark.slow),
         ("bc", 5000, {}),
-        ("gail", 4000, {}),
+        pytest.param("gail", 4000, {}, marks=pytest.mark.slow),
         ("vail", 4000, {}),
     ],
 )
@@ -60,12 +60,13 @@ def test_ppo_learns_continuous_actions_from_a_sparse_reward(tmp_path):
     assert score(tmp_path) > 50  # Standing still scores 0.
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "loss", "settings"),
     [
         # On the first pass every ratio is 1 and the advantages sum to 0, so the loss is only rounding error.
-        pytest.param("ppo", "policy_loss", {"rollout_steps": 125, "epochs": 2}, marks=pytest.mark.slow),
-        pytest.param("acktr", "policy_loss", {"rollout_steps": 250}, marks=pytest.mark.slow),
+        ("ppo", "policy_loss", {"rollout_steps": 125, "epochs": 2}),
+        ("acktr", "policy_loss", {"rollout_steps": 250}),
         ("dqn", "q_loss", {"warmup_steps": 400, "train_every": 50, "prioritized": True}),
     ],
 )

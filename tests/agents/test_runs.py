@@ -25,9 +25,9 @@ def record(path, env_id):
     [
         ("ppo", "Pendulum-v1", {"epochs": 2, "decay_steps": 2000}),
         ("ppoc", "Pendulum-v1", {"epochs": 2, "options": 3}),
-        ("ppoc", "CartPole-v1", {"epochs": 2}),
-        ("a2c", "FrozenLake-v1", {}),
-        ("acktr", "Pendulum-v1", {}),
+        pytest.param("ppoc", "CartPole-v1", {"epochs": 2}, marks=pytest.mark.slow),
+        pytest.param("a2c", "FrozenLake-v1", {}, marks=pytest.mark.slow),
+        pytest.param("acktr", "Pendulum-v1", {}, marks=pytest.mark.slow),
         ("reinforce", "CartPole-v1", {}),
         ("dqn", "CartPole-v1", {"warmup_steps": 200, "replay_size": 300, "prioritized": True, "normalize": True}),
         ("bc", "Pendulum-v1", {}),

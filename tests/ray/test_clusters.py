@@ -12,7 +12,7 @@ pytestmark = pytest.mark.timeout(1800)
 
 # Every test starts its own actors, at over a second each. ENVKIT_TEST_RAY=all runs them all.
 SAMPLE = {
-    "tests/vec/test_equals_sync.py": ["test_modes[ray-AutoresetMode.SAME_STEP]", "test_every_space_nested"],
+    "tests/vec/test_equals_sync.py": ["test_modes", "test_every_space_nested"],
     "tests/vec/test_failures.py": [
         "test_an_env_raises[ray-autoreset-reset]",
         "test_a_worker_dies[ray-abort-2-SIGABRT]",
@@ -34,11 +34,18 @@ FEATURES = "tests/ray/inside_features.py"
 SAMPLED = [f"{file}::{name}" for file, names in SAMPLE.items() for name in names]
 
 
+def test_features_and_equality_with_gymnasium():
+    equality = "tests/vec/test_equals_sync.py::test_every_space_nested"
+    run_pytest("-p", "tests.ray.one_cluster", FEATURES, equality, ENVKIT_TEST_BACKEND="ray")
+
+
+@pytest.mark.slow
 def test_the_contract_of_every_back_end():
     tests = ["tests/vec", "tests/make", "tests/multi"] if ALL else SAMPLED
-    run_pytest("-p", "tests.ray.one_cluster", FEATURES, *tests, ENVKIT_TEST_BACKEND="ray")
+    run_pytest("-p", "tests.ray.one_cluster", *tests, ENVKIT_TEST_BACKEND="ray")
 
 
+@pytest.mark.slow
 def test_under_tls(tmp_path):
     key, certificate = str(tmp_path / "key.pem"), str(tmp_path / "certificate.pem")
     names = "subjectAltName=DNS:localhost,IP:127.0.0.1,IP:127.0.1.1"
