@@ -38,7 +38,8 @@ def compiler():
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    # A case on "mixed" has workers too, and starts one fewer. What holds results equal to Gymnasium's runs on both.
+    # "mixed" also uses workers, so a "subproc" case with a "mixed" twin is marked slow. The two files that compare
+    # results with Gymnasium's keep both.
     on_mixed = {item.nodeid.replace("mixed", "subproc") for item in items if "mixed" in item.name.partition("[")[2]}
     for item in items:
         if item.nodeid in on_mixed and item.path.stem not in ("test_equals_sync", "test_shared_results"):
