@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
+import inspect
 import math
-from collections.abc import Collection
+import sys
+from collections.abc import Callable, Collection
 from numbers import Integral, Real
 from typing import Any
 
@@ -51,3 +53,12 @@ def switch(name: str, value: Any) -> bool:
     if not (isinstance(value, bool | np.bool_ | Integral) and value in (0, 1)):
         raise TypeError(f"{name} must be True or False, not {value!r:.80}.")
     return bool(value)
+
+
+def signature(function: Callable[..., Any]) -> inspect.Signature:
+    """`inspect.signature`, without evaluating annotations: their names may be imported for type checkers alone."""
+    if sys.version_info >= (3, 14):
+        from annotationlib import Format
+
+        return inspect.signature(function, annotation_format=Format.FORWARDREF)
+    return inspect.signature(function)

@@ -15,8 +15,9 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, Vecto
 from envkit.infos import NUMBERS, info_row, info_rows, own
 from envkit.introspection.layers import layers
 from envkit.introspection.monitors import Scoring, is_report, scoring
+from envkit.multi import rows as parallel
 from envkit.spaces import assemble, copied, is_array, leaves, named_leaves, numbers, pick, row, split
-from envkit.vec import VecEnv, VecMonitor, VecNormalize, parallel
+from envkit.vec import VecEnv, VecMonitor, VecNormalize
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
 
 _FINALS = frozenset(("final_obs", "_final_obs", "final_info", "_final_info"))

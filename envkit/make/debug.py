@@ -13,8 +13,8 @@ from gymnasium import Space, spaces
 
 from envkit.errors import EnvError
 from envkit.make.probes import attach, watchable
+from envkit.multi import rows as parallel
 from envkit.spaces import describe, is_array, named_leaves, numbers, split
-from envkit.vec import parallel
 
 
 class BadOutput(EnvError, ValueError):

@@ -27,10 +27,10 @@ from envkit.make.options import (
 )
 from envkit.make.recipe import Env, Recipe, recipes
 from envkit.make.wrapper_entries import WrapperEntry
+from envkit.multi.rows import ParallelRows, declared_name, is_pettingzoo
 from envkit.system.resources import usable_cpus
 from envkit.vec import Pool, VecEnv, VecNormalize
 from envkit.vec.backends.choice import BACKENDS, MAX_ENVS
-from envkit.vec.parallel import ParallelRows, declared_name, is_pettingzoo
 from envkit.wrappers.first_seed import FirstSeed
 from envkit.wrappers.reset_options import ResetOptions
 

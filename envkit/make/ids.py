@@ -15,7 +15,7 @@ from gymnasium.envs.registration import EnvSpec, find_highest_version, get_env_i
 from envkit import atari
 from envkit.extras import require
 from envkit.make import old_gym
-from envkit.vec.parallel import is_pettingzoo
+from envkit.multi.rows import is_pettingzoo
 from envkit.vec.registry import portable_spec
 
 # A callable may also return an old Gym env or a PettingZoo env, which are not of Gymnasium's type.

@@ -12,6 +12,7 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from envkit.checks import signature
 from envkit.extras import require
 from envkit.vec.registry import portable_spec
 
@@ -83,9 +84,9 @@ def _is_old_class(kind: Any) -> bool:
 
 def takes(function: Callable[..., Any], name: str) -> bool:
     """Whether `function` has a parameter of this name."""
-    return name in inspect.signature(function).parameters
+    return name in signature(function).parameters
 
 
 def takes_any(function: Callable[..., Any]) -> bool:
     """Whether `function` has `**kwargs`."""
-    return any(given.kind is given.VAR_KEYWORD for given in inspect.signature(function).parameters.values())
+    return any(given.kind is given.VAR_KEYWORD for given in signature(function).parameters.values())

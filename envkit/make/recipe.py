@@ -21,8 +21,8 @@ from envkit.make.debug import check_layers, check_parallel_layers
 from envkit.make.ids import EnvIds, Source, is_list, require_family, tasks
 from envkit.make.options import ByRank, EnvOptions, Folder
 from envkit.make.wrapper_entries import parse_wrappers, warn_of_second_monitor
+from envkit.multi.rows import ParallelRows, as_env, declared_name, is_pettingzoo, possible_agents
 from envkit.vec.backends.base import EnvFactory
-from envkit.vec.parallel import ParallelRows, as_env, declared_name, is_pettingzoo, possible_agents
 from envkit.vec.serialization import IMMUTABLE, copy_argument
 from envkit.wrappers.isolate_rng import build_isolated
 from envkit.wrappers.monitor import Monitor
@@ -66,7 +66,7 @@ class Recipe(EnvFactory):
         env = build_isolated(self._build, self.reset_seed)
         if not isinstance(rows := env.env, ParallelRows):
             return env
-        from envkit.make.parallel_wrappers import ParallelIsolateRNG
+        from envkit.multi.wrappers import ParallelIsolateRNG
 
         rows.parallel_env = ParallelIsolateRNG(rows.parallel_env, env._streams)  # Calls go to what is inside the rows.
         return rows
@@ -103,7 +103,7 @@ class Recipe(EnvFactory):
 
     def _in_rows(self, env: Any) -> ParallelRows:
         """The same steps for a PettingZoo parallel env."""
-        from envkit.make import parallel_wrappers as ours  # It imports PettingZoo.
+        from envkit.multi import wrappers as ours  # It imports PettingZoo.
 
         ours.add_shortcuts(env)
         env, reports = ours.limit_time(env, self.max_episode_steps), None

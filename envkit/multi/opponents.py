@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Hashable, Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -11,6 +10,7 @@ import numpy as np
 from gymnasium import spaces
 from gymnasium.wrappers.utils import create_zero_array
 
+from envkit.checks import signature
 from envkit.extras import require
 
 if TYPE_CHECKING:
@@ -65,7 +65,7 @@ class AgainstOpponents(gymnasium.Env[Any, Any]):
     def opponent(self, opponent: Callable[..., Any]) -> None:
         if not callable(opponent):
             raise TypeError(f"opponent must be a function of (observation, agent), not {opponent!r:.80}.")
-        self._opponent, self._wants_info = opponent, "info" in inspect.signature(opponent).parameters
+        self._opponent, self._wants_info = opponent, "info" in signature(opponent).parameters
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         """Start a game, and let the opponents play until the agent's first turn."""

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
-import inspect
 import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
+from envkit.checks import signature
 from envkit.rollout.drivers import Driver
 
 
@@ -81,7 +81,7 @@ def _has_masks(driver: Driver) -> bool:
 def _keywords(function: Any) -> set[str]:
     """The parameters after the first that can be passed by name."""
     try:
-        parameters = list(inspect.signature(function).parameters.values())
+        parameters = list(signature(function).parameters.values())
     except (TypeError, ValueError):  # Some compiled functions have no signature.
         return set()
     return {each.name for each in parameters[1:] if each.kind in (each.POSITIONAL_OR_KEYWORD, each.KEYWORD_ONLY)}

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import dataclasses
 import hashlib
-import inspect
 import os
 import warnings
 from collections.abc import Mapping
@@ -22,6 +21,7 @@ import numpy as np
 from gymnasium import Env, Space, spaces
 from gymnasium.vector import AutoresetMode, VectorEnv
 
+from envkit.checks import signature
 from envkit.errors import SnapshotError
 from envkit.snapshots import inspection
 from envkit.snapshots.savers import Saver
@@ -134,7 +134,7 @@ def _arguments(saver: Saver) -> dict[str, Any]:
 
 @cache
 def _defaults(kind: Any) -> dict[str, str | None]:
-    parameters = list(inspect.signature(kind.__init__).parameters.values())[1:]
+    parameters = list(signature(kind.__init__).parameters.values())[1:]
     return {p.name: None if p.default is p.empty else _spell(p.default) for p in parameters}
 
 

@@ -18,6 +18,8 @@ _MOVED = {
     "envkit.common.stacking": "envkit.preprocessing.stacking",
     "envkit.common.statistics": "envkit.preprocessing.statistics",
     "envkit.common.unbatch": "envkit.infos",
+    "envkit.make.parallel_wrappers": "envkit.multi.wrappers",
+    "envkit.vec.parallel": "envkit.multi.rows",
     "envkit.vec.parcels": "envkit.vec.serialization",
 }
 

@@ -19,8 +19,9 @@ from gymnasium.vector import AutoresetMode
 from envkit.checks import one_of, positive_number, real_number, whole_number
 from envkit.infos import add_signal
 from envkit.logs.episodes import EnvsMask, set_aside
+from envkit.multi import rows as parallel
 from envkit.system.resources import usable_cpus
-from envkit.vec import calls, compatibility, parallel
+from envkit.vec import calls, compatibility
 from envkit.vec import commands as c
 from envkit.vec import gymnasium_api as api
 from envkit.vec.backends.choice import MAX_ENVS, choose, divide

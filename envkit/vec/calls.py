@@ -6,8 +6,8 @@ import difflib
 from collections.abc import Callable
 from typing import Any
 
+from envkit.multi import rows as parallel
 from envkit.snapshots.streams import Streams
-from envkit.vec import parallel
 
 
 def apply(fn: Callable[[Any], Any], env: Any) -> Any:

@@ -10,8 +10,8 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 
+from envkit.multi.rows import ParallelRows
 from envkit.vec.buffers import BufferSpec
-from envkit.vec.parallel import ParallelRows
 
 
 class Description(NamedTuple):

@@ -15,8 +15,9 @@ from gymnasium.vector import AutoresetMode
 from numpy import ndarray
 
 from envkit import snapshots
+from envkit.multi import rows as parallel
 from envkit.vec import commands as c
-from envkit.vec import compatibility, parallel
+from envkit.vec import compatibility
 from envkit.vec.buffers import Buffers, BufferSpec
 from envkit.vec.commands import Failure, Phase, Request, Result
 from envkit.vec.registry import identity

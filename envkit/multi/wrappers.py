@@ -18,8 +18,8 @@ from pettingzoo.utils.wrappers import (
 )
 
 from envkit.logs.writer import LogWriter
+from envkit.multi.rows import Info, layers, possible_agents, staying
 from envkit.snapshots.streams import Streams
-from envkit.vec.parallel import Info, layers, possible_agents, staying
 
 Parallel: TypeAlias = ParallelEnv[Any, Any, Any]
 _BOOKKEEPING = ("agents", "agent_selection", "rewards", "_cumulative_rewards", "terminations", "truncations", "infos")
