@@ -36,14 +36,7 @@ def compiler():
         pytest.skip("the optional kernel needs a C compiler")
 
 
-@pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(config, items):
-    # "mixed" also uses workers, so a "subproc" case with a "mixed" twin is marked slow. The two files that compare
-    # results with Gymnasium's keep both.
-    on_mixed = {item.nodeid.replace("mixed", "subproc") for item in items if "mixed" in item.name.partition("[")[2]}
-    for item in items:
-        if item.nodeid in on_mixed and item.path.stem not in ("test_equals_sync", "test_shared_results"):
-            item.add_marker(pytest.mark.slow)
     if ONLY_BACKEND:
         others = [item for item in items if not {"backend", "isolated"} & set(item.fixturenames)]
         config.hook.pytest_deselected(items=others)

@@ -4,31 +4,35 @@ import inspect
 import re
 import subprocess
 import sys
+from importlib import import_module
 from pathlib import Path
 
 import gymnasium
 import pytest
 
-from tests.test_public_interface import is_ours, public_objects
-
 ROOT = Path(__file__).parents[1]
 GUIDES = sorted((ROOT / "docs").glob("*.md"))
 PAGES = [ROOT / "README.md", ROOT / "CONTRIBUTING.md", *GUIDES]
+PACKAGES = "adapters agents atari logs multi reports rollout snapshots testing testing.strategies vec wrappers"
 
 
 def code_of(page):
     return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(encoding="utf-8"), re.MULTILINE | re.DOTALL))
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
-def test_the_code_runs(page, tmp_path):
+def run_page(page, folder):
     code = code_of(page)
     assert not re.search(r"""backend=["']ray|import ray""", code), "Only the Ray tests may start Ray."
     if "tianshou" in code and sys.version_info < (3, 11):
         pytest.skip("Tianshou needs Python 3.11")
-    (tmp_path / "page.py").write_text(code, encoding="utf-8")
-    result = subprocess.run([sys.executable, "page.py"], cwd=tmp_path, capture_output=True, text=True)
-    assert result.returncode == 0, result.stderr
+    (folder / "page.py").write_text(code, encoding="utf-8")
+    result = subprocess.run([sys.executable, "page.py"], cwd=folder, capture_output=True, text=True)
+    assert result.returncode == 0, f"{page.name}: {result.stderr}"
+
+
+@pytest.mark.parametrize("page", [page for page in PAGES if code_of(page)], ids=lambda p: p.name)
+def test_the_code_runs(page, tmp_path):
+    run_page(page, tmp_path)
 
 
 def test_the_readme_lists_every_page():
@@ -36,9 +40,14 @@ def test_the_readme_lists_every_page():
     assert not [page.name for page in GUIDES if f"(docs/{page.name})" not in readme]
 
 
+def is_ours(value):
+    return getattr(value, "__module__", "").startswith("envkit")
+
+
 def documented_objects():
     """Every public name, and each class's methods and properties, unless a public or a foreign base describes them."""
-    public = public_objects()
+    modules = map(import_module, ["envkit", *(f"envkit.{name}" for name in PACKAGES.split())])
+    public = {f"{module.__name__}.{name}": getattr(module, name) for module in modules for name in module.__all__}
     classes = [value for value in public.values() if inspect.isclass(value)]
     for name, value in public.items():
         yield name, value

@@ -16,9 +16,11 @@ jobs:
   linux:
     name: Linux, everything
     runs-on: ubuntu-24.04
-    timeout-minutes: 60
+    timeout-minutes: 90
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0  # A test reads the last release's manual.
       - uses: actions/setup-python@v5
         with:
           python-version: "3.11"
@@ -30,7 +32,6 @@ jobs:
       - name: Make room for PyTorch's CUDA libraries
         run: sudo rm -rf /usr/local/lib/android /usr/share/dotnet
       - run: .ci/run
-      - run: .venv/bin/pytest -n 2 -m slow
 
   core:
     name: ${{ matrix.os }}, Python ${{ matrix.python }}
@@ -38,7 +39,7 @@ jobs:
       fail-fast: false
       matrix:
         os: [ubuntu-24.04, macos-latest, windows-latest]
-        python: ["3.10", "3.13"]
+        python: ["3.10", "3.14"]
     runs-on: ${{ matrix.os }}
     timeout-minutes: 30
     defaults:
@@ -49,8 +50,6 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - if: runner.os == 'Linux'
-        run: sudo apt-get update && sudo apt-get install -y libgl1
       - run: pip install -e ".[plot,video,classic,minatar,testing,dm-env,bench]" pytest pytest-timeout pytest-xdist "setuptools>=77.0.3"
       - run: pip install --no-deps dopamine-rl==4.1.2
       - run: envkit run Breakout -n 8
