@@ -26,6 +26,7 @@ def opencv() -> Any:
         return import_module("cv2")
     except ImportError as error:
         raise ImportError(
-            f"OpenCV does not load ({error}). On a server without libGL, use its headless build: "
+            f"OpenCV does not load ({error}). Its two builds overwrite each other, and only the headless one runs "
+            "without libGL. To have just that: "
             "pip uninstall -y opencv-python && pip install --force-reinstall --no-deps opencv-python-headless"
         ) from None

@@ -93,33 +93,16 @@ def emulator_limit(id: str, n: int) -> Contender:
     game = _game(id)
     settings = {"repeat_action_probability": _stickiness(game)}
     envs = make_vec(id, n, seed=0, backend="subproc", atari="raw", monitor=False, env_kwargs=settings)
-    return _unattended(envs, _emulate)
-
-
-def stepping_limit(id: str, n: int) -> Contender:
-    """The bare envs stepping on every CPU: no wrappers, no results, no messages and no waiting."""
-    envs = make_vec(id, n, seed=0, backend="subproc", monitor=False)
-    return _unattended(envs, _step)
-
-
-def _unattended(envs: Any, loop: Callable[[np.ndarray, Any], None]) -> Contender:
-    """Each worker plays a whole turn of one env and then of the next."""
 
     def play(actions: Sequence[Any]) -> None:
+        """Each worker plays a whole turn of one env and then of the next."""
         batch = np.array(actions)
         envs.set_attr("script", [batch[:, index] for index in range(envs.num_envs)])
-        envs.apply(lambda env: loop(env.get_wrapper_attr("script"), env))
+        envs.apply(lambda env: _emulate(env.get_wrapper_attr("script"), env))
 
     envs.apply(lambda env: setattr(env, "script", ()))
     envs.reset()
     return Contender(play, envs.close)
-
-
-def _step(actions: np.ndarray, env: Any) -> None:
-    bare = env.unwrapped
-    for action in actions:
-        if bare.step(action)[2]:
-            bare.reset()
 
 
 def _emulate(actions: np.ndarray, env: Any) -> None:

@@ -38,7 +38,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--log-dir", metavar="D", help="write Monitor logs to this folder")
     add("--video", metavar="F", help="record one env to this .mp4 or .webm file")
     add("--video-env", type=int, metavar="I", help="the env to record (default: 0)")
-    add("--backend", default="auto", help="auto (default), dummy, subproc or ray")
+    add("--backend", default="auto", help="auto (default), dummy, subproc, thread or ray")
     add("--workers", type=int, metavar="N", help="processes (default: one for each usable CPU)")
 
 
