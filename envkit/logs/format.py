@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
+import math
 import re
 import unicodedata
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
-
-import numpy as np
 
 SUFFIX = "monitor.csv"
 COLUMNS = ("r", "l", "t")
@@ -16,6 +15,9 @@ VERSION_KEY = "envkit_log_version"
 VERSION = 1
 
 _FORMULA_OR_BLANK = re.compile(r"[\t\r\n]|\s*([=+\-@]|\Z)")
+# Where semicolons or tabs separate, a spreadsheet ignores our quotes and begins a cell inside the text.
+_INNER_FORMULA = re.compile(r"(?<=[;\t\r\n])(?=['\" ]*[=+\-@])")
+_INNER_GUARD = re.compile(r"(?<=[;\t\r\n])'(?=['\" ]*[=+\-@])")
 _NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]')
 _CUT_NUMBER = re.compile(r"\s*-?([\d.,]*[.,]|[\d.,]+[eE][+-]?)?")
 _ROW_START = re.compile(rb"[\r\n]-?[\d.,]+[,;\t]\d+[,;\t]\d")
@@ -39,15 +41,20 @@ def check_version(header: Mapping[str, Any], path: object) -> None:
         )
 
 
+def plain(value: Any) -> bool | int | float | str | None:
+    """Return what a log keeps of a value. An array or a tensor of one number is that number."""
+    if type(value) not in (int, float) and hasattr(value, "tolist"):
+        value = value.item() if math.prod(getattr(value, "shape", (0,))) == 1 else value.tolist()
+    if value is None or type(value) is bool:
+        return value
+    return value + 0 if isinstance(value, int | float) else str(value)
+
+
 def encode_cell(value: Any) -> str:
     """Spell one value as a CSV cell. Text that would be run as a formula or read as a number gets a leading `'`."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if value is None:
-        return ""
-    if isinstance(value, int | float):
-        return repr(value) if type(value) in (int, float, bool) else repr(value + 0)
-    text = str(value).replace("\0", "\\x00")  # CSV readers stop at a NUL.
+    if not isinstance(value := plain(value), str):
+        return "" if value is None else repr(value)
+    text = _INNER_FORMULA.sub("'", value.replace("\0", "\\x00"))  # CSV readers stop at a NUL.
     if _needs_guard(text):
         text = "'" + text
     return '"' + text.replace('"', '""') + '"' if _NEEDS_QUOTES.search(text) else text
@@ -55,8 +62,8 @@ def encode_cell(value: Any) -> str:
 
 def decode_cell(text: str) -> Any:
     """Undo `encode_cell` on a cell whose CSV quotes are already removed."""
-    if text.startswith("'"):
-        return text[1:] if _needs_guard(text) else text
+    if "'" in text:
+        return _INNER_GUARD.sub("", text[1:] if text[0] == "'" and _needs_guard(text) else text)
     for number in (int, float) if "_" not in text else ():  # Python reads 1_000 as a number; nothing else does.
         with suppress(ValueError):
             return number(text)

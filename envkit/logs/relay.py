@@ -1,74 +1,77 @@
-"""Carrying finished episodes from envs on another machine to the logs on the caller's disk."""
+"""Carrying the log calls of envs on another machine to the caller's disk.
+
+A worker calls `divert` before it builds envs, and the caller gives each message, in order, to one `Receiver`.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping
+import os
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from envkit.logs.writer import LogWriter
-
-
-class LogRow(NamedTuple):
-    """An episode of env `index`, or with no `row` the news that its log begins."""
-
-    index: int  # type: ignore[assignment]
-    env_id: str | None
-    info_keywords: tuple[str, ...]
-    row: dict[str, Any] | None
+from envkit.logs.file import LogFile, Position
+from envkit.logs.format import plain
 
 
-_send: Callable[[LogRow], None]
+class LogCall(NamedTuple):
+    """A call of a `LogFile`'s method. It holds none of the env's classes."""
+
+    path: str
+    header: Mapping[str, Any]
+    columns: Sequence[str]
+    method: str
+    argument: Any
 
 
-def send_to(send: Callable[[LogRow], None]) -> None:
-    """Say how this process reaches the caller. A row is sent at once, so that it outlives a crash."""
+_send: Callable[[LogCall], object] | None = None
+
+
+def divert(send: Callable[[LogCall], object] | None) -> None:
+    """Make every log that this process opens from now on call `send` in place of touching the disk."""
     global _send
     _send = send
 
 
-class RelayWriter(LogWriter):
-    """Stands in for env `index`'s `LogWriter` in a worker."""
-
-    def __init__(self, index: int, env_id: str | None, info_keywords: Iterable[str] = ()) -> None:
-        super().__init__(None, env_id, info_keywords)
-        self._log = LogRow(index, env_id, self.info_keywords, None)
-        _send(self._log)
-
-    def write(self, r: float, l: int, info: Mapping[str, Any] | None = None) -> dict[str, Any]:  # noqa: E741
-        row = super().write(r, l, info)
-        cells = {key: None if value is None else _as_cell(value) for key, value in row.items()}
-        _send(self._log._replace(row=cells))
-        return row
+def open_log(path: str, header: Mapping[str, Any], columns: Sequence[str], new_start: bool) -> LogFile | _RemoteFile:
+    """Open a log here, or in the caller."""
+    if _send is None:
+        return LogFile(path, header, columns, new_start)
+    return _RemoteFile(_send, LogCall(path, header, columns, "open", new_start))
 
 
-class CallerLogs:
-    """The real logs.
-
-    Attributes:
-        paths: The file of each env that has one.
-    """
+class Receiver:
+    """The real logs of one vector env. A log that is opened again, as after a restart, goes on."""
 
     def __init__(self) -> None:
-        self.paths: dict[int, str] = {}
-        self._writers: dict[int, LogWriter] = {}
+        self._files: dict[str, LogFile] = {}
 
-    def write(self, rows: Iterable[LogRow]) -> dict[int, Exception]:
-        """Append rows, and return the errors by env: one bad file costs the others no row."""
-        errors: dict[int, Exception] = {}
-        for index, env_id, keywords, row in rows:
-            try:
-                if row is None or index not in self._writers:
-                    self._writers[index] = LogWriter(self.paths[index], env_id, keywords)
-                if row is not None:
-                    self._writers[index].write(row["r"], row["l"], row)
-            except Exception as error:
-                errors.setdefault(index, error)
-        return errors
+    def apply(self, call: LogCall) -> None:
+        """Carry out one message. Raises `LogError` if its file cannot be written."""
+        if (key := repr(call[:3])) not in self._files:
+            self._files[key] = LogFile(*call[:3], call.method == "open" and call.argument)
+        if call.method != "open":
+            getattr(self._files[key], call.method)(call.argument)
 
 
-def _as_cell(value: Any) -> Any:
-    """A value that needs none of the env's classes to be loaded."""
-    value = value.tolist() if isinstance(value, np.ndarray | np.generic) else value
-    return value if type(value) is bool else value + 0 if isinstance(value, int | float) else str(value)
+class _RemoteFile:
+    def __init__(self, send: Callable[[LogCall], object], opening: LogCall) -> None:
+        self.path, self._send, self._opening = opening.path, send, opening
+        self._name: str | None = None
+        send(opening)
+
+    def append(self, row: dict[str, Any]) -> None:
+        self._call("append", {key: plain(value) for key, value in row.items()})
+
+    def position(self) -> Position:
+        if self._name is None:
+            self._call("name_position", name := os.urandom(8).hex())
+            self._name = name
+        return self._name
+
+    def rewind(self, position: Position) -> None:
+        if position is None or position != self._name:
+            self._call("rewind", position)
+
+    def _call(self, method: str, argument: Any) -> None:
+        self._name = None
+        self._send(self._opening._replace(method=method, argument=argument))

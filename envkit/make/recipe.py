@@ -14,8 +14,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from envkit import atari as games
 from envkit.checks import switch, whole_number
-from envkit.logs.relay import RelayWriter
-from envkit.logs.writer import LogWriter
+from envkit.logs.writer import LogWriter, checked_keywords
 from envkit.make import old_gym
 from envkit.make.debug import check_layers, check_parallel_layers
 from envkit.make.ids import EnvIds, Source, is_list, require_family, tasks
@@ -25,7 +24,7 @@ from envkit.multi.rows import ParallelRows, as_env, declared_name, is_pettingzoo
 from envkit.vec.backends.base import EnvFactory
 from envkit.vec.serialization import IMMUTABLE, copy_argument
 from envkit.wrappers.isolate_rng import build_isolated
-from envkit.wrappers.monitor import Monitor
+from envkit.wrappers.monitor import Monitor, OuterEnds
 from envkit.wrappers.time_limit import replace_time_limit
 
 Env = gymnasium.Env[Any, Any]
@@ -53,7 +52,6 @@ class Recipe(EnvFactory):
     log_path: str | None = None
     reset_seed: int | None = None
     action_seed: int | None = None
-    relay_index: int | None = None
     copies: bool = False
 
     def slot(self) -> Recipe:
@@ -95,6 +93,8 @@ class Recipe(EnvFactory):
             env = env if monitor is None else monitor(env)
         for wrapper in self.wrappers:
             env = _an_env(wrapper(env), wrapper)
+        if self.monitor and self.wrappers:
+            env = OuterEnds(env)
         if self.action_seed is not None:
             env.action_space.seed(self.action_seed)
         if self.debug:
@@ -109,7 +109,7 @@ class Recipe(EnvFactory):
         env, reports = ours.limit_time(env, self.max_episode_steps), None
         if self.monitor:
             env_id = self.name if self.one_of_several else declared_name(env)
-            env = ours.ParallelMonitor(env, functools.partial(self._log, env_id), self.info_keywords)
+            env = ours.ParallelMonitor(env, functools.partial(LogWriter, self.log_path, env_id), self.info_keywords)
             reports = env._finish
         for wrapper in self.wrappers:
             env = ours.wrapped(env, wrapper)
@@ -128,19 +128,8 @@ class Recipe(EnvFactory):
             return known and _is_builtin((*source.kwargs.values(), *(self.kwargs or {}).values(), *self.wrappers))
         return isinstance(source, games.Game) and _is_builtin((*(self.kwargs or {}).values(), *self.wrappers))
 
-    def relayed(self, index: int) -> Recipe:
-        return replace(self, log_path=None, relay_index=index)
-
     def _monitor(self, env: Env) -> Env:
-        monitor = Monitor(env, self.log_path, self.info_keywords)
-        if self.relay_index is not None:
-            monitor._writer = self._log(getattr(env.unwrapped.spec, "id", None), self.info_keywords)
-        return monitor
-
-    def _log(self, env_id: str | None, columns: tuple[str, ...]) -> LogWriter:
-        if self.relay_index is None:
-            return LogWriter(self.log_path, env_id, columns)
-        return RelayWriter(self.relay_index, env_id, columns)
+        return Monitor(env, self.log_path, self.info_keywords)
 
     def _converts_itself(self) -> bool:
         """With no Monitor in between, the first wrapper may be the user's own cure for a half-ported env."""
@@ -179,7 +168,7 @@ def recipes(id: EnvIds, seed: int | None, ranks: Iterable[int], log_dir: Folder,
         raise ValueError("max_episode_steps must be at least 1, or -1 for no limit, but max_episode_steps=0 was given.")
     monitor = switch("monitor", options.get("monitor", True))
     isolate_rng, debug = (switch(name, options.get(name, False)) for name in ("isolate_rng", "debug"))
-    keywords = LogWriter(None, None, options.get("info_keywords") or ()).info_keywords
+    keywords = checked_keywords(options.get("info_keywords") or ())
     if not monitor and (log_dir is not None or keywords):
         needy = "info_keywords" if log_dir is None else "log_dir"
         raise ValueError(f"{needy} needs monitor=True: it is Monitor that reports episodes and writes the logs.")

@@ -201,4 +201,6 @@ def _saver_for(layer: Any) -> Saver:
 def _only_watches(layer: Any) -> bool:
     """Whether a wrapper has no bearing on results. `gymnasium.make` adds some of these for some render modes."""
     watchers = ("PassiveEnvChecker", "RenderCollection", "HumanRendering", "RecordVideo")
+    if hasattr(type(layer), "_envkit_watches"):
+        return True
     return type(layer).__module__.startswith("gymnasium.") and type(layer).__name__ in watchers

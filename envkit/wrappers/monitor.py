@@ -4,22 +4,25 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable
+from numbers import Real
 from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
 
 from envkit.introspection import games
+from envkit.introspection.layers import layers
 from envkit.introspection.monitors import ENVKIT, is_report
 from envkit.logs.episodes import set_aside
-from envkit.logs.writer import LogWriter
+from envkit.logs.file import Position
+from envkit.logs.writer import LogWriter, Row, same_start
 from envkit.wrappers._base import Wrapper
 
 
 class Monitor(Wrapper):
     """Puts `{"r", "l", "t"}` in `info["episode"]` when an episode ends, and appends it to a CSV log.
 
-    An early reset writes no row, and neither do steps taken after the end. An existing log is never cut. Whatever the
+    An early reset writes no row, and neither do steps taken after the end. An existing log is appended to. Whatever the
     env itself puts under "episode", in a step or a reset, moves to `info["env_episode"]`.
 
     An env whose episodes are only parts of a game, or whose rewards are not its score, may keep the totals itself,
@@ -39,18 +42,29 @@ class Monitor(Wrapper):
     """
 
     reports_episodes = True
-    envkit_ignores = ("path",)
+    envkit_ignores = ("path",)  # Released snapshots name it among the arguments.
 
     def __init__(
         self, env: gymnasium.Env, path: str | os.PathLike[str] | None = None, info_keywords: Iterable[str] = ()
     ) -> None:
         spec = env.unwrapped.spec
-        self._writer = LogWriter(path, None if spec is None else spec.id, info_keywords)
-        super().__init__(env, path=None if path is None else os.fspath(path), info_keywords=self._writer.info_keywords)
+        facts = {} if path is None else _facts(env)
+        self._writer = LogWriter(path, None if spec is None else spec.id, info_keywords, facts)
+        # The spec has no path: an env that somebody rebuilds from it must not write to this run's log.
+        super().__init__(env, info_keywords=self._writer.info_keywords)
         self._env_keeps_totals = games.score_keeper(env) is not None
         self._nested = env.has_wrapper_attr(ENVKIT.mark)
         self._paused = self._resumed = False
         self._return, self._length, self._reported = 0.0, 0, False
+        # Under `OuterEnds`, a row is held with its episode's length until the ending is seen to reach the caller.
+        self._holds_rows = self._played = False
+        self._held: tuple[Row, int] | None = None
+        self._lives: Any = None
+
+    @property
+    def log_path(self) -> str | None:
+        """The file that is being written."""
+        return self._writer.path
 
     @property
     def episode_return(self) -> float:
@@ -63,10 +77,17 @@ class Monitor(Wrapper):
         return self._totals()[1]
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        row = None
+        if self._held is not None and self._played and (self._reported or self._held[1] == self._length):
+            row = self._release()
         observation, info = self.env.reset(seed=seed, options=options)
-        self._return, self._length, self._reported = 0.0, 0, False
+        self._return, self._length, self._reported, self._held = 0.0, 0, False, None
         self._paused, self._resumed = False, self._paused
-        return observation, self._info(info, games.finished_game(self.env) if self._env_keeps_totals else None)
+        _check_info(info)
+        if self._env_keeps_totals and (totals := games.finished_game(self.env)) is not None:
+            row = self._writer.write(*totals, self._columns(info))
+        self._played &= self._resumed and row is None
+        return observation, self._with_report(info, row)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         result = _, reward, terminated, truncated, info = self.env.step(action)
@@ -78,25 +99,34 @@ class Monitor(Wrapper):
         except TypeError:
             _check_step(reward, info)
             raise
-        totals = None
+        _check_info(info)
+        row = None
         if (terminated or truncated) and not self._reported:
             # A truncation always ends the game, though a time limit between here and the env keeps that from it.
             self._paused = self._env_keeps_totals and not truncated and games.game_goes_on(self.env)
             if not self._paused:
-                self._reported, totals = True, self._totals()
-        return result[0], reward, terminated, truncated, self._info(info, totals)
+                row = self._report(info)
+        return result[0], reward, terminated, truncated, self._with_report(info, row)
 
-    def close(self) -> None:
-        self._writer.close()
-        super().close()
+    def log_position(self) -> Position:
+        """Return where the log ends, as JSON data. It is for the checkpoints of envs that have no snapshots."""
+        return self._writer.position()
 
-    def envkit_snapshot(self) -> tuple[float, int, bool]:
-        """Save the running totals. The log and its clock belong to the env that is restored into."""
-        return self._return, self._length, self._reported
+    def rewind_log(self, position: Position) -> None:
+        """Take the log back to a `log_position()`, as `restore` does. None keeps every row, as part of this run."""
+        self._writer.rewind(position)
 
-    def envkit_restore(self, state: tuple[float, int, bool]) -> None:
-        """Go on from the saved totals."""
-        self._return, self._length, self._reported = state
+    def envkit_snapshot(self) -> tuple[Any, ...]:
+        """Save the running totals, and where the log ends."""
+        outer = self._held, self._played, self._paused, self._lives
+        return self._return, self._length, self._reported, self._writer.position(), outer
+
+    def envkit_restore(self, state: tuple[Any, ...]) -> None:
+        """Go on from the saved totals, and take the log back if it is the one that the snapshot saw."""
+        position, outer = state[3:] or (None, (None, True, False, None))
+        self._return, self._length, self._reported = state[:3]
+        self._held, self._played, self._paused, self._lives = outer
+        self._writer.rewind(position)
 
     @property
     def _game_goes_on(self) -> bool:
@@ -108,15 +138,99 @@ class Monitor(Wrapper):
             return self.env.get_wrapper_attr("current_game")
         return self._return, self._length
 
-    def _info(self, info: dict[str, Any], totals: games.Totals | None) -> dict[str, Any]:
-        """Return `info` with the report of `totals`, if any. The env may reuse its dict, so that is never changed."""
-        _check_info(info)
-        given = info
+    def _report(self, info: dict[str, Any]) -> Row:
+        self._reported = True
+        row = self._writer.row(*self._totals(), self._columns(info))
+        self._held = row, self._length
+        return row if self._holds_rows else self._release()
+
+    def _release(self) -> Row:
+        assert self._held is not None
+        (row, _), self._held = self._held, None
+        return self._writer.append(row)
+
+    def _columns(self, info: dict[str, Any]) -> dict[str, Any]:
+        """`info_keywords` may name the env's own "episode" key as it is, or as the caller sees it."""
+        return {**set_aside(info), **info} if "episode" in info else info
+
+    def _with_report(self, info: dict[str, Any], row: Row | None) -> dict[str, Any]:
+        """The env may reuse its dict, so that is never changed."""
         if "episode" in info and not (self._nested and is_report(info["episode"])):
             info = set_aside(info)
-        if totals is None:
+        return info if row is None else {**info, "episode": row}
+
+
+class OuterEnds(Wrapper):
+    """Makes the innermost `Monitor` log the episodes that the caller sees, whatever the wrappers between do.
+
+    The factories put it around `wrappers`. An ending that those add is reported with the Monitor's raw totals, unless
+    it is a lost life. One that they hide is not, nor an episode that begins and ends inside a reset.
+    """
+
+    _envkit_watches = True  # The Monitor has all the state, so snapshots leave this layer out.
+
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
+        self._monitor = next((layer for layer in reversed(layers(env)) if isinstance(layer, Monitor)), None)
+        if self._monitor is not None:
+            self._monitor._holds_rows = True
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        if (monitor := self._monitor) is None:
+            return self.env.reset(seed=seed, options=options)
+        if not monitor._paused:
+            monitor._held, monitor._played = None, False
+        with same_start():  # A wrapper that restores a snapshot here is choosing where an episode begins.
+            result = _, info = self.env.reset(seed=seed, options=options)
+        _check_info(info)
+        monitor._lives = info.get("lives")
+        return result
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
+        if (monitor := self._monitor) is None:
+            return self.env.step(action)
+        monitor._played, monitor._paused = True, False
+        result = observation, reward, terminated, truncated, info = self.env.step(action)
+        if type(info) is not dict:
+            _check_info(info)
+        lives, monitor._lives = monitor._lives, info.get("lives")
+        if terminated or truncated:
+            return observation, reward, terminated, truncated, self._end(monitor, info, None if truncated else lives)
+        if monitor._held is None or not monitor._reported:
+            return result
+        monitor._reported = False  # The ending is hidden. Its row counts only if a wrapper resets the env next.
+        return observation, reward, terminated, truncated, {key: info[key] for key in info if key != "episode"}
+
+    def _end(self, monitor: Monitor, info: dict[str, Any], lives_before: Any) -> dict[str, Any]:
+        if not monitor._reported and monitor._played:  # Else a wrapper has reset the env, and the row is written.
+            sb3_resumes = not all(getattr(layer, games.HAS_SB3_LIVES, True) for layer in layers(self.env))
+            if monitor._paused or sb3_resumes or games.resumes_game(self.env):
+                monitor._paused, monitor._held = True, None
+                return info
+            monitor._report(info)
+            if (
+                isinstance(lives_before, Real)
+                and isinstance(monitor._lives, Real)
+                and 0 < monitor._lives < lives_before
+            ):
+                monitor._paused, monitor._reported = True, False  # The next reset shows whether the game goes on.
+        if monitor._held is None or not monitor._reported:
             return info
-        return {**info, "episode": self._writer.write(*totals, info if info is given else {**info, **given})}
+        return {**(info if is_report(info.get("episode")) else set_aside(info)), "episode": monitor._release()}
+
+
+def _facts(env: gymnasium.Env) -> dict[str, Any]:
+    """What a log's header says about the env, beside its id."""
+    base: Any = env.unwrapped
+    if not any(kind.__module__ == "ale_py.env" for kind in type(base).__mro__):
+        return {"atari": False}
+    config = env.get_wrapper_attr(games.ATARI_PROTOCOL) if env.has_wrapper_attr(games.ATARI_PROTOCOL) else None
+    facts = {"atari": str(config or "custom"), "sticky": round(base.ale.getFloat("repeat_action_probability"), 6)}
+    if config is None:
+        unskipped = all(type(layer).__module__ == "gymnasium.wrappers.common" for layer in layers(env)[:-1])
+    else:
+        unskipped = config.frame_skip in (None, 1)
+    return {**facts, "unit": "frames" if unskipped and base._frameskip == 1 else "steps"}
 
 
 def _check_step(reward: Any, info: Any) -> None:

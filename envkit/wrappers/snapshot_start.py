@@ -17,6 +17,7 @@ from envkit.checks import real_number
 from envkit.introspection.games import clear_score
 from envkit.introspection.layers import layers
 from envkit.introspection.monitors import counts_episode
+from envkit.logs import same_start
 from envkit.snapshots import check_fit, restore
 from envkit.wrappers._starts import Starter
 from envkit.wrappers.delayed_reward import DelayedReward
@@ -114,7 +115,8 @@ def _restore_as_new_episode(env: gymnasium.Env, state: dict[str, Any]) -> None:
     counters = [(layer, dict(vars(layer))) for layer in stack[:-1] if _counts_the_episode(layer)]
     before = {place: vars(holder)[place[-1]] for place, holder in _attributes(stack)}
     isolated = [(layer._streams, layer._streams.get_state()) for layer in stack if isinstance(layer, IsolateRNG)]
-    restore(_as_saved(env, state), state)
+    with same_start():
+        restore(_as_saved(env, state), state)
     for streams, generators in isolated:
         streams.set_state(generators)
     for layer, attributes in counters:

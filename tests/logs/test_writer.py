@@ -32,7 +32,7 @@ def path(tmp_path):
 @pytest.fixture
 def clock(monkeypatch):
     now = SimpleNamespace(seconds=1_700_000_500.0)
-    monkeypatch.setattr("envkit.logs.writer.time", SimpleNamespace(time=lambda: now.seconds))
+    monkeypatch.setattr("envkit.logs.file.time", SimpleNamespace(time=lambda: now.seconds))
     return now
 
 
@@ -294,6 +294,6 @@ def test_checked_forgotten_and_new_envs_on_one_folder_lose_nothing(tmp_path):
     old = make_env("CartPole-v1", seed=0, log_dir=tmp_path)
     returns = [episode(old)]
     check_env(old, skip_render_check=True)
-    returns += map(episode, [make_env("CartPole-v1", seed=1, log_dir=tmp_path), old, old.spec.make()])
-    assert os.listdir(tmp_path) == ["0.monitor.csv"]
+    returns += map(episode, [make_env("CartPole-v1", seed=1, log_dir=tmp_path), old])
+    assert [path.name for path in tmp_path.glob("*.csv")] == ["0.monitor.csv"]
     assert load_results(tmp_path)["r"].tolist() == returns

@@ -6,11 +6,9 @@ import time
 from multiprocessing import AuthenticationError
 from multiprocessing.connection import Connection, answer_challenge, deliver_challenge
 
-import numpy as np
 import pytest
 
 import envkit
-from envkit.logs import relay
 from envkit.vec import VecEnv
 from envkit.vec.backends import ray_link
 from envkit.vec.backends.channel import Channel, wait
@@ -106,22 +104,6 @@ def test_a_signal_handlers_timeout_is_not_taken_for_a_broken_link():
             with pytest.raises(TimeoutError, match="from a handler"):
                 use()
         assert channel.outbox and not channel.ended
-
-
-def test_one_bad_log_costs_the_others_no_row(tmp_path, monkeypatch):
-    sent, logs = [], relay.CallerLogs()
-    monkeypatch.setattr(relay, "_send", sent.append, raising=False)
-    logs.paths = {0: str(tmp_path / "0.monitor.csv"), 1: str(tmp_path / "file" / "1.monitor.csv")}
-    (tmp_path / "file").touch()
-    unwritable, writer = relay.RelayWriter(1, None), relay.RelayWriter(0, "Some-v0", ["goal"])
-    for r, length, goal in [(0.1, 3, np.float32(0.5)), (2.5, 4, np.int64(2)), (-7, 5, 1.25)]:
-        unwritable.write(1, 1)
-        assert writer.write(r, length, {"goal": goal})["r"] == r
-        errors = logs.write(sent)
-        assert list(errors) == [1] and "1.monitor.csv" in str(errors[1])
-        sent.clear()
-    rows = envkit.load_results(tmp_path)[["r", "l", "goal"]].values.tolist()
-    assert rows == [[0.1, 3, 0.5], [2.5, 4, 2], [-7, 5, 1.25]]
 
 
 @pytest.mark.parametrize(("ci", "outcome"), [("true", pytest.fail.Exception), ("", pytest.skip.Exception)])

@@ -47,13 +47,13 @@ def test_keywords_become_columns(tmp_path):
     assert path.read_text().splitlines()[1] == "r,l,t,lives"
 
 
-def test_rebuilding_from_the_spec_keeps_the_log(tmp_path):
+def test_rebuilding_from_the_spec_leaves_the_log_alone(tmp_path):
     env = w.Monitor(gymnasium.make("CartPole-v1", max_episode_steps=1), path := tmp_path / "0.monitor.csv")
     for _ in range(2):
         env.reset()
         env.step(0)
         env = env.spec.make()
-    assert rows(path) == [(1, 1)] * 2
+    assert rows(path) == [(1, 1)] and tmp_path.name not in env.spec.to_json()
     assert '"env_id": "CartPole-v1"' in path.read_text()
 
 

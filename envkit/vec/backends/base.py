@@ -29,10 +29,6 @@ class EnvFactory(ABC):
     def is_builtin(self) -> bool:
         """Whether nothing of the user's is inside, so that the env is the same in the caller as in a worker."""
 
-    @abstractmethod
-    def relayed(self, index: int) -> EnvFactory:
-        """This function for another machine. Its env sends episodes to the caller, as env `index`, to be logged."""
-
 
 class WorkerLost(Exception):
     """A worker ended. The message says how, as in "was killed by SIGKILL"."""

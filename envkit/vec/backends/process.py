@@ -12,7 +12,7 @@ import weakref
 from collections.abc import Sequence
 from typing import Any
 
-from envkit.logs.relay import LogRow
+from envkit.logs.relay import LogCall
 from envkit.system.resources import job_cpus, usable_cpus
 from envkit.vec.backends import channel, launch
 from envkit.vec.backends import shared_channel as shared
@@ -53,7 +53,7 @@ class ProcessWorker(Worker):
         self._final_activity: tuple[int, Phase] | None = None
         self._ending = "was ended"
         self._next_check = 0.0
-        self.episodes: list[LogRow] = []
+        self.episodes: list[LogCall] = []
         ours, theirs = socket.socketpair()
         try:
             with theirs:
@@ -83,7 +83,7 @@ class ProcessWorker(Worker):
             raise WorkerLost(self._ending)
         if self.broadcast_flag() == shared.DONE:
             return Result(self.requests[0].ticket)
-        while type(message := self.channel.receive()) is LogRow:
+        while type(message := self.channel.receive()) is LogCall:
             self.episodes.append(message)
         if message is None and (self.channel.ended or self._has_exited()):
             self._child.exit_code(1.0)

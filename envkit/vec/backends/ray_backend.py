@@ -14,15 +14,14 @@ import pickle
 import signal
 import sys
 import time
-import warnings
 from collections.abc import Mapping, Sequence
 from concurrent.futures import Future
 from typing import Any
 
 from envkit.errors import EnvError
-from envkit.logs.relay import CallerLogs
+from envkit.logs.relay import Receiver
 from envkit.vec.backends import ray_link
-from envkit.vec.backends.base import Backend, EnvFactory, Factory, Worker, WorkerLost
+from envkit.vec.backends.base import Backend, Factory, Worker, WorkerLost
 from envkit.vec.backends.channel import Channel, wait
 from envkit.vec.backends.ray_actor import EnvShard
 from envkit.vec.backends.ray_cluster import Cluster
@@ -111,7 +110,8 @@ class RayWorker(Worker):
                 if (update := self.channel.receive()) is None:
                     self._backend.wait([self], 0.05)
                     continue
-                self._backend.logs.write(update.episodes)
+                for call in update.episodes:
+                    self._backend.logs.apply(call)
                 if update.stack is not None:
                     return update.stack
         return ""
@@ -142,13 +142,10 @@ class RayWorker(Worker):
     def _take(self, update: Update) -> None:
         """If a log fails, the result is kept for the next `poll`."""
         self._last, self._result, self.silence = update, update.result, 0.0
-        errors = self._backend.logs.write(update.episodes)
         if update.rows:
             self._backend.buffers.import_results(update.indices, update.rows)
-        for index, error in errors.items():
-            if not self._closing:
-                raise EnvError(f"Env {index}'s log failed with {type(error).__name__}: {error}", index) from error
-            warnings.warn(f"The last episodes were not logged: {error}", RuntimeWarning, stacklevel=1)
+        for call in update.episodes:
+            self._backend.logs.apply(call)
 
     def _connect(self) -> Channel | CallChannel | None:
         """The link, or None while the actor is starting or the direct link is being tried."""
@@ -211,7 +208,7 @@ class RayBackend(Backend):
 
     def __init__(self, ray_options: Mapping[str, Any] | None = None) -> None:
         self.cluster = Cluster(ray_options)
-        self.logs = CallerLogs()
+        self.logs = Receiver()
         self.buffers: Buffers
         self._blocked = False
 
@@ -220,11 +217,7 @@ class RayBackend(Backend):
         return self.cluster.capacity()
 
     def prepare(self, factories: Sequence[Factory]) -> list[Factory]:
-        relayed = list(factories)
-        for index, factory in enumerate(factories):
-            if isinstance(factory, EnvFactory) and factory.log_path is not None:
-                self.logs.paths[index], relayed[index] = factory.log_path, factory.relayed(index)
-        pickled, self._world = export_world(relayed, 0, mixed=False)
+        pickled, self._world = export_world(factories, 0, mixed=False)
         return pickled
 
     def start(self, number: int, shard: ShardSpec) -> Worker:

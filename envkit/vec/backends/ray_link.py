@@ -20,7 +20,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envkit.logs.relay import LogRow
+from envkit.logs.relay import LogCall
 from envkit.vec.backends.channel import Channel
 from envkit.vec.commands import Phase, Request, Result
 
@@ -47,7 +47,7 @@ class Update(NamedTuple):
 
     activity: tuple[int, Phase]
     stalled: float = 0.0
-    episodes: Sequence[LogRow] = ()
+    episodes: Sequence[LogCall] = ()
     result: Result | None = None
     indices: Sequence[int] = ()
     rows: Sequence[np.ndarray] = ()

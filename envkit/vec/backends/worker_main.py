@@ -13,7 +13,6 @@ import threading
 import traceback
 from typing import Any, NamedTuple
 
-from envkit.logs import relay
 from envkit.vec import module_settings
 from envkit.vec.backends import shared_channel as shared
 from envkit.vec.backends.channel import Channel, wait
@@ -83,7 +82,6 @@ def run_forked(connection: socket.socket, lifeline: int, links: WorkerHandles, s
 def _serve(channel: Channel, control: shared.ControlBlock, links: WorkerHandles, spec: ShardSpec) -> None:
     """Step when the shared flag says so and answer requests, until the envs are closed or the caller is gone."""
     number, flags, words = links.number, control.flags, control.words
-    relay.send_to(channel.send)
     shard = Shard(spec, control.activities[number], functools.partial(open_block, links.block), in_caller=False)
     end = shared.WorkerEnd(control, number, links.events, channel) if links.events else None
     placement, notes = Placement(), module_settings.notes

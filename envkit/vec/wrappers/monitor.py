@@ -16,7 +16,7 @@ from envkit.introspection.layers import layers
 from envkit.introspection.monitors import Info, Scoring, scoring
 from envkit.introspection.sub_envs import sub_envs, task_ids
 from envkit.logs.episodes import set_aside
-from envkit.logs.writer import LogWriter
+from envkit.logs.writer import LogWriter, checked_keywords
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
 
 
@@ -56,7 +56,7 @@ class VecMonitor(VecWrapper):
         self._labels = {} if self.agents is None else {"agent": self.agents}
         if len(set(ids)) > 1:
             self._labels["env_id"] = ids
-        keywords = LogWriter(None, None, info_keywords).info_keywords
+        keywords = checked_keywords(info_keywords)
         keywords += tuple(label for label in self._labels if label not in keywords)
         self._writer = LogWriter(path, None if "env_id" in self._labels else ids[0], keywords)
         self._returns = np.zeros(self.num_envs)
@@ -91,13 +91,14 @@ class VecMonitor(VecWrapper):
                 self._returns[over] = self._lengths[over] = 0
         return observations, rewards, terminations, truncations, infos
 
-    def envkit_snapshot(self) -> dict[str, np.ndarray]:
-        """The totals of the episodes under way. The log stays with this object."""
-        return {"returns": self._returns.copy(), "lengths": self._lengths.copy()}
+    def envkit_snapshot(self) -> dict[str, Any]:
+        """The totals of the episodes under way, and where the log ends."""
+        return {"returns": self._returns.copy(), "lengths": self._lengths.copy(), "log": self._writer.position()}
 
-    def envkit_restore(self, state: dict[str, np.ndarray]) -> None:
-        """Go on from the saved totals."""
+    def envkit_restore(self, state: dict[str, Any]) -> None:
+        """Go on from the saved totals, and take the log back if it is the one that the snapshot saw."""
         self._returns, self._lengths = state["returns"].copy(), state["lengths"].copy()
+        self._writer.rewind(state.get("log"))
 
     def _report(self, infos: Infos, moved: np.ndarray, over: np.ndarray) -> Infos:
         """Log the episodes that are `over`, and the games that ended inside a reset. Return the new infos."""
