@@ -208,11 +208,8 @@ class OuterEnds(Wrapper):
                 monitor._paused, monitor._held = True, None
                 return info
             monitor._report(info)
-            if (
-                isinstance(lives_before, Real)
-                and isinstance(monitor._lives, Real)
-                and 0 < monitor._lives < lives_before
-            ):
+            lives: Any = monitor._lives
+            if isinstance(lives, Real) and isinstance(lives_before, Real) and 0 < float(lives) < float(lives_before):
                 monitor._paused, monitor._reported = True, False  # The next reset shows whether the game goes on.
         if monitor._held is None or not monitor._reported:
             return info

@@ -3,6 +3,7 @@
 import gzip
 import pickle
 from importlib.metadata import version
+from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -22,6 +23,9 @@ def test_a_snapshot_of_the_first_release_goes_on_identically(name):
         pytest.skip("The sample is of ale-py 0.12.1.")
     state, expected = pickle.loads(gzip.decompress(released.SAMPLES.read_bytes()))[name]
     assert state["version"] == 1
+    if name == "rewards":  # That release reported no episode that a wrapper ended.
+        for step in expected:
+            step[4] = [ANY, 6] if step[3] else step[4]
     with released.BUILDERS[name]() as env, released.BUILDERS[name]() as new:
         envkit.restore(env, state)
         envkit.restore(new, envkit.snapshot(env))

@@ -113,7 +113,7 @@ def test_starts_pass_between_the_factories(backend):
     assert_array_equal(envkit.make_env("MountainCar-v0", wrappers=wrappers).reset()[0], observation)
     with envkit.make_vec("MountainCar-v0", backend=backend, wrappers=wrappers) as envs:
         assert_array_equal(envs.reset()[0][0], observation)
-        from_a_slot = envs.apply(lambda env: envkit.snapshot(env.env))[0]
+        from_a_slot = envs.apply(lambda env: envkit.snapshot(env.env.env))[0]
     env = SnapshotStart(envkit.make_env("MountainCar-v0"), [(from_a_slot, observation)])
     env.reset()
     assert_array_equal(np.float32(env.unwrapped.state), observation)
