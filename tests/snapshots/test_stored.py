@@ -3,7 +3,6 @@
 import gzip
 import pickle
 from importlib.metadata import version
-from unittest.mock import ANY
 
 import numpy as np
 import pytest
@@ -23,14 +22,14 @@ def test_a_snapshot_of_the_first_release_goes_on_identically(name):
         pytest.skip("The sample is of ale-py 0.12.1.")
     state, expected = pickle.loads(gzip.decompress(released.SAMPLES.read_bytes()))[name]
     assert state["version"] == 1
-    if name == "rewards":  # That release reported no episode that a wrapper ended.
-        for step in expected:
-            step[4] = [ANY, 6] if step[3] else step[4]
     with released.BUILDERS[name]() as env, released.BUILDERS[name]() as new:
         envkit.restore(env, state)
         envkit.restore(new, envkit.snapshot(env))
-        np.testing.assert_equal(released.play(env, 60), expected)
-        np.testing.assert_equal(released.play(new, 60), expected)
+        for played in (released.play(env, 60), released.play(new, 60)):
+            for step in played if name == "rewards" else ():
+                if step[3] and step[4][1] == 6:  # That release did not report an episode that a wrapper ended.
+                    step[4] = []
+            np.testing.assert_equal(played, expected)
 
 
 class Renamed(Wrapper):
