@@ -21,7 +21,7 @@ from envkit.infos import info_rows
 from envkit.logs.episodes import set_aside
 from envkit.make import old_gym
 from envkit.spaces import is_array
-from envkit.vec.gymnasium_api import OPTIONS_BY_ROW, NoCallError, PendingCallError
+from envkit.vec.gymnasium_api import NoCallError, PendingCallError
 from envkit.vec.wrappers.base import Step
 
 _TRUNCATED, _TERMINAL = "TimeLimit.truncated", "terminal_observation"
@@ -32,16 +32,15 @@ class SB3VecEnv(VecEnv):
 
     Attributes:
         vector_env: The Gymnasium vector env inside.
+        stepper: What steps it, and `outcome` is the record of its latest step or reset.
         waiting: Whether `step_async` has been called, and `step_wait` has not.
     """
 
     def __init__(self, envs: VectorEnv) -> None:
         self.vector_env = envs
         self.waiting = False
-        self._source = Source(envs, "to_sb3")
-        self._has_been_reset = False
+        self.stepper = Source(envs, "to_sb3")
         self._array_actions = is_array(envs.single_action_space)
-        self._plain_steps = self._source.same_step and self._source.returns_new_arrays
         # With no worker to run meanwhile, a step can wait for step_wait, so that reset() cancels it without a trace.
         self._postpones = hasattr(envs.unwrapped, "envs") or not hasattr(envs, "step_async")
         self._postponed: Any = None
@@ -76,24 +75,13 @@ class SB3VecEnv(VecEnv):
                 self.vector_env.step_wait()  # type: ignore[attr-defined]
         if len(self._options) != self.num_envs:
             raise ValueError(f"set_options got {len(self._options)} dicts for {self.num_envs} envs. Give one each.")
-        if not any(self._options) or all(options is self._options[0] for options in self._options):
-            observations, infos = self._source.reset_some(None, self._seeds, self._options[0] or None)
-            self.reset_infos = info_rows(infos, self.num_envs)
-        elif isinstance(self.vector_env.unwrapped, vec.VecEnv):
-            each = {OPTIONS_BY_ROW: [options or None for options in self._options]}
-            observations, infos = self._source.reset_some(None, self._seeds, each)
-            self.reset_infos = info_rows(infos, self.num_envs)
-        else:
-            # Gymnasium's resets carry one dict of options, and take a mask only after a whole reset.
-            if not self._has_been_reset:
-                self._source.reset()
-            for i, options in enumerate(self._options):
-                observations, infos = self._source.reset_some(np.arange(self.num_envs) == i, self._seeds, options)
-                self.reset_infos[i] = info_rows(infos, self.num_envs)[i]
-        self._has_been_reset = True
+        same = not any(self._options) or all(options is self._options[0] for options in self._options)
+        each = [options or None for options in self._options]
+        self.outcome = self.stepper.reset(self._seeds, each[0] if same else each)
+        self.reset_infos = info_rows(self.outcome.infos, self.num_envs)
         self._reset_seeds()
         self._reset_options()
-        return observations
+        return self.outcome.observations
 
     def step_async(self, actions: np.ndarray) -> None:
         """Start a step. Envs in workers move while the caller does something else."""
@@ -117,7 +105,7 @@ class SB3VecEnv(VecEnv):
     def close(self) -> None:
         """Close the envs. Calling it again does nothing."""
         self.waiting = False
-        self._source.close()
+        self.vector_env.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
         """Return a frame of each env."""
@@ -128,61 +116,59 @@ class SB3VecEnv(VecEnv):
 
     def has_attr(self, attr_name: str) -> bool:
         """Whether every env has the attribute, on any of its layers."""
-        return self._source.have(attr_name, self._source.indices(None))
+        return self.stepper.have(attr_name, self.stepper.indices(None))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         """Return an attribute of each chosen env, from the outermost layer that has it."""
-        chosen = self._source.indices(indices)
+        chosen = self.stepper.indices(indices)
         if attr_name == "render_mode" and not self.has_attr(attr_name):  # No separate envs inside, as in ALE's.
             return [self.vector_env.render_mode] * len(chosen)
-        return self._source.read(attr_name, chosen)
+        return self.stepper.get(attr_name, chosen)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
         """Set the attribute on the layer that has it. A list is one value here, and every chosen env gets it."""
-        self._source.write(attr_name, value, self._source.indices(indices))
+        self.stepper.write(attr_name, value, self.stepper.indices(indices))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
         """Call a method of each chosen env."""
-        call = partial(self._source.call, method_name, *method_args, **method_kwargs)
-        return self._source.ask(call, self._source.indices(indices))
+        call = partial(self.stepper.inside.call, method_name, *method_args, **method_kwargs)
+        return self.stepper.ask(call, self.stepper.indices(indices))
 
     def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         """Whether each chosen env has such a wrapper. For `Monitor`, anything that reports `info["episode"]` counts.
 
         That is what `evaluate_policy` means by the question. Told no, it would sum clipped rewards life by life.
         """
-        chosen = self._source.indices(indices)
+        chosen = self.stepper.indices(indices)
         if wrapper_class is Monitor:
-            return [self._source.scoring[i].monitored for i in chosen]
+            return [self.stepper.scoring[i].monitored for i in chosen]
         check = partial(is_wrapped, wrapper_class.__module__, wrapper_class.__name__)
-        return self._source.ask(partial(self._source.apply, check), chosen)
+        return self.stepper.ask(partial(self.stepper.inside.apply, check), chosen)
 
     def _batch(self, actions: Any) -> Any:
         """Gymnasium's own form of a batch is taken too, where it cannot be one action for each env."""
         is_tuple = isinstance(actions, tuple) and isinstance(self.action_space, spaces.Tuple)
         if isinstance(actions, Mapping) or (is_tuple and len(actions) != self.num_envs):
             return actions
-        return self._source.batch_actions(actions)
+        return self.stepper.batch_actions(actions)
 
     def _convert(self, step: Step) -> VecEnvStepReturn:
-        observations, rewards, terminated, truncated, batch = step
-        if self._plain_steps and not batch:  # No infos, and so no endings.
+        outcome = self.outcome = self.stepper.read(step)
+        if not outcome.infos and not outcome.ended_rows:
             infos = [{_TRUNCATED: False} for _ in range(self.num_envs)]
-            return observations, rewards.astype(np.float32), terminated | truncated, infos
-        outcome = self._source.outcome(step)
-        if outcome.last_observations and not self._source.same_step:
-            self._source.reset_ended(outcome)
-        for i, info in enumerate(outcome.infos):
+            return outcome.observations, outcome.rewards.astype(np.float32), outcome.ended, infos
+        self.stepper.reset_ended(outcome)
+        infos, resets = self.stepper.infos_by_row(outcome)
+        for i, info in enumerate(infos):
             if _TRUNCATED in info or _TERMINAL in info:
-                info = outcome.infos[i] = set_aside(set_aside(info, _TRUNCATED), _TERMINAL)
+                info = infos[i] = set_aside(set_aside(info, _TRUNCATED), _TERMINAL)
             info[_TRUNCATED] = False
-        for i, observation in outcome.last_observations.items():
-            info = outcome.infos[i]
-            info[_TRUNCATED], info[_TERMINAL] = not outcome.terminated[i], observation
-            self.reset_infos[i] = outcome.reset_infos[i]
-        return outcome.observations, outcome.rewards.astype(np.float32), outcome.dones, outcome.infos
+        for i, reset_info in resets.items():
+            infos[i][_TRUNCATED], infos[i][_TERMINAL] = not outcome.terminated[i], outcome.last_observations[i]
+            self.reset_infos[i] = reset_info
+        return outcome.observations, outcome.rewards.astype(np.float32), outcome.ended, infos
 
 
 class SB3SubprocVecEnv(SB3VecEnv):

@@ -74,18 +74,19 @@ class TianshouVectorEnv(BaseVectorEnv):
             raise ValueError(f"Give one action for each of the {len(ids)} envs in id.")
         if ended := self._ended.intersection(ids):
             raise RuntimeError(f"The episodes of envs {sorted(ended)} have ended. Call reset(env_id) for them first.")
-        outcome = self._source.outcome(self._source.step_masked(self._spread(action, ids), self._mask(ids)))
+        outcome = self._source.step(self._spread(action, ids), self._mask(ids))
+        rows, resets = self._source.infos_by_row(outcome)
 
-        space = self._source.single_observation_space
+        space = self._source.observation_space
         observations = []
         for i in ids:
             observation = row(space, outcome.observations, i)
             self._kept_back.pop(i, None)
-            if i in outcome.reset_infos:
-                self._kept_back[i] = observation, outcome.reset_infos[i]
+            if i in resets:
+                self._kept_back[i] = observation, resets[i]
             observations.append(outcome.last_observations.get(i, observation))
         self._ended.update(outcome.last_observations)
-        infos = np.array([set_aside(outcome.infos[i], "env_id") | {"env_id": i} for i in ids])
+        infos = np.array([set_aside(rows[i], "env_id") | {"env_id": i} for i in ids])
         return _stack(observations), outcome.rewards[ids], outcome.terminated[ids], outcome.truncated[ids], infos
 
     def seed(self, seed: int | list[int] | None = None) -> list[Any]:
@@ -104,31 +105,31 @@ class TianshouVectorEnv(BaseVectorEnv):
         if key == "action_space":
             return [self._action_spaces[i] for i in ids]
         if key == "observation_space":
-            return [self._source.single_observation_space] * len(ids)
-        return self._source.read(key, ids)
+            return [self._source.observation_space] * len(ids)
+        return self._source.get(key, ids)
 
     def set_env_attr(self, key: str, value: Any, id: Ids = None) -> None:
         self._source.write(key, value, self._source.indices(id))
 
     def render(self, **kwargs: Any) -> list[Any]:
-        return list(self._source.call("render", **kwargs))
+        return list(self._source.inside.call("render", **kwargs))
 
     def close(self) -> None:
-        self._source.close()
+        self.vector_env.close()
         self.is_closed = True
 
     def _reset(self, ids: list[int], seeds: list[int | None] | None, options: dict[str, Any] | None) -> None:
         if ids:
-            observations, infos = self._source.reset_some(self._mask(ids), seeds, options)
-            space, rows = self._source.single_observation_space, info_rows(infos, self.env_num)
-            self._kept_back.update({i: (row(space, observations, i), rows[i]) for i in ids})
+            outcome = self._source.reset(seeds, options, self._mask(ids))
+            space, rows = self._source.observation_space, info_rows(outcome.infos, self.env_num)
+            self._kept_back.update({i: (row(space, outcome.observations, i), rows[i]) for i in ids})
             self._has_been_reset = True
 
     def _spread(self, actions: Any, ids: list[int]) -> Any:
         """Make a batch with a row for every env. Those of envs that stay still repeat the first action."""
         order = np.zeros(self.env_num, int)
         order[ids] = np.arange(len(ids))
-        space = self._source.single_action_space
+        space = self._source.action_space
         if is_array(space):
             return np.asarray(detached(actions))[order]
         return self._source.batch_actions([_plain(space, actions[k]) for k in order])

@@ -50,6 +50,11 @@ def frozen(env: Any, *, raw_rewards: bool = False) -> Iterator[None]:
             _write(env, name, places)
 
 
+def untrained(env: Any) -> bool:
+    """Whether one of envkit's normalisers in `env` would scale observations by statistics that have seen no step."""
+    return any(_read(env, "untrained").values())
+
+
 class TrainingSwitch:
     """Gives a wrapper or a vector env a `training` attribute that stands for the normalisers inside it."""
 
@@ -92,7 +97,8 @@ def _read(env: Any, name: str) -> dict[_Place, bool]:
 
 def _read_async(envs: Any, name: str) -> dict[_Place, bool]:
     indices = [index for index, has in enumerate(envs.call("has_wrapper_attr", name)) if has]
-    if indices and all(any(envs.call("has_wrapper_attr", held)) for held in ("obs_rms", "return_rms")):
+    held = (any(envs.call("has_wrapper_attr", statistics)) for statistics in ("obs_rms", "return_rms"))
+    if indices and name == _UPDATING and all(held):
         warnings.warn(
             "Inside Gymnasium's AsyncVectorEnv only the outermost normaliser of each env can be frozen, and these envs "
             "have two. Use envkit.vec.SubprocVecEnv.",

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium.vector import VectorEnv
-from gymnasium.wrappers.vector import RecordEpisodeStatistics
+from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
 
 from envkit.introspection import games
 from envkit.introspection.layers import layers
@@ -47,12 +47,14 @@ class Scoring(NamedTuple):
         resumes: Whether its episodes may be only parts of a game.
         reports_in_resets: Whether that monitor's report can arrive in the info of a reset.
         vector_monitor: Whether a wrapper of the vector env reports episodes.
+        raw: False if only such a wrapper reports, and it sums normalised rewards.
     """
 
     monitor: MonitorKind | None = None
     resumes: Resumes = Resumes.NEVER
     reports_in_resets: bool = False
     vector_monitor: bool = False
+    raw: bool = True
 
     @property
     def monitored(self) -> bool:
@@ -114,8 +116,10 @@ def scoring(envs: VectorEnv) -> list[Scoring]:
     around = [layer for layer in layers(envs)[:-1] if is_vector_monitor(layer)]
     # Gymnasium's reports stand where a reset's would in same-step mode, and are of single lives.
     clear = not any(isinstance(layer, RecordEpisodeStatistics) for layer in around)
+    beneath = layers(around[-1]) if around else []
+    scaled = any(hasattr(layer, "raw_rewards") or isinstance(layer, NormalizeReward) for layer in beneath)
     rows = [
-        each._replace(vector_monitor=bool(around), reports_in_resets=each.reports_in_resets and clear)
+        Scoring(*each[:2], each.reports_in_resets and clear, bool(around), each.monitor is not None or not scaled)
         for each in inside
     ]
     return [each for each in rows for _ in range(envs.num_envs // len(rows))]

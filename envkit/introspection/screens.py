@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import os
 import warnings
+from collections.abc import Iterable
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from envkit.introspection.layers import layers
+from envkit.spaces import detached
 
 _ATARI_FPS = 60  # ALE's metadata says 30, whatever the frame skip.
 _DEFAULT_FPS = 30
@@ -48,7 +50,7 @@ class Camera:
         if self._applies:
             (frame,) = self._envs.apply(screen, [self._index])
         else:
-            frame = _as_rgb(np.asarray(self._envs.call("render", indices=[self._index])[0]))
+            frame = as_rgb(self._envs.call("render", indices=[self._index])[0])
         if isinstance(frame, str):
             raise ValueError(f"Cannot record a video. {frame}")
         return frame
@@ -65,12 +67,12 @@ class Camera:
 
 def screen(env: gymnasium.Env[Any, Any]) -> np.ndarray | str:
     """Render `env` as uint8 of shape (height, width, 3), or return one line that says why it cannot be."""
-    for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
-        os.environ.setdefault(name, "dummy")  # Else pygame looks for a display and speakers, and complains.
+    unset = [name for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER") if name not in os.environ]
     try:
+        os.environ.update(dict.fromkeys(unset, "dummy"))  # Else pygame looks for a display and speakers, and complains.
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about the frame's dtype and rate, which are settled here.
-            frame = np.asarray(env.render() if env.render_mode == "rgb_array" else None)
+            return as_rgb(env.render() if env.render_mode == "rgb_array" else None)
     except NotImplementedError:
         return _NO_PICTURE
     except Exception as error:  # Renderers have error types of their own.
@@ -81,14 +83,20 @@ def screen(env: gymnasium.Env[Any, Any]) -> np.ndarray | str:
             else ""
         )
         return f"The env cannot draw its screen: {type(error).__name__}: {cause}.{hint}"
-    return _as_rgb(frame)
+    finally:
+        for name in unset:
+            os.environ.pop(name, None)
 
 
-def _as_rgb(frame: np.ndarray) -> np.ndarray | str:
-    if frame.ndim == 2:
-        frame = frame[..., None]
-    if frame.ndim != 3 or frame.shape[2] not in (1, 3, 4) or not frame.size:
+def as_rgb(rendered: Any) -> np.ndarray | str:
+    """What `render` returned, as `screen` gives it. A batch of one frame counts as that frame."""
+    frame = np.asarray(detached(rendered))
+    if not frame.ndim or frame.dtype.kind not in "biuf":
         return _NO_PICTURE
+    shape, frame = frame.shape, frame[0] if frame.ndim == 4 and len(frame) == 1 else frame
+    frame = frame[..., None] if frame.ndim == 2 else frame
+    if frame.ndim != 3 or frame.shape[2] not in (1, 3, 4) or not frame.size:
+        return f"The env's render() gives the shape {shape}, but a picture has the shape (height, width, 3)."
     if frame.dtype.kind in "fb" and frame.max() <= 1:
         frame = np.round(frame * 255.0)
     return np.broadcast_to(frame[..., :3], (*frame.shape[:2], 3)).clip(0, 255).astype(np.uint8)
@@ -106,7 +114,9 @@ def frames_per_step(env: gymnasium.Env[Any, Any]) -> float | None:
 def frame_rate(env: gymnasium.Env[Any, Any]) -> float:
     """Agent steps in a second of the env's own time."""
     frames = frames_per_step(env)
-    if frames is not None:
-        return _ATARI_FPS / frames
-    rates = ((layer.metadata or {}).get("render_fps") for layer in layers(env))
-    return float(next(filter(None, rates), _DEFAULT_FPS))
+    return fps_in(layer.metadata for layer in layers(env)) if frames is None else _ATARI_FPS / frames
+
+
+def fps_in(metadata: Iterable[dict[str, Any] | None]) -> float:
+    """The first frame rate that some layers' metadata give."""
+    return float(next(filter(None, ((each or {}).get("render_fps") for each in metadata)), _DEFAULT_FPS))

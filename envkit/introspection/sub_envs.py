@@ -24,18 +24,16 @@ def has_sub_envs(envs: Any) -> bool:
 
 
 def sub_envs(envs: Any) -> Any:
-    """An object with envkit's `apply`, `call`, `get_attr` and `set_attr` for the envs inside `envs`."""
+    """An object with envkit's `apply`, `call`, `get_attr` and `set_attr` for the envs inside `envs`.
+
+    What it cannot do raises NotImplementedError.
+    """
     base = getattr(envs, "unwrapped", envs)
     if isinstance(base, SyncVectorEnv):
         return _Local(base)
     if isinstance(base, AsyncVectorEnv):
         return _Async(base)
-    if has_sub_envs(base):
-        return base
-    raise NotImplementedError(
-        f"{type(base).__name__} holds no separate Gymnasium envs, so call, get_attr, set_attr and apply cannot reach "
-        "one. Use the attributes of envs.unwrapped, or build the envs with envkit.make_vec."
-    )
+    return base if has_sub_envs(base) else _Nobody(base)
 
 
 def rows_per_env(envs: Any) -> int:
@@ -68,6 +66,19 @@ def spec_ids(inside: Any) -> Sequence[str | None]:
 
 def _spec_id(env: Any) -> str | None:
     return getattr(getattr(env.unwrapped, "spec", None), "id", None)
+
+
+class _Nobody:
+    def __init__(self, base: Any) -> None:
+        self._name = type(base).__name__
+
+    def _refuse(self, *args: Any, **kwargs: Any) -> Any:
+        raise NotImplementedError(
+            f"{self._name} holds no separate Gymnasium envs, so call, get_attr, set_attr and apply cannot reach "
+            "one. Use the attributes of envs.unwrapped, or build the envs with envkit.make_vec."
+        )
+
+    apply = call = get_attr = set_attr = _refuse
 
 
 class _Foreign:

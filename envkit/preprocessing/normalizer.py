@@ -32,6 +32,7 @@ class Normalizer:
     """
 
     scales_rewards = True
+    _learned_only_resets = False
 
     def _prepare(
         self, space: Space[Any], n: int, obs: bool | Collection[str], reward: bool, gamma: float, clip: float
@@ -74,6 +75,12 @@ class Normalizer:
     @update_running_mean.setter
     def update_running_mean(self, value: bool) -> None:
         self._updating = switch("update_running_mean", value)
+
+    @property
+    def untrained(self) -> bool:
+        """Whether it scales observations by statistics of its own that have seen no step."""
+        seen = max((self._statistics[name].samples for name in self._names.values()), default=np.inf)
+        return not self._borrows and (seen < 1 or (self._learned_only_resets and seen < np.inf))
 
     @property
     def statistics(self) -> dict[str, np.ndarray]:
@@ -136,6 +143,7 @@ class Normalizer:
         return {
             "statistics": self.statistics,
             "returns": self._returns,
+            "untrained": self._learned_only_resets,
             "switches": (self._updating, self.scales_rewards),
             "raw": (self.raw_observations, self.raw_rewards),
         }
@@ -152,7 +160,7 @@ class Normalizer:
     def envkit_restore(self, state: dict[str, Any]) -> None:
         """Go on from a snapshot. Normalisers that share these statistics go on sharing them."""
         self._statistics.update(statistics.from_arrays(state["statistics"]))
-        self._returns = state["returns"]
+        self._returns, self._learned_only_resets = state["returns"], state.get("untrained", False)
         self._updating, self.scales_rewards = state["switches"]
         self.raw_observations, self.raw_rewards = state["raw"]
 
@@ -203,6 +211,7 @@ class Normalizer:
                 sizes = np.where(mask, np.abs(batch).reshape(len(mask), -1).max(axis=1), 0)
                 raise self._refusal(int(sizes.argmax()), f"its {name} reaches {sizes.max():g}, whose square overflows")
             learned[name] = merged
+        self._learned_only_resets = paid is None and self.untrained
         self._statistics.update(learned)
         self._returns = returns
 

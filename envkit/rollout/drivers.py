@@ -215,10 +215,10 @@ class GymnasiumDriver(Driver):
         return frozen(self.envs, raw_rewards=True)
 
     def as_arrays(self, value: Any) -> Any:
-        return value if self._to_torch is None else self._to_torch._arrays(value)
+        return value if self._to_torch is None else self._to_torch.to_arrays(value)
 
     def as_given(self, array: np.ndarray) -> Any:
-        return array if self._to_torch is None else self._to_torch._tensors(array)
+        return array if self._to_torch is None else self._to_torch.to_tensors(array)
 
     def _ending(self, observations: Any, infos: dict[str, Any], index: int, failed: bool) -> Ending:
         last = info = info_row(infos, index)
@@ -272,8 +272,8 @@ def raw_scoring(envs: VectorEnv) -> list[Scoring]:
 
 def unscaled_rewards(envs: VectorEnv, rewards: np.ndarray) -> np.ndarray:
     """Undo what the normalisers around `envs` did to the last step's `rewards`."""
-    if isinstance(envs, VecToTorch) and envs._exact_rewards is not None:
-        rewards = envs._exact_rewards
+    if isinstance(envs, VecToTorch) and envs.exact_rewards is not None:
+        rewards = envs.exact_rewards
     for layer in layers(envs):
         if hasattr(layer, "raw_rewards"):
             rewards = layer.raw_rewards

@@ -17,6 +17,7 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space
 from envkit.checks import real_number, switch
 from envkit.errors import SnapshotError
 from envkit.introspection.freezing import TrainingSwitch
+from envkit.outcomes.record import Moves
 from envkit.vec import calls
 from envkit.vec import commands as c
 from envkit.vec.base import BaseVecEnv, EnvFns, Step
@@ -80,6 +81,11 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         self._slab = 0
         self._manual = self.autoreset_mode is AutoresetMode.DISABLED
         self._state_after_call = State.NEW
+        self.results = 0
+        self._chosen: np.ndarray | None = None  # The rows of the latest call, if not all.
+        self._resetting: np.ndarray | None = None  # Those that it only reset, if it can have reset any.
+        self._absent: np.ndarray | None = None  # The agents that were absent before it.
+        self._looks_back = self.autoreset_mode is AutoresetMode.NEXT_STEP or self.agents is not None
 
     @functools.cached_property
     def observation_space(self) -> Space[Any]:  # type: ignore[override]
@@ -197,6 +203,24 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
                 restarts.seeds, restarts.counts, restarts.attributes = copying.deepcopy(state["restarts"])
         self._state = State.READY if state["started"] else State.NEW
 
+    def latest_moves(self) -> Moves:
+        """What the latest step or reset asked of each row."""
+        plain = Moves.everyone(self.num_envs)
+        if self._chosen is self._resetting is self._absent is self.restarts is None:
+            return plain
+        chosen = plain.moved if self._chosen is None else self._chosen
+        reset = plain.reset if self._resetting is None else chosen & self._resetting
+        moved = chosen & ~reset
+        restarted, placeholder = self.restarts or (plain.restarted, plain.failed)
+        return Moves(
+            moved, reset, moved if self._absent is None else moved & ~self._absent, restarted, placeholder & moved
+        )
+
+    def cut_short(self) -> None:
+        """Refuse steps and snapshots until a reset, because a wrapper did not finish with the latest result."""
+        if self._state is State.READY:
+            self._state = State.BROKEN
+
     def __repr__(self) -> str:
         return f"{type(self).__name__}(num_envs={self.num_envs}, backend={self.backend!r}, workers={self.workers})"
 
@@ -207,6 +231,10 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
             raise self._refusal()
         supervisor.check_alive()
         buffers = supervisor.buffers
+        self._resetting = None
+        if self._looks_back:
+            self._resetting = buffers.terminated | buffers.truncated if not self._same_step else None
+            self._absent = None if self.agents is None else buffers.actions.absent.copy()
         if indices is None and not self._manual and (write_all := buffers.actions.write_all):
             dtypes = write_all(actions)
         else:
@@ -236,6 +264,8 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
             rewards, terminated, truncated = np.where(mask, rewards, 0.0), terminated & mask, truncated & mask
         ended = terminated | truncated if self._same_step and 1 in buffers.flags.tobytes() else None
         infos = self._infos(None, None if mask is not None and ended is not None and not ended.any() else ended)
+        self._chosen = None if mask is None else mask.copy()
+        self.results += 1
         self._state = _READY
         return observations, rewards, terminated, truncated, infos
 
@@ -253,12 +283,14 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         supervisor.abandon()
         if len(command.indices) < self._count:
             supervisor.buffers.infos.ids.fill(0)
+        self._chosen = self._resetting = np.isin(np.arange(self.num_envs) // self._spec.rows_per_env, command.indices)
         self._submit_reset(command)
 
     def _finish_reset(self) -> tuple[Any, dict[str, Any]]:
         self._gather()
         self._supervisor.finished.clear()
         result = self._supervisor.buffers.observations.batch(self.copy), self._infos(None, None)
+        self.results += 1
         self._state = State.READY
         return result
 

@@ -48,7 +48,7 @@ def test_episodes_from_a_vector_monitor_are_logged_too():
 def test_final_observations_are_normalised_like_the_rest():
     with to_cleanrl(envkit.make_vec(Ladder, normalize=True, backend="dummy")) as envs:
         (_, _, after, _, _), logged = cleanrl_loop(envs, 3)
-        np.testing.assert_allclose(after[-1], envs.env.env.normalize_observation(np.array([[0.0, 3.0]])), atol=1e-6)
+        np.testing.assert_allclose(after[-1], envs.env.normalize_observation(np.array([[0.0, 3.0]])), atol=1e-6)
     assert logged == [6]
 
 

@@ -2,36 +2,27 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
-from copy import deepcopy
-from functools import lru_cache
+from copy import copy, deepcopy
+from functools import partial
 from typing import Any, ClassVar, TypeVar
 
 import numpy as np
-from gymnasium.error import AlreadyPendingCallError, NoAsyncCallError
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from envkit.introspection.freezing import TrainingSwitch
 from envkit.introspection.layers import layers
 from envkit.introspection.sub_envs import Indices, sub_envs
+from envkit.outcomes.record import Decoder, Moves, Outcome
 from envkit.spaces import detached
-from envkit.vec.gymnasium_api import WaitTimeout
-from envkit.vec.wrappers.finals import final_observations
+from envkit.vec.gymnasium_api import NoCallError, OrderError, PendingCallError, WaitTimeout
 
 Infos = dict[str, Any]
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos]
 Options = dict[str, Any] | None
 _Self = TypeVar("_Self", bound="VecWrapper")
 _SAME_STEP = AutoresetMode.SAME_STEP
-
-
-class _Busy(AlreadyPendingCallError, RuntimeError):
-    """A second call came before the first was waited for."""
-
-
-class _Idle(NoAsyncCallError, RuntimeError):
-    """There is nothing to wait for."""
 
 
 class _Inner:
@@ -53,7 +44,8 @@ class _Inner:
 class VecWrapper(TrainingSwitch, VectorWrapper):
     """Wraps any `VectorEnv`, in any autoreset mode, and gives it the methods of envkit's vector envs.
 
-    A subclass overrides `after_reset` and `after_step`, which every way of resetting and stepping goes through.
+    A subclass overrides `after_reset` and `after_step`, which every way of resetting and stepping goes through. If
+    one of them raises, or Ctrl-C cuts a step short, the stack refuses steps and snapshots until it is reset.
 
     Attributes:
         ended: For each env, whether its episode has ended and the next has not begun. Never True in same-step mode.
@@ -69,10 +61,10 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
     envs, backend, workers, env_ids = _Inner(), _Inner(), _Inner(), _Inner()
     agents, restarts = _Inner(optional=True), _Inner(optional=True)
 
-    _envkit_state: ClassVar[dict[str, str]] = {"ended": "ended", "postponed": "_postponed", "alive": "_alive"}
+    _envkit_state: ClassVar[dict[str, str]] = {"ended": "ended", "postponed": "_postponed"}
     _envkit_version = 2
     _needs_arrays: ClassVar[bool] = False
-    _alive: np.ndarray | None = None  # With several agents: whose actions count, before the step as for `ended`.
+    _cut_short = False  # Only over another library's envs. envkit's own keep this for the whole stack.
     _pending: tuple[Any, ...] | None = None  # "reset" or "call", and its arguments, until it is waited for.
 
     def __init__(self, envs: VectorEnv) -> None:
@@ -87,17 +79,24 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         if self._needs_arrays and any(hasattr(layer, "_gives_tensors") for layer in layers(envs)):
             raise TypeError(f"{name} works on NumPy arrays. Put VecToTorch around it, not inside it.")
         super().__init__(envs)
-        self._autoreset_mode = autoreset_mode(envs)
-        self.metadata = {**(envs.metadata or {}), "autoreset_mode": self._autoreset_mode}
+        self._decoder, self._moves = Decoder(envs), Moves.everyone(self.num_envs)
+        self._shared: Any = envs.unwrapped if hasattr(envs.unwrapped, "cut_short") else None
+        self.metadata = {**(envs.metadata or {}), "autoreset_mode": self.autoreset_mode}
         self.ended = np.zeros(self.num_envs, bool)
         self._postponed: tuple[Any] | None = None
-        if getattr(envs.unwrapped, "agents", None) is not None:
-            self._alive = np.ones(self.num_envs, bool)
 
     @property
     def autoreset_mode(self) -> AutoresetMode:
         """The mode of the envs inside."""
-        return self._autoreset_mode
+        return self._decoder.mode
+
+    def latest_moves(self) -> Moves:
+        """What the latest step or reset asked of each row."""
+        return self._moves
+
+    def outcome(self, *result: Any) -> Outcome:
+        """The record of the five values that `after_step` was given, or of `after_reset`'s observations and infos."""
+        return Outcome(self._decoder, result, self._moves)
 
     def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
         """Return the `observations` and `infos` that `reset` should return. `mask` marks the envs that were reset."""
@@ -122,7 +121,7 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
     def reset(self, *, seed: Any = None, options: Options = None) -> tuple[Any, Infos]:
         """Reset every env, or those marked by `options["reset_mask"]`."""
         options, mask = self._before_reset(seed, options)
-        return self._finish_reset(*self.env.reset(seed=seed, options=options), mask)
+        return self._run(self._finish_reset, mask, partial(self.env.reset, seed=seed, options=options))
 
     def reset_async(self, seed: Any = None, options: Options = None) -> None:
         """Start `reset(seed, options)`. If the layer inside has no `reset_async`, `reset_wait` does the work."""
@@ -135,30 +134,28 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         """Finish the reset that `reset_async` started, waiting for workers at most `timeout` seconds."""
         with self._taking("reset") as (seed, options, mask):
             if hasattr(self.env, "reset_wait"):
-                observations, infos = self.env.reset_wait(**_waiting(timeout))
-            else:
-                observations, infos = self.env.reset(seed=seed, options=options)
-        return self._finish_reset(observations, infos, mask)
+                return self._run(self._finish_reset, mask, partial(self.env.reset_wait, **_waiting(timeout)))
+            return self._run(self._finish_reset, mask, partial(self.env.reset, seed=seed, options=options))
 
     def step(self, actions: Any) -> Step:
         """Step every env."""
-        if self._postponed or self._pending:
-            self._check_idle()
-        return self._finish(self.env.step(actions), None)
+        if self._postponed or self._pending or self._cut_short:
+            self._check_ready()
+        return self._run(self._finish_step, None, self.env.step, actions)
 
     def step_masked(self, actions: Any, mask: Any) -> Step:
         """Step only the envs that `mask` marks, with their rows of `actions`. Every layer inside must support this."""
-        self._check_idle()
+        self._check_ready()
         if not hasattr(self.env, "step_masked"):
             raise NotImplementedError(
                 f"{type(self.env).__name__} cannot step only some of its envs. envkit's vector envs and wrappers can."
             )
         mask = detached(mask)
-        return self._finish(self.env.step_masked(actions, mask), mask)
+        return self._run(self._finish_step, mask, self.env.step_masked, actions, mask)
 
     def step_async(self, actions: Any) -> None:
         """Start `step(actions)`. If the layer inside has no `step_async`, `step_wait` does the work."""
-        self._check_idle()
+        self._check_ready()
         if hasattr(self.env, "step_async"):
             self.env.step_async(actions)
         else:
@@ -167,11 +164,11 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
     def step_wait(self, timeout: float | None = None) -> Step:
         """Finish the step that `step_async` started, waiting for workers at most `timeout` seconds."""
         if hasattr(self.env, "step_wait"):
-            return self._finish(self.env.step_wait(**_waiting(timeout)), None)
+            return self._run(self._finish_step, None, partial(self.env.step_wait, **_waiting(timeout)))
         if self._postponed is None:
-            raise _Idle("No step is under way. Call step_async(actions) before step_wait().", "step")
+            raise NoCallError("No step is under way. Call step_async(actions) before step_wait().", "step")
         (actions,), self._postponed = self._postponed, None
-        return self._finish(self.env.step(actions), None)
+        return self._run(self._finish_step, None, self.env.step, actions)
 
     def apply(self, fn: Callable[[Any], Any], indices: Indices = None) -> tuple[Any, ...]:
         """Return `fn(env)` for each env in `indices`, by default all, run where that env lives."""
@@ -221,16 +218,18 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         """Leave the envs open. Before version 1.4, Gymnasium closes them when any wrapper is collected."""
 
     def _envkit_upgrade(self, state: dict[str, Any], version: int) -> dict[str, Any]:
-        return {**state, "alive": None}
+        return state
 
     def _before_reset(self, seed: Any, options: Options) -> tuple[Options, np.ndarray]:
         """Check a reset, and return the options for the layer inside and the mask of the envs that it concerns."""
         self._check_idle()
-        if options is None or options.get("reset_mask") is None:
-            return options and dict(options), _all_true(len(self.ended)).copy()
+        if not isinstance(options, Mapping) or options.get("reset_mask") is None:
+            return copy(options), np.ones(len(self.ended), bool)
         # A new dict, because Gymnasium's vector envs take the mask out of the one that they are given.
         options = {**options, "reset_mask": detached(options["reset_mask"])}
         mask = np.array(options["reset_mask"], bool)
+        if not mask.all():
+            self._check_ready()
         if not mask.all() and type(self.unwrapped).__module__.startswith("gymnasium.envs."):
             raise NotImplementedError(
                 f"{type(self.unwrapped).__name__} ignores reset_mask and would reset every env. "
@@ -238,46 +237,50 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
             )
         return options, mask
 
-    def _finish_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
-        self.ended = self.ended & ~mask
-        if self._alive is not None:
-            self._alive = np.where(mask, infos["alive"], self._alive)
-        return self.after_reset(observations, infos, mask)
-
-    def _finish(self, step: Step, chosen: Any) -> Step:
-        mask = _all_true(len(self.ended)).copy() if chosen is None else np.array(chosen, bool)
-        ended, alive = self.ended, self._alive
-        if self._autoreset_mode is not _SAME_STEP:
-            terminations, truncations = step[2:4]
-            if type(terminations) is not np.ndarray:
-                terminations, truncations = detached(terminations), detached(truncations)
-            over = np.logical_or(terminations, truncations)
-            ended = over if chosen is None else np.where(mask, over, ended)
-        if alive is not None:
-            alive = np.where(mask, step[4].get("alive", False), alive)
+    def _run(self, finish: Callable[[Any, Any], Any], mask: Any, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Return `finish(call(*arguments), mask)`. If the envs moved and their result is lost, require a reset."""
+        shared, result = self._shared, None
+        results = None if shared is None else shared.results
         try:
-            return self.after_step(*step, mask)
-        finally:
-            self.ended = ended
-            if alive is not None:
-                self._alive = alive
+            result = call(*arguments)
+            return finish(result, mask)
+        except BaseException as error:
+            if shared is None:
+                self._cut_short |= result is not None or not isinstance(error, Exception)
+            elif shared.results != results:
+                shared.cut_short()
+            raise
 
-    def _finals(self, infos: Infos, terminations: np.ndarray, truncations: np.ndarray) -> dict[int, Any]:
-        """The last observations in `infos`, by row. Outside same-step mode, "final_obs" is the env's own key."""
-        if "final_obs" not in infos or self._autoreset_mode is not _SAME_STEP:
-            return {}
-        return final_observations(self.env.single_observation_space, infos, terminations, truncations)
+    def _finish_reset(self, result: tuple[Any, Infos], mask: np.ndarray) -> tuple[Any, Infos]:
+        self._moves, self.ended, self._cut_short = self._decoder.reset_moves(mask), self.ended & ~mask, False
+        return self.after_reset(*result, mask)
+
+    def _finish_step(self, step: Step, chosen: Any) -> Step:
+        ended = self.ended
+        self._moves = moves = self._decoder.step_moves(ended)
+        mask = moves.moved | moves.reset if chosen is None else np.array(chosen, bool)
+        if self.autoreset_mode is not _SAME_STEP:
+            over = np.logical_or(*(step[2:4] if type(step[2]) is np.ndarray else map(detached, step[2:4])))
+            ended = over if chosen is None else np.where(mask, over, ended)
+        step = self.after_step(*step, mask)
+        self.ended = ended
+        return step
+
+    def _check_ready(self) -> None:
+        self._check_idle()
+        if self._cut_short:
+            raise OrderError("The last step or reset did not finish, so the envs are out of step. Reset them all.")
 
     def _check_idle(self) -> None:
         kind = "step" if self._postponed else self._pending and self._pending[0]
         if kind:
-            raise _Busy(f"A {kind} is under way. Call {kind}_wait() first.", kind)
+            raise PendingCallError(f"A {kind} is under way. Call {kind}_wait() first.", kind)
 
     @contextmanager
     def _taking(self, kind: str) -> Iterator[tuple[Any, ...]]:
         """The arguments of the call under way. If the wait runs out, it stays under way, as it does in the envs."""
         if self._pending is None or self._pending[0] != kind:
-            raise _Idle(f"No {kind} is under way. Call {kind}_async() before {kind}_wait().", kind)
+            raise NoCallError(f"No {kind} is under way. Call {kind}_async() before {kind}_wait().", kind)
         pending, self._pending = self._pending, None
         try:
             yield pending[1:]
@@ -292,21 +295,5 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         raise NotImplementedError(f"{type(self.unwrapped).__name__} has no {name}(). Build the envs with make_vec.")
 
 
-def autoreset_mode(envs: VectorEnv) -> AutoresetMode:
-    """Return the autoreset mode of any vector env."""
-    # Attributes come first: ALE writes its mode into a metadata dict that all vector envs of the process share.
-    for layer in layers(envs):
-        if hasattr(layer, "autoreset_mode"):
-            return AutoresetMode(layer.autoreset_mode)
-    if envs.metadata is None or envs.metadata is VectorEnv.metadata:
-        return AutoresetMode.NEXT_STEP
-    return AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
-
-
 def _waiting(timeout: float | None) -> dict[str, float]:
     return {} if timeout is None else {"timeout": timeout}
-
-
-@lru_cache(maxsize=16)
-def _all_true(n: int) -> np.ndarray:
-    return np.ones(n, bool)  # Copying this takes a fifth of the time that making it does.

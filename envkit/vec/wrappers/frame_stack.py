@@ -6,13 +6,12 @@ from typing import Any
 
 import numpy as np
 from gymnasium.utils import RecordConstructorArgs
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from envkit.preprocessing.stacking import FrameStacker
 from envkit.spaces import row
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
-from envkit.vec.wrappers.finals import with_final_observations
 
 
 class VecFrameStack(VecWrapper, RecordConstructorArgs):
@@ -25,7 +24,7 @@ class VecFrameStack(VecWrapper, RecordConstructorArgs):
         padding: What stands in for frames from before the episode: its first frame ("reset") or zeros ("zero").
     """
 
-    _needs_arrays = True
+    _needs_arrays = _reuses_no_array = True
 
     def __init__(self, envs: VectorEnv, k: int = 4, axis: int | None = None, padding: str = "reset") -> None:
         RecordConstructorArgs.__init__(self, k=k, axis=axis, padding=padding)
@@ -47,18 +46,17 @@ class VecFrameStack(VecWrapper, RecordConstructorArgs):
         infos: Infos,
         mask: np.ndarray,
     ) -> Step:
-        done = mask & np.logical_or(terminations, truncations)
-        frames = self._finals(infos, terminations, truncations)
-        finals = {index: self._stacker.peek(index, frame) for index, frame in frames.items()}
-        started = done if self.autoreset_mode is AutoresetMode.SAME_STEP else mask & self.ended
-        if (restarts := self.restarts) is not None:  # A placeholder repeats a frame that is in the stack already.
-            mask, stacks = mask & ~restarts.placeholder, self._stacker.stacked()
-            finals |= {index: row(self._stacker.space, stacks, index) for index in finals if not mask[index]}
-        self._stacker.push(observations, None if mask.all() else mask)
-        if started.any():
-            self._stacker.reset(observations, started)
-        infos = with_final_observations(infos, finals, self.num_envs)
-        return self._stacker.stacked(), rewards, terminations, truncations, infos
+        outcome, stacker = self.outcome(observations, rewards, terminations, truncations, infos), self._stacker
+        # A failed step repeats a frame that is in the stack already.
+        lasts = {
+            index: row(stacker.space, stacker.stacked(), index) if outcome.failed[index] else stacker.peek(index, frame)
+            for index, frame in outcome.hidden_observations.items()
+        }
+        new = outcome.moved & ~outcome.failed
+        stacker.push(observations, None if new.all() else new)
+        if outcome.began.any():
+            stacker.reset(observations, outcome.began)
+        return stacker.stacked(), rewards, terminations, truncations, outcome.infos_with(lasts)
 
     def envkit_snapshot(self) -> Any:
         """The stacks."""

@@ -43,7 +43,7 @@ class VecMonitor(VecWrapper):
         LogError: The log cannot be written, now or when an episode ends.
     """
 
-    reports_episodes = _needs_arrays = True
+    reports_episodes = _needs_arrays = _reuses_no_array = True
 
     def __init__(
         self, envs: VectorEnv, path: str | os.PathLike[str] | None = None, info_keywords: Iterable[str] = ()
@@ -80,9 +80,9 @@ class VecMonitor(VecWrapper):
         infos: Infos,
         mask: np.ndarray,
     ) -> Step:
-        played = mask & ~self.ended
+        played = self._moves.moved
         np.add(self._returns, rewards, self._returns, where=played)
-        self._lengths += played if self._alive is None else played & self._alive
+        self._lengths += self._moves.acted
         over = mask & np.logical_or(terminations, truncations)
         if "episode" in infos or 1 in over.tobytes():  # Several times as fast as `any`.
             try:
@@ -102,8 +102,8 @@ class VecMonitor(VecWrapper):
 
     def _report(self, infos: Infos, moved: np.ndarray, over: np.ndarray) -> Infos:
         """Log the episodes that are `over`, and the games that ended inside a reset. Return the new infos."""
-        same_step = self._autoreset_mode is AutoresetMode.SAME_STEP
-        cut_short = np.zeros_like(over) if self.restarts is None else self.restarts.placeholder
+        same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
+        cut_short = self._moves.failed
         rows: dict[int, Info] = {}
         at_top: dict[int, Info] = {}  # The reports of inner monitors, by where they stand.
         in_final: dict[int, Info] = {}
@@ -150,11 +150,11 @@ def _with_reports(infos: Infos, rows: dict[int, Info], present: dict[int, Info],
 
 
 def _warn_of_clipped_lives(envs: VectorEnv, rows: list[Scoring]) -> None:
+    inside = sub_envs(envs)
     try:
-        inside = sub_envs(envs)
+        atari = inside.call("has_wrapper_attr", games.ATARI_PROTOCOL)
     except NotImplementedError:
         return
-    atari = inside.call("has_wrapper_attr", games.ATARI_PROTOCOL)
     bare = [index for index, has in enumerate(atari) if has and not rows[index].monitored]
     configs = inside.get_attr(games.ATARI_PROTOCOL, bare) if bare else ()
     if any(config.episodic_life or config.clip_reward for config in configs):

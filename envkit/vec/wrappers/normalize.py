@@ -7,14 +7,13 @@ from collections.abc import Collection
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from envkit.errors import EnvError
 from envkit.preprocessing.normalizer import Normalizer
 from envkit.spaces import leaves, pick
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
-from envkit.vec.wrappers.finals import with_final_observations
 
 
 class _BadValue(EnvError, ValueError):
@@ -36,7 +35,7 @@ class VecNormalize(Normalizer, VecWrapper):
         clip: Scaled values are clipped to plus or minus this.
     """
 
-    _needs_arrays = True
+    _needs_arrays = _reuses_no_array = True
 
     def __init__(
         self,
@@ -63,10 +62,11 @@ class VecNormalize(Normalizer, VecWrapper):
 
     def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
         self._returns[mask] = 0
-        self._learn(observations, mask, mask if self._alive is None else mask & self._alive, None)
+        alive = None if self.agents is None else infos["alive"]
+        self._learn(observations, mask, mask if alive is None else mask & alive, None)
         scaled = self._scaled(observations)
-        if self._alive is not None:
-            self._keep_zeros(observations, scaled, ~self._alive)
+        if alive is not None:
+            self._keep_zeros(observations, scaled, ~alive)
         return scaled, infos
 
     def after_step(
@@ -78,32 +78,26 @@ class VecNormalize(Normalizer, VecWrapper):
         infos: Infos,
         mask: np.ndarray,
     ) -> Step:
-        done, finals = np.logical_or(terminations, truncations), self._finals(infos, terminations, truncations)
-        same_step, acted = self._autoreset_mode is AutoresetMode.SAME_STEP, self._alive
+        outcome = self.outcome(observations, rewards, terminations, truncations, infos)
+        finals, alive = outcome.hidden_observations, None if self.agents is None else infos["alive"]
         # An episode's last observation does not count, and the 0 of an autoreset or a restart is no reward.
-        counted, paid = (mask, mask) if same_step else (mask & ~done, mask & ~self.ended)
-        if (restarts := self.restarts) is not None:
-            paid = paid & ~restarts.placeholder
-        if acted is not None:
-            alive = np.where(mask, infos.get("alive", False), acted)
-            counted, paid = counted & alive, paid & acted
-        try:
-            for index, final in finals.items():
-                for path, name in self._names.items():
-                    self._check_row(pick(final, path), index, f"last {name}")
-            self._learn(observations, mask, counted, (rewards, paid))
-        finally:
-            self._returns[done] = 0
+        showing_last = outcome.ended & ~outcome.began if outcome.ended_rows else outcome.ended
+        counted = mask & ~showing_last if outcome.ended_rows else mask
+        for index, final in finals.items():
+            for path, name in self._names.items():
+                self._check_row(pick(final, path), index, f"last {name}")
+        paid = outcome.acted & ~outcome.failed if outcome.ended_rows else outcome.acted
+        self._learn(observations, mask, counted if alive is None else counted & alive, (rewards, paid))
+        if outcome.ended_rows:
+            self._returns[outcome.ended] = 0
         self.raw_rewards = np.array(rewards)
         scaled = self._scaled(observations)
-        lasts = {index: self.normalize_observation(final) for index, final in finals.items()} if finals else finals
-        if acted is not None:
-            self._keep_zeros(observations, scaled, ~alive if same_step else ~alive & ~(done & acted))
-            for index in np.flatnonzero(done & ~acted).tolist() if finals else ():
+        lasts = {index: self.normalize_observation(final) for index, final in finals.items()}
+        if alive is not None:
+            self._keep_zeros(observations, scaled, ~alive & ~(showing_last & outcome.acted))
+            for index in [index for index in finals if not outcome.acted[index]]:
                 self._keep_zeros(finals[index], lasts[index], np.True_)
-        if finals:
-            infos = with_final_observations(infos, lasts, len(mask))
-        return scaled, self.normalize_reward(rewards), terminations, truncations, infos
+        return scaled, self.normalize_reward(rewards), terminations, truncations, outcome.infos_with(lasts)
 
     def _keep_zeros(self, raw: Any, scaled: Any, absent: np.ndarray | np.bool_) -> None:
         """Put zeros back into `scaled` for the `absent` agents whose `raw` rows are blank. One bool means no batch."""

@@ -10,7 +10,6 @@ from gymnasium.vector import VectorEnv
 
 from envkit.extras import require
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
-from envkit.vec.wrappers.finals import with_final_observations
 
 if TYPE_CHECKING:
     import torch
@@ -45,26 +44,26 @@ class VecToTorch(VecWrapper):
             cause = str(error).partition("\n")[0]
             raise ValueError(f"device={device!r} cannot be used with this PyTorch: {cause}") from None
         self._on_cpu = self.device.type == "cpu"
-        self._exact_rewards: np.ndarray | None = None  # Before rounding, for `evaluate`.
+        self.exact_rewards: np.ndarray | None = None  # Before rounding, for `evaluate`.
 
     def step(self, actions: Any) -> Step:
         """Step every env. `actions` may be tensors or arrays."""
-        return super().step(self._arrays(actions))
+        return super().step(self.to_arrays(actions))
 
     def step_masked(self, actions: Any, mask: Any) -> Step:
         """Step only the envs that `mask`, a tensor or an array, marks, with their rows of `actions`."""
-        return super().step_masked(self._arrays(actions), mask)
+        return super().step_masked(self.to_arrays(actions), mask)
 
     def step_async(self, actions: Any) -> None:
         """Start a step with `actions`."""
-        super().step_async(self._arrays(actions))
+        super().step_async(self.to_arrays(actions))
 
     def state(self) -> Any:
         """Return each multi-agent env's global state, as tensors."""
-        return self._tensors(super().state())
+        return self.to_tensors(super().state())
 
     def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
-        return self._tensors(observations), infos
+        return self.to_tensors(observations), infos
 
     def after_step(
         self,
@@ -75,10 +74,11 @@ class VecToTorch(VecWrapper):
         infos: Infos,
         mask: np.ndarray,
     ) -> Step:
-        convert = self._tensors
-        if "final_obs" in infos and (finals := self._finals(infos, terminations, truncations)):
-            infos = with_final_observations(infos, {i: convert(final) for i, final in finals.items()}, len(mask))
-        self._exact_rewards = rewards
+        convert = self.to_tensors
+        if "final_obs" in infos:
+            outcome = self.outcome(observations, rewards, terminations, truncations, infos)
+            infos = outcome.infos_with({index: convert(last) for index, last in outcome.hidden_observations.items()})
+        self.exact_rewards = rewards
         rewards = np.asarray(rewards, np.float32)
         if self._on_cpu and type(terminations) is np.ndarray:  # These three are always plain arrays of numbers.
             share = self._torch.from_numpy
@@ -91,12 +91,12 @@ class VecToTorch(VecWrapper):
     def envkit_restore(self, state: None) -> None:
         """Restore nothing."""
 
-    def _tensors(self, value: Any) -> Any:
+    def to_tensors(self, value: Any) -> Any:
         """Return `value` with a tensor for each array or number in it."""
         if not isinstance(value, np.ndarray):
             if isinstance(value, (np.number, np.bool_, int, float)):
-                return self._tensors(np.array(value))
-            return _mapped(self._tensors, value)
+                return self.to_tensors(np.array(value))
+            return _mapped(self.to_tensors, value)
         try:
             tensor = self._torch.from_numpy(value if value.flags.writeable else value.copy())
         except ValueError:  # A flipped view, such as BGR to RGB: tensors have no negative strides.
@@ -109,10 +109,10 @@ class VecToTorch(VecWrapper):
             return tensor.pin_memory().to(self.device, non_blocking=True)
         return tensor.to(self.device)
 
-    def _arrays(self, value: Any) -> Any:
+    def to_arrays(self, value: Any) -> Any:
         """Return `value` with an array for each tensor in it."""
         if not isinstance(value, self._torch.Tensor):
-            return _mapped(self._arrays, value)
+            return _mapped(self.to_arrays, value)
         try:
             return value.numpy()
         except (RuntimeError, TypeError):  # It has a gradient, is on another device, or is bfloat16.

@@ -14,7 +14,6 @@ from gymnasium.vector.utils import batch_space
 from envkit.checks import switch
 from envkit.spaces import assemble, describe, leaves, pick, row
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
-from envkit.vec.wrappers.finals import with_final_observations
 
 _ADVICE = "Give VecTransformObservation the observation_space of what func returns for one env."
 
@@ -65,12 +64,12 @@ class VecTransformObservation(VecWrapper, RecordConstructorArgs):
         infos: Infos,
         mask: np.ndarray,
     ) -> Step:
-        inner = self.env.single_observation_space
-        finals = self._finals(infos, terminations, truncations)
+        outcome = self.outcome(observations, rewards, terminations, truncations, infos)
+        inner, finals = self.env.single_observation_space, outcome.hidden_observations
         if finals:
             batch = self._transformed(_batch(inner, list(finals.values())), len(finals))
             finals = {index: row(self.single_observation_space, batch, i) for i, index in enumerate(finals)}
-        infos = with_final_observations(infos, finals, self.num_envs)
+        infos = outcome.infos_with(finals)
         return self._transformed(observations, self.num_envs), rewards, terminations, truncations, infos
 
     def _transformed(self, batch: Any, size: int) -> Any:

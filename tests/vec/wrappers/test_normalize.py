@@ -93,6 +93,9 @@ def test_a_value_that_is_not_finite_names_its_env_and_harms_nothing(poison, trai
         step(envs)
     assert caught.value.index == 1
     np.testing.assert_equal(envs.statistics, before)
+    with pytest.raises(RuntimeError, match="Reset"):
+        step(envs)
+    envs.reset()
     assert all(np.isfinite(part).all() for part in step(envs)[:2])
 
 

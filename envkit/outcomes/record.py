@@ -1,0 +1,225 @@
+"""The record of one step or reset, and how it is read from the values that a Gymnasium vector env returns."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from functools import cached_property, lru_cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.wrappers.vector import NormalizeReward
+
+from envkit.infos import info_row
+from envkit.introspection.layers import layers
+from envkit.introspection.monitors import Info, Scoring, scoring
+from envkit.spaces import detached, row
+
+Infos = dict[str, Any]
+_SAME_STEP = AutoresetMode.SAME_STEP
+_FINAL_KEYS = frozenset(("final_obs", "_final_obs", "final_info", "_final_info"))
+
+
+class Moves(NamedTuple):
+    """What a call asked of each row, which the values that it returns do not say. `Outcome` describes the masks."""
+
+    moved: np.ndarray
+    reset: np.ndarray
+    acted: np.ndarray
+    restarted: np.ndarray
+    failed: np.ndarray
+
+    @staticmethod
+    @lru_cache(maxsize=16)
+    def everyone(n: int) -> Moves:
+        """A plain step of `n` rows."""
+        yes, no = np.ones(n, bool), np.zeros(n, bool)
+        yes.flags.writeable = no.flags.writeable = False
+        return Moves(yes, no, yes, no, no)
+
+    @staticmethod
+    def of(moved: np.ndarray, reset: np.ndarray) -> Moves:
+        """A call with no absent agent and no restart."""
+        nobody = Moves.everyone(len(moved)).reset
+        return Moves(moved, reset, moved, nobody, nobody)
+
+
+class Outcome:
+    """What one step or reset did to each row of a vector env. Read it before the next step, and change no array.
+
+    Attributes:
+        observations: As they were returned, and so is `infos`.
+        rewards: As an array, and so are `terminated` and `truncated`. A reset gives zeros.
+        moved: The rows that made a step. Not those that a mask held still, or that spent it on an autoreset.
+        acted: Those of them whose agent was present.
+        ended: Those of them whose episode ended. `ended_rows` lists them.
+        reset: The rows that the call only reset.
+        began: The rows whose observation is the first of an episode. In same-step mode, those that ended too.
+        restarted: The rows that are their env's first result since it was rebuilt.
+        failed: Those of them that stand in for a step that crashed: the last good observation, truncated, paying 0.
+        goes_on: The rows that ended with the loss of a life, while the game goes on. A `Stepper` fills this in.
+    """
+
+    goes_on: frozenset[int] = frozenset()
+
+    def __init__(self, decoder: Decoder, result: tuple[Any, ...], moves: Moves) -> None:
+        self._decoder, self._same_step = decoder, decoder.mode is _SAME_STEP
+        self.moved, self.reset, self.acted, self.restarted, self.failed = moves
+        self.observations, self.infos = result[0], result[-1]
+        self._step_infos = self.infos  # `Stepper.reset_ended` replaces the others.
+        if len(result) == 2:
+            result = (None, np.zeros(len(self.moved)), self.moved, self.moved)
+        elif type(result[2]) is not np.ndarray:
+            result = (None, *(np.asarray(detached(part)) for part in result[1:4]))
+        self.rewards: np.ndarray = result[1]
+        self.terminated: np.ndarray = result[2]
+        self.truncated: np.ndarray = result[3]
+        self.ended: np.ndarray = np.logical_or(self.terminated, self.truncated)
+        self.ended_rows: list[int] = self.ended.nonzero()[0].tolist()
+        self.began: np.ndarray = self.reset | self.ended if self.ended_rows and self._same_step else self.reset
+
+    @cached_property
+    def last_observations(self) -> dict[int, Any]:
+        """The last observation of each row that ended."""
+        finals = self._step_infos["final_obs"] if self.ended_rows and self._same_step else None
+        if isinstance(finals, list) or getattr(finals, "dtype", None) == np.object_:
+            return {index: finals[index] for index in self.ended_rows}  # type: ignore[index]
+        batch = self.observations if finals is None else finals  # ALE's last observations are a whole batch.
+        return {index: row(self._decoder.space, batch, index) for index in self.ended_rows}
+
+    @cached_property
+    def last_infos(self) -> dict[int, Infos]:
+        """The last info of each row that ended."""
+        return {index: self.last_info(index) for index in self.ended_rows}
+
+    @cached_property
+    def reports(self) -> dict[int, Info]:
+        """A monitor's report for each row whose game finished, in its step or in the steps that a reset takes."""
+        found = {}
+        for index in (self.ended | self.reset if "episode" in self.infos else self.ended).nonzero()[0].tolist():
+            info = self.info(index) if "episode" in self.infos else {}
+            if (report := self._decoder.scoring[index].report(info, self.last_infos.get(index))) is not None:
+                found[index] = report
+        return found
+
+    @property
+    def scores(self) -> dict[int, tuple[float, int]]:
+        """The raw score and the length in each report, unless its monitor saw only normalised rewards."""
+        scoring = self._decoder.scoring if self.reports else []
+        return {i: (float(report["r"]), int(report["l"])) for i, report in self.reports.items() if scoring[i].raw}
+
+    @cached_property
+    def raw_rewards(self) -> np.ndarray:
+        """The rewards before vector wrappers normalised or rounded them."""
+        if self._decoder.is_envpool and "reward" in self._step_infos:  # Its Atari games' unclipped ones.
+            return np.array(self._step_infos["reward"], float)
+        return self._decoder.unscaled(self.rewards) if self.moved.any() else np.zeros(len(self.moved))
+
+    def info(self, index: int) -> Infos:
+        """The info that came with one row's observation."""
+        return info_row(self.plain_infos, index)
+
+    @property
+    def plain_infos(self) -> Infos:
+        """The infos without what same-step mode adds."""
+        if not (self.ended_rows and self._same_step):
+            return self.infos
+        return {key: value for key, value in self.infos.items() if key not in _FINAL_KEYS}
+
+    def last_info(self, index: int, as_python: str = "") -> Infos:
+        """A new dict of the last info of a row that ended. `as_python` is as for `info_row`."""
+        infos = self._step_infos
+        if not self._same_step:
+            return info_row(infos, index, as_python)
+        finals = infos.get("final_info", {}) if "_final_obs" in infos else self.plain_infos  # ALE has only one info.
+        return dict(finals[index]) if isinstance(finals, list) else info_row(finals, index, as_python)
+
+    def infos_with(self, last_observations: dict[int, Any]) -> Infos:
+        """The infos, with other last observations in place of those that same-step mode puts there."""
+        if not (last_observations and self._same_step):
+            return self.infos
+        values = np.empty(len(self.ended), object)
+        for index, observation in last_observations.items():
+            values[index] = observation
+        infos = self.infos.copy()
+        infos["final_obs"], infos["_final_obs"] = values, self.ended.copy()
+        return infos
+
+    @property
+    def hidden_observations(self) -> dict[int, Any]:
+        """The last observations that are not in the batch, because their rows have begun again."""
+        return self.last_observations if self.ended_rows and self._same_step else {}
+
+
+class Decoder:
+    """Makes an `Outcome` of the values that the Gymnasium vector env `envs` returns.
+
+    Attributes:
+        direct: The outermost layer that says itself what each call did, as envkit's envs and wrappers do, or None.
+    """
+
+    def __init__(self, envs: VectorEnv) -> None:
+        self.envs, self.space, self._mode = envs, envs.single_observation_space, _autoreset_mode(envs)
+        self.is_envpool = hasattr(envs.unwrapped, "all_env_ids")
+        self.direct = next((layer for layer in layers(envs) if hasattr(type(layer), "latest_moves")), None)
+
+    @property
+    def mode(self) -> AutoresetMode:
+        """The autoreset mode. That of envkit's envs can change."""
+        return self._mode if self.direct is None else self.direct.autoreset_mode
+
+    @cached_property
+    def scoring(self) -> list[Scoring]:
+        """How each row is scored."""
+        return scoring(self.envs)
+
+    def step_moves(self, waiting: np.ndarray) -> Moves:
+        """The moves of the step that has just returned. `waiting` marks the rows that had ended and not begun."""
+        if self.direct is not None:
+            return self.direct.latest_moves()
+        return Moves.of(~waiting, waiting) if self.mode is AutoresetMode.NEXT_STEP else Moves.everyone(len(waiting))
+
+    def reset_moves(self, mask: np.ndarray) -> Moves:
+        """The moves of the reset of the rows in `mask` that has just returned."""
+        moves = Moves.of(np.zeros_like(mask), mask)
+        return moves if self.direct is None else moves._replace(restarted=self.direct.latest_moves().restarted)
+
+    def unscaled(self, rewards: np.ndarray) -> np.ndarray:
+        """Undo what the vector wrappers did to the latest step's `rewards`."""
+        for layer in layers(self.envs):
+            if getattr(layer, "raw_rewards", None) is not None:
+                rewards = layer.raw_rewards
+            elif isinstance(layer, NormalizeReward):
+                rewards = rewards * np.sqrt(layer.return_rms.var + layer.epsilon)
+            elif layer is self.envs and getattr(layer, "exact_rewards", None) is not None:
+                rewards = layer.exact_rewards
+        return np.array(rewards, float)
+
+
+def _autoreset_mode(envs: VectorEnv) -> AutoresetMode:
+    # Attributes come first: ALE writes its mode into a metadata dict that all vector envs of the process share.
+    for layer in layers(envs):
+        if hasattr(layer, "autoreset_mode"):
+            return AutoresetMode(layer.autoreset_mode)
+    if envs.metadata is None or envs.metadata is VectorEnv.metadata:
+        return AutoresetMode.NEXT_STEP
+    return AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+
+
+def merged_infos(old: Any, new: Any, rows: np.ndarray) -> Any:
+    """Return batched infos, or one column of them, with `rows` from `new` and the others from `old`."""
+    if isinstance(old, Mapping | None) and isinstance(new, Mapping | None):
+        old, new = old or {}, new or {}
+        return {key: merged_infos(old.get(key), new.get(key), rows) for key in {**old, **new}}
+    if not (isinstance(old, np.ndarray | None) and isinstance(new, np.ndarray | None)):
+        return old if new is None else new
+    if old is None or new is None:
+        known: Any = new if old is None else old
+        blank = np.full_like(known, None if known.dtype == object else 0)
+        old, new = (blank, known) if old is None else (known, blank)
+    if old.shape == new.shape:
+        return np.where(rows.reshape(-1, *[1] * (new.ndim - 1)), new, old)
+    merged = np.empty(len(rows), object)
+    for index, fresh in enumerate(rows.tolist()):
+        merged[index] = (new if fresh else old)[index]
+    return merged
