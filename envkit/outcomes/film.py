@@ -64,6 +64,11 @@ class Camera:
         shows_it = outcome.moved[self.row] and not (outcome.began[self.row] or outcome.failed[self.row])
         return [self.frame()] if shows_it else []
 
+    def cancel(self) -> None:
+        """Undo `before_step`, if the step never came."""
+        if self._applies:
+            self._inside.apply(_Tap.collect, self._chosen)
+
     def _attribute(self, name: str) -> Any:
         try:
             return self._inside.call("get_wrapper_attr", name, indices=self._chosen)[0]

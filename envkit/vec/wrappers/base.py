@@ -141,7 +141,7 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         """Step every env."""
         if self._postponed or self._pending or self._cut_short:
             self._check_ready()
-        return self._run(self._finish_step, None, self.env.step, actions)
+        return self._run(self._finish_step, None, self.env.step, self._before_step(actions))
 
     def step_masked(self, actions: Any, mask: Any) -> Step:
         """Step only the envs that `mask` marks, with their rows of `actions`. Every layer inside must support this."""
@@ -151,11 +151,12 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
                 f"{type(self.env).__name__} cannot step only some of its envs. envkit's vector envs and wrappers can."
             )
         mask = detached(mask)
-        return self._run(self._finish_step, mask, self.env.step_masked, actions, mask)
+        return self._run(self._finish_step, mask, self.env.step_masked, self._before_step(actions), mask)
 
     def step_async(self, actions: Any) -> None:
         """Start `step(actions)`. If the layer inside has no `step_async`, `step_wait` does the work."""
         self._check_ready()
+        actions = self._before_step(actions)
         if hasattr(self.env, "step_async"):
             self.env.step_async(actions)
         else:
@@ -219,6 +220,10 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
 
     def _envkit_upgrade(self, state: dict[str, Any], version: int) -> dict[str, Any]:
         return state
+
+    def _before_step(self, actions: Any) -> Any:
+        """Return the actions for the layer inside. Every way of stepping starts here."""
+        return actions
 
     def _before_reset(self, seed: Any, options: Options) -> tuple[Options, np.ndarray]:
         """Check a reset, and return the options for the layer inside and the mask of the envs that it concerns."""

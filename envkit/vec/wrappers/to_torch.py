@@ -46,18 +46,6 @@ class VecToTorch(VecWrapper):
         self._on_cpu = self.device.type == "cpu"
         self.exact_rewards: np.ndarray | None = None  # Before rounding, for `evaluate`.
 
-    def step(self, actions: Any) -> Step:
-        """Step every env. `actions` may be tensors or arrays."""
-        return super().step(self.to_arrays(actions))
-
-    def step_masked(self, actions: Any, mask: Any) -> Step:
-        """Step only the envs that `mask`, a tensor or an array, marks, with their rows of `actions`."""
-        return super().step_masked(self.to_arrays(actions), mask)
-
-    def step_async(self, actions: Any) -> None:
-        """Start a step with `actions`."""
-        super().step_async(self.to_arrays(actions))
-
     def state(self) -> Any:
         """Return each multi-agent env's global state, as tensors."""
         return self.to_tensors(super().state())
@@ -84,6 +72,9 @@ class VecToTorch(VecWrapper):
             share = self._torch.from_numpy
             return convert(observations), share(rewards), share(terminations), share(truncations), infos
         return convert(observations), convert(rewards), convert(terminations), convert(truncations), infos
+
+    def _before_step(self, actions: Any) -> Any:
+        return self.to_arrays(actions)
 
     def envkit_snapshot(self) -> None:
         """Save nothing. The device belongs to the wrapper that is restored into."""

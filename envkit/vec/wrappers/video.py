@@ -3,21 +3,20 @@
 from __future__ import annotations
 
 import itertools
-import math
 import os
 import weakref
 from pathlib import Path
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
 from envkit.checks import whole_number
-from envkit.infos import info_row
-from envkit.introspection.monitors import Resumes, lives_in, scoring
-from envkit.introspection.screens import Camera
 from envkit.introspection.sub_envs import rows_per_env
-from envkit.system.video import VideoFile, check_video_path
+from envkit.outcomes import Outcome
+from envkit.outcomes.film import Camera, Film
+from envkit.outcomes.lives import Lives
+from envkit.system.video import check_video_path
 from envkit.vec.wrappers.base import Infos, Options, Step, VecWrapper
 
 _MOST_EPISODES = 10**12
@@ -29,7 +28,8 @@ class VecVideo(VecWrapper):
     Only that env is rendered, and only in those episodes. Frames are encoded as they come, so memory stays flat. The
     files are `env0-episode000000.mp4` and so on, and play in real time. Each appears when its episode ends, or at
     `close()`. No file is overwritten: a name that is taken gets `-2`. Where lives are episodes and the env has a
-    Monitor, a video is a whole game. In same-step mode it lacks the last frame, since the env has been reset by then.
+    Monitor, a video is a whole game. It ends with the episode's last frame, except over Gymnasium's `AsyncVectorEnv` in
+    same-step mode.
 
     Args:
         envs: A vector env in any autoreset mode, whose env `index` has `render_mode="rgb_array"`.
@@ -42,22 +42,19 @@ class VecVideo(VecWrapper):
         super().__init__(envs)
         self._every = whole_number("every", every, 1, _MOST_EPISODES)
         self._camera, self._row = camera_for(self, index)
-        self._camera.check()
         self._stem = Path(folder).expanduser().absolute() / f"env{index}-episode"
         check_video_path(self._stem.with_suffix(".mp4"))
         try:
             self._stem.parent.mkdir(parents=True, exist_ok=True)
         except OSError as error:
             raise OSError(error.errno, f"Cannot make a folder for videos: {error.strerror}", str(folder)) from None
-        self._scoring = scoring(envs)[self._row]
-        self._has_lives = self._scoring.monitor is not None and self._scoring.resumes is not Resumes.NEVER
-        self._number, self._steps, self._lives, self._game_goes_on = 0, 0, math.inf, False
-        self._open: list[VideoFile] = []  # The one being written, if any.
+        self._lives = Lives(self._decoder.scoring, self)
+        self._number, self._steps, self._game_goes_on = 0, 0, False
+        self._open: list[Film] = []  # The one being written, if any.
         weakref.finalize(self, _close, self._open)  # A script that never closes its envs still gets its last video.
 
     def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
-        if mask[self._row]:
-            self._begin(infos)
+        self._follow(self.outcome(observations, infos))
         return observations, infos
 
     def after_step(
@@ -69,15 +66,10 @@ class VecVideo(VecWrapper):
         infos: Infos,
         mask: np.ndarray,
     ) -> Step:
-        row = self._row
-        if mask[row] and self.ended[row]:
-            self._begin(infos)
-        elif mask[row]:
-            self._steps += 1
-            if terminations[row] or truncations[row]:
-                self._end(infos, bool(truncations[row]))
-            else:
-                self._watch(infos)
+        outcome = self.outcome(observations, rewards, terminations, truncations, infos)
+        for film in self._open:
+            film.after_step(outcome)
+        self._follow(outcome)
         return observations, rewards, terminations, truncations, infos
 
     def close(self, **kwargs: Any) -> None:
@@ -89,50 +81,45 @@ class VecVideo(VecWrapper):
 
     def envkit_snapshot(self) -> dict[str, Any]:
         """The count of episodes. The files stay with this object."""
-        return {"number": self._number, "steps": self._steps, "lives": self._lives, "goes_on": self._game_goes_on}
+        if self._open:
+            self._camera.cancel()
+        lives = float(self._lives.left[self._row])
+        return {"number": self._number, "steps": self._steps, "lives": lives, "goes_on": self._game_goes_on}
 
     def envkit_restore(self, state: dict[str, Any]) -> None:
         """Finish the video under way, and go on counting from the snapshot. Recording starts with the next episode."""
         self._next_episode()
         self._number, self._steps = state["number"], state["steps"]
-        self._lives, self._game_goes_on = state["lives"], state["goes_on"]
+        self._lives.left[self._row], self._game_goes_on = state["lives"], state["goes_on"]
+
+    def _before_step(self, actions: Any) -> Any:
+        if self._open:
+            self._camera.before_step()
+        return actions
 
     def _before_reset(self, seed: Any, options: Options) -> tuple[Options, np.ndarray]:
         options, mask = super()._before_reset(seed, options)
-        if seed is not None and mask[self._row]:
+        if seed is not None and mask[self._row]:  # A seed starts a new game.
             self._game_goes_on = False
         return options, mask
 
-    def _begin(self, infos: Infos) -> None:
-        """The env has been reset, to a new game or to the next life."""
-        if not self._game_goes_on or self._scoring.report(info_row(infos, self._row), None) is not None:
-            self._next_episode()
-            if self._number % self._every == 0:
-                self._open.append(VideoFile(self._free_name(), self._camera.fps))
-        self._game_goes_on = False
-        self._watch(infos)
-
-    def _end(self, infos: Infos, truncated: bool) -> None:
-        same_step = self._autoreset_mode is AutoresetMode.SAME_STEP
-        if self._has_lives and not truncated:
-            info = info_row(infos, self._row)
-            last = info.get("final_info", {}) if same_step else info
-            unreported = self._scoring.report(info, last) is None
-            self._game_goes_on = unreported and self._scoring.lost_a_life(last, self._lives)
-        if same_step:
-            self._begin(infos)
-            return
-        restarts = self.restarts
-        if restarts is None or not restarts.placeholder[self._row]:
-            self._watch(infos)
-        if not self._game_goes_on:
-            self._next_episode()
-
-    def _watch(self, infos: Infos) -> None:
-        if self._has_lives:
-            self._lives = float(lives_in(infos, np.full(self.num_envs, self._lives))[self._row])
-        for video in self._open:
-            video.add(self._camera.frame())
+    def _follow(self, outcome: Outcome) -> None:
+        """Finish the video where a game ends, and start one where a game begins."""
+        row = self._row
+        self._lives.note(outcome)
+        self._steps += int(outcome.moved[row])
+        if outcome.ended[row]:
+            self._game_goes_on = row in outcome.goes_on
+            if not self._game_goes_on:
+                self._next_episode()
+        if outcome.began[row]:
+            if not self._game_goes_on or row in outcome.reports or outcome.restarted[row]:
+                self._next_episode()
+                if self._number % self._every == 0:
+                    self._open.append(Film(self._camera, self._free_name()))
+            self._game_goes_on = False
+            for film in self._open:
+                film.shoot()
 
     def _next_episode(self) -> None:
         """Finish the episode under way. One without a step does not count."""
@@ -153,9 +140,9 @@ def camera_for(envs: VecWrapper, index: int) -> tuple[Camera, int]:
     """Return a camera on env `index`, and that env's first row."""
     rows = rows_per_env(envs)
     index = whole_number("index", index, 0, envs.num_envs // rows - 1)
-    return Camera(envs, index), index * rows
+    return Camera(envs, index, rows), index * rows
 
 
-def _close(videos: list[VideoFile]) -> None:
+def _close(videos: list[Film]) -> None:
     while videos:
         videos.pop().close()

@@ -29,19 +29,20 @@ def shown(path):
     return [tuple(np.round(frame.mean(axis=(0, 1))[:2] / 40).astype(int).tolist()) for frame in decode(path)[0]]
 
 
-def frames(episode, steps, mode):
-    return [(episode, t) for t in range(steps + (mode is not SAME))]
+def frames(episode, steps):
+    return [(episode, t) for t in range(steps + 1)]
 
 
 @pytest.mark.parametrize(
-    ("inside", "mode"), [*(("dummy", mode) for mode in MODES), ("subproc", SAME), ("sync", NEXT), ("async", DISABLED)]
+    ("inside", "mode"),
+    [*(("dummy", mode) for mode in MODES), ("subproc", SAME), ("sync", NEXT), ("sync", SAME), ("async", DISABLED)],
 )
 def test_every_other_episode_of_one_env_and_nothing_else_is_rendered(tmp_path, inside, mode):
     with VecVideo(INSIDES[inside]([Painted, partial(Painted, 2)], autoreset_mode=mode), tmp_path, 1, 2) as envs:
         play(envs, 9 + 3 * (mode is NEXT))
-        assert envs.get_attr("renders") == (0, 2 * len(frames(0, 2, mode)))
+        assert envs.get_attr("renders") == (0, 2 * len(frames(0, 2)))
     assert sorted(os.listdir(tmp_path)) == ["env1-episode000000.mp4", "env1-episode000002.mp4"]
-    assert [shown(path) for path in sorted(tmp_path.iterdir())] == [frames(0, 2, mode), frames(2, 2, mode)]
+    assert [shown(path) for path in sorted(tmp_path.iterdir())] == [frames(0, 2), frames(2, 2)]
 
 
 def test_an_unfinished_episode_is_kept_and_no_file_is_overwritten(tmp_path):
@@ -50,7 +51,7 @@ def test_an_unfinished_episode_is_kept_and_no_file_is_overwritten(tmp_path):
             envs.reset()
             play(envs, steps)
     found = {path.name: shown(path) for path in tmp_path.iterdir()}
-    assert found == {"env0-episode000000.mp4": frames(1, 2, NEXT), "env0-episode000000-2.mp4": frames(1, 1, NEXT)}
+    assert found == {"env0-episode000000.mp4": frames(1, 2), "env0-episode000000-2.mp4": frames(1, 1)}
 
 
 def test_the_count_goes_on_from_a_snapshot(tmp_path):
@@ -62,9 +63,7 @@ def test_the_count_goes_on_from_a_snapshot(tmp_path):
         envkit.restore(new, envkit.snapshot(old))
         for _ in range(6):
             step(new)
-    assert {path.name: shown(path) for path in (tmp_path / "b").iterdir()} == {
-        "env0-episode000002.mp4": frames(2, 3, SAME)
-    }
+    assert {path.name: shown(path) for path in (tmp_path / "b").iterdir()} == {"env0-episode000002.mp4": frames(2, 3)}
 
 
 class PaintedArcade(Arcade):
@@ -90,8 +89,8 @@ def test_where_lives_are_episodes_a_video_is_a_whole_game(tmp_path, mode, rest):
 def test_evaluate_writes_the_first_episode(tmp_path, mode):
     with VecToTorch(DummyVecEnv([Painted, partial(Painted, 5)], autoreset_mode=mode)) as envs:
         envkit.evaluate(constant(envs), envs, 4, video=tmp_path / "first.webm")
-        assert envs.get_attr("renders") == (len(frames(0, 3, mode)), 0)
-    assert shown(tmp_path / "first.webm") == frames(0, 3, mode)
+        assert envs.get_attr("renders") == (len(frames(0, 3)), 0)
+    assert shown(tmp_path / "first.webm") == frames(0, 3)
 
 
 def test_evaluate_records_a_capped_episode_of_stable_baselines3s_envs(tmp_path):
@@ -99,7 +98,7 @@ def test_evaluate_records_a_capped_episode_of_stable_baselines3s_envs(tmp_path):
 
     envs = DummyVecEnv([Painted])
     envkit.evaluate(constant(envs), envs, 2, max_episode_steps=2, video=tmp_path / "first.mp4")
-    assert shown(tmp_path / "first.mp4") == frames(0, 2, NEXT)
+    assert shown(tmp_path / "first.mp4") == frames(0, 2)
 
 
 @pytest.mark.filterwarnings("ignore:.*[rR]estart")
@@ -114,7 +113,7 @@ def test_evaluate_records_the_episode_that_counts_after_a_restart(tmp_path, mode
     (fuse := tmp_path / "fuse").touch()
     with DummyVecEnv([partial(PaintedFragile, fuse)], on_error="restart", autoreset_mode=mode) as envs:
         envkit.evaluate(constant(envs), envs, 1, video=tmp_path / "first.mp4")
-    assert shown(tmp_path / "first.mp4") == frames(0, 4, mode)
+    assert shown(tmp_path / "first.mp4") == frames(0, 4)
 
 
 def test_what_cannot_be_recorded_is_refused_and_leaves_no_file(tmp_path):
