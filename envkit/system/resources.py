@@ -48,12 +48,19 @@ def usable_memory(root: Path = Path("/")) -> float:
         words = _words(group / "memory.max") or _words(group / "memory.limit_in_bytes")
         used = _words(group / "memory.current") or _words(group / "memory.usage_in_bytes") or ["0"]
         stat = _words(group / "memory.stat")
-        cache = sum(int(stat[stat.index(kind) + 1]) for kind in ("active_file", "inactive_file") if kind in stat)
+        sizes = dict(zip(stat[::2], stat[1::2], strict=False))  # In v1, only the totals count the groups below.
+        cache = sum(int(sizes.get(f"total_{kind}", sizes.get(kind, 0))) for kind in ("active_file", "inactive_file"))
         limits += [max(int(word) - max(int(used[0]) - cache, 0), 0) for word in words if word.isdigit()]
     limit = _words(root / "proc/self/limits")
     if "address" in limit and (cap := limit[limit.index("address") + 2]).isdigit():
         limits.append(max(int(cap) - int(_words(root / "proc/self/statm")[0]) * os.sysconf("SC_PAGESIZE"), 0))
     return min(limits, default=math.inf)
+
+
+def is_running(pid: int) -> bool:
+    """On Linux, whether a process exists and is no zombie."""
+    stat = " ".join(_words(Path(f"/proc/{pid}/stat")))
+    return stat.rpartition(") ")[2][:1] not in ("", "Z", "X")
 
 
 def _cgroups(root: Path, controller: str) -> Iterator[Path]:
@@ -68,6 +75,6 @@ def _cgroups(root: Path, controller: str) -> Iterator[Path]:
 
 def _words(path: Path) -> list[str]:
     try:
-        return path.read_text().split()
+        return path.read_text(errors="replace").split()
     except OSError:
         return []

@@ -8,6 +8,8 @@ import io
 import os
 import pickle
 import secrets
+import sys
+import types
 import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -18,6 +20,7 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from envkit.vec import module_settings, serialization
 
 _THIS_RUN = secrets.token_hex(8)
+_OURS = ("envkit.", "gymnasium.core", "__main__")
 
 
 class Unpicklable(TypeError):
@@ -32,20 +35,55 @@ class World(NamedTuple):
 
 
 class PickledFactory:
-    """An env function as bytes. It is loaded when it is called, so a failure to load is that env's failure."""
+    """An env function as bytes. It is loaded when it is called, so a failure to load is that env's failure.
+
+    Attributes:
+        imports: The modules that it names, itself or through an id.
+        env_modules: Those of them that define its env classes.
+    """
 
     def __init__(self, factory: Callable[..., Any]) -> None:
         file = io.BytesIO()
-        pickler = serialization.Pickler(file, share=True)
+        pickler = _NotingPickler(file)
         pickler.dump(factory)
         pickler.dump({identity(env): env.unwrapped for env in pickler.envs})  # One pickler: the same objects.
-        self.payload = file.getvalue()
+        self.payload = serialization.Pickled(file.getvalue(), pickler.shared)
+        self.imports, self.env_modules = pickler.imports, pickler.env_modules
         self.captured: dict[Any, Any] = {}
 
     def __call__(self, **kwargs: Any) -> Any:
         unpickler = serialization.Unpickler(io.BytesIO(self.payload))
         factory, self.captured = unpickler.load(), unpickler.load()
         return factory(**kwargs)
+
+
+class _NotingPickler(serialization.Pickler):
+    """Notes which modules the value will need."""
+
+    def __init__(self, file: io.BytesIO) -> None:
+        super().__init__(file, share=True)
+        self.imports: set[str] = set()
+        self.env_modules: set[str] = set()
+
+    def persistent_id(self, obj: Any) -> None:
+        kind = type(obj)
+        if kind is types.CodeType:
+            for constant in obj.co_consts:
+                self.persistent_id(constant)
+        elif kind is EnvSpec or (kind is str and obj in gymnasium.registry):
+            creator = (obj if kind is EnvSpec else gymnasium.registry[obj]).entry_point
+            if isinstance(creator, str):
+                module, _, name = creator.partition(":")
+                self.imports.add(module)
+                creator = getattr(sys.modules.get(module), name, None)
+            self.persistent_id(creator)
+        elif kind is types.ModuleType:
+            self.imports.add(obj.__name__)
+        elif kind is types.FunctionType or issubclass(kind, type):
+            self.imports.add(str(obj.__module__))
+            if kind is not types.FunctionType and issubclass(obj, gymnasium.Env):
+                homes = {base.__module__ for base in obj.__mro__ if issubclass(base, gymnasium.Env)}
+                self.env_modules |= {name for name in homes if not name.startswith(_OURS)}
 
 
 def export_world(factories: Sequence[Callable[[], Any]], first: int, mixed: bool) -> tuple[list[Any], World]:

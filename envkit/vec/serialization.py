@@ -11,10 +11,13 @@ import contextlib
 import copy
 import functools
 import io
+import linecache
+import marshal
 import os
 import sys
 import types
 import weakref
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import cloudpickle
@@ -31,7 +34,15 @@ _known_classes: weakref.WeakSet[type] = weakref.WeakSet()
 
 
 class Pickled(bytes):
-    """A value that is not plain data, as its pickle."""
+    """A value that is not plain data, as its pickle. It keeps the `shared` objects that it refers to alive."""
+
+    def __new__(cls, payload: bytes, shared: Sequence[Any] = ()) -> Pickled:
+        pickled = super().__new__(cls, payload)
+        vars(pickled)["shared"] = shared
+        return pickled
+
+    def __reduce__(self) -> Any:
+        return Pickled, (bytes(self),)
 
 
 class _NotPlain(Exception):
@@ -45,7 +56,8 @@ def pack(value: Any, name: str, share: bool = False) -> Packed:
     except (_NotPlain, RecursionError):
         pass
     try:
-        return Pickled(dumps(value, share))
+        (pickler := Pickler(file := io.BytesIO(), share)).dump(value)
+        return Pickled(file.getvalue(), pickler.shared)
     except Exception as error:
         raise TypeError(f"{name} cannot be pickled ({error}). Put only data in it.") from error
 
@@ -69,13 +81,13 @@ def is_plain(value: Any) -> bool:
     return True
 
 
-def copy_argument(value: Any) -> Any:
-    """A deep copy for an env in the caller, with the sharing that it would have in a worker."""
+def copy_argument(value: Any, keep: Iterable[Any] = ()) -> Any:
+    """A deep copy for an env in the caller, with the sharing that it would have in a worker. `keep` is not copied."""
     try:
         pickler = Pickler(io.BytesIO(), share=True)
         with contextlib.suppress(Exception):
             pickler.dump(value)
-        return copy.deepcopy(value, {id(shared): shared for shared in pickler.shared})
+        return copy.deepcopy(value, {id(shared): shared for shared in (*pickler.shared, *keep)})
     except Exception:  # It cannot go to a worker either, so it is only ever used in the caller.
         return value
 
@@ -91,11 +103,11 @@ def loads(payload: bytes) -> Any:
 
 
 class Pickler(cloudpickle.Pickler):
-    """With `share`, Manager proxies and memory maps are pickled as references.
+    """With `share`, Manager proxies, memory maps and tensors in shared memory are pickled as references.
 
     Attributes:
         envs: The envs that it met.
-        shared: The proxies and memory maps that it met.
+        shared: Those that it met.
     """
 
     def __init__(self, file: Any, share: bool = False) -> None:
@@ -122,14 +134,21 @@ class Pickler(cloudpickle.Pickler):
                 if module.__name__ == name and name not in cloudpickle.list_registry_pickle_by_value():
                     cloudpickle.register_pickle_by_value(module)
                     self._by_value.append(module)
+        elif type(obj) is types.CodeType:  # cloudpickle would drop the file's name, and tracebacks their lines.
+            return _load_code, (marshal.dumps(obj), _cell_lines(obj.co_filename))
         elif isinstance(obj, gymnasium.Env):
             self.envs.append(obj)
         elif self._share and isinstance(obj, np.memmap) and obj.mode not in (None, "c"):
             self.shared.append(obj)
             return _reduce_memmap(obj)
-        elif self._share and isinstance(obj, getattr(sys.modules.get("multiprocessing.managers"), "BaseProxy", ())):
+        elif self._share and isinstance(obj, _class("multiprocessing.managers", "BaseProxy")):
             self.shared.append(obj)
             return _reduce_proxy(obj)
+        elif self._share and isinstance(obj, _class("torch", "Tensor")) and obj.is_cpu and _is_shared(obj):
+            self.shared.append(obj)
+            return _reduce_shared_tensor(obj)
+        elif isinstance(obj, _class("omegaconf", "Container")):
+            return loads, (cloudpickle.dumps(_resolved(copy.deepcopy(obj))),)
         return super().reducer_override(obj)
 
 
@@ -158,6 +177,66 @@ def _copy_plain(value: Any) -> Any:
     if kind is tuple or kind is list:
         return kind([_copy_plain(item) for item in value])
     raise _NotPlain
+
+
+def _class(module: str, name: str) -> Any:
+    """For `isinstance`. There is no instance if its module has not been imported."""
+    return getattr(sys.modules.get(module), name, ())
+
+
+def _cell_lines(filename: str) -> list[str] | None:
+    """The source of a notebook's cell, which is in no file."""
+    entry = linecache.cache.get(filename, ())
+    return entry[2] if len(entry) == 4 and entry[1] is None else None
+
+
+def _load_code(payload: bytes, lines: list[str] | None) -> types.CodeType:
+    code = marshal.loads(payload)
+    if lines is not None:
+        linecache.cache.setdefault(code.co_filename, (len(lines), None, lines, code.co_filename))
+    return code
+
+
+def _resolved(config: Any) -> Any:
+    """Replace an OmegaConf config's interpolations by their values. Resolvers, such as Hydra's, exist only here."""
+    omegaconf = sys.modules["omegaconf"]
+    with omegaconf.read_write(config):
+        for key in range(len(config)) if isinstance(config, omegaconf.ListConfig) else list(config):
+            with contextlib.suppress(omegaconf.errors.OmegaConfBaseException):  # It fails if it is read, as here.
+                if omegaconf.OmegaConf.is_interpolation(config, key):
+                    config[key] = config[key]
+                if isinstance(config[key], omegaconf.Container):
+                    _resolved(config[key])
+    return config
+
+
+def _is_shared(tensor: Any) -> bool:
+    return tensor.layout is sys.modules["torch"].strided and tensor.numel() > 0 and tensor.is_shared()
+
+
+def _reduce_shared_tensor(tensor: Any) -> Any:
+    """torch's own pickle of a descriptor can be loaded only once, so a restarted worker could not use it."""
+    storage, torch = tensor.untyped_storage(), sys.modules["torch"]
+    if torch.multiprocessing.get_sharing_strategy() == "file_system":
+        place = storage._share_filename_cpu_()
+    else:
+        descriptor, size = storage._share_fd_cpu_()
+        place = f"/proc/{os.getpid()}/fd/{descriptor}", os.fstat(descriptor).st_ino, size
+    view = tensor.storage_offset(), tuple(tensor.shape), tensor.stride()
+    return _open_tensor, (place, tensor.dtype, view, type(tensor) is torch.nn.Parameter, tensor.requires_grad)
+
+
+def _open_tensor(place: Any, dtype: Any, view: Any, parameter: bool, requires_grad: bool) -> Any:
+    torch = sys.modules["torch"]  # Loading `dtype` has imported it.
+    if isinstance(place[0], bytes):
+        storage = torch.UntypedStorage._new_shared_filename_cpu(*place)
+    elif os.path.exists(place[0]) and os.stat(place[0]).st_ino == place[1]:
+        with open(place[0], "r+b") as file:
+            storage = torch.UntypedStorage._new_shared_fd_cpu(file.fileno(), place[2])
+    else:
+        raise ValueError("A tensor in shared memory cannot be reached from this worker. Pass its clone() instead.")
+    tensor = torch.empty(0, dtype=dtype).set_(storage, *view)
+    return torch.nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
 
 
 def _reduce_proxy(proxy: Any) -> Any:

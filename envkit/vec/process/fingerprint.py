@@ -1,0 +1,149 @@
+"""A digest of what a value holds, which is the same in any process that holds an equal one.
+
+A pickle would not do: its bytes depend on the hash seed and on which strings are one object, and a lock stops it.
+"""
+
+from __future__ import annotations
+
+import copyreg
+import ctypes
+import functools
+import hashlib
+import io
+import marshal
+import os
+import pickle
+import sys
+import types
+import weakref
+from collections.abc import Container, Iterator
+from typing import Any
+
+import numpy as np
+
+Name = tuple[str, ...]  # A module, then the attributes that lead to a value.
+
+ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), type(...)})
+_OWN: list[Name] = [("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator")]
+_OWN += [("os", "environ"), ("sys", "stdout"), ("sys", "stderr"), ("sys", "__stdout__"), ("sys", "__stderr__")]
+_CACHES = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
+_METHODS = (types.FunctionType, staticmethod, classmethod, property)
+
+
+def look_up(name: Name, default: Any = None) -> Any:
+    """The value of that name, without importing anything or running a descriptor."""
+    try:
+        return functools.reduce(lambda holder, key: vars(holder)[key], name[1:], sys.modules[name[0]])
+    except (KeyError, TypeError):
+        return default
+
+
+def home(value: Any) -> Name:
+    """Where a class or a function says that it was defined."""
+    return (str(value.__module__), *value.__qualname__.split("."))
+
+
+def attributes(holder: Any) -> Iterator[tuple[str, Any]]:
+    """Those of a module or a class, less Python's own records, such as `__doc__`, and an enum's."""
+    for key, value in list(vars(holder).items()):
+        records = key.startswith(("__", "_abc_")) or (key[:1] == key[-1:] == "_") or not key.isidentifier()
+        if not records or (issubclass(type(value), _METHODS) and key.isidentifier() and "__annotate" not in key):
+            yield key, value
+
+
+class Fingerprints:
+    """Takes fingerprints.
+
+    Args:
+        modules: Those whose functions count by their code. Any other function counts by its name.
+        rewritten: Files whose code an import hook changed in the caller, as pytest's does. Only its names count.
+
+    Attributes:
+        own: By id, the names of the objects of which each process keeps its own, such as `sys.stdout`.
+    """
+
+    def __init__(self, modules: Container[str], rewritten: Container[str]) -> None:
+        self.modules, self._rewritten = modules, rewritten
+        self.own = {id(value): name for name in _OWN if (value := look_up(name)) is not None}
+
+    def take(self, value: Any) -> tuple[bytes, list[Any]]:
+        """The digest, and the parts of `value` that have an identity. Equal values list theirs in the same order."""
+        digest, todo = hashlib.sha1(usedforsecurity=False), [value]
+        parts: list[Any] = []
+        places: dict[int, int] = {}
+        while todo:
+            kind = type(item := todo.pop())
+            if kind in ATOMS or (kind is tuple and ATOMS.issuperset(map(type, item))):
+                digest.update(marshal.dumps(item, 2))  # Later versions record which strings are one object.
+            elif kind is tuple:
+                todo += (*item, len(item))
+            elif kind is pickle.PickleBuffer:
+                digest.update(item.raw())
+            elif kind is types.CodeType:
+                todo.append(item.co_name if item.co_filename in self._rewritten else _code(item))
+            elif kind is frozenset:
+                todo.append(("frozenset", *sorted(self.take(each)[0] for each in item)))
+            elif name := self.name_of(item):
+                todo.append(name)
+            elif id(item) in places:
+                todo.append(("again", places[id(item)]))
+            else:
+                places[id(item)] = len(parts)
+                parts.append(item)
+                try:
+                    todo.append(self._contents(item))
+                except Exception:  # It cannot be pickled, so it is a handle on something, and only its kind counts.
+                    todo.append("file" if issubclass(kind, io.IOBase) else home(kind))
+        return digest.digest(), parts
+
+    def name_of(self, value: Any) -> Name | None:
+        """The name by which another process would find its counterpart of `value`, if that is all that counts."""
+        kind = type(value)
+        if issubclass(kind, types.ModuleType):
+            return (value.__name__,)
+        if issubclass(kind, type) or (kind is types.FunctionType and value.__module__ not in self.modules):
+            built_in = issubclass(kind, type) and value.__module__ == "builtins"
+            return home(value) if built_in or look_up(home(value)) is value else None
+        return self.own.get(id(value))
+
+    def _contents(self, value: Any) -> Any:
+        kind, torch = type(value), sys.modules.get("torch")
+        if kind is list:
+            return "list", tuple(value)
+        if kind is dict or kind is types.MappingProxyType:
+            return "dict", tuple(value), tuple(value.values())
+        if kind is set:
+            return "set", frozenset(value)
+        if kind is types.FunctionType and (
+            value.__globals__.get("__name__") in self.modules or "__wrapped__" not in vars(value)
+        ):
+            defaults = value.__defaults__, tuple((value.__kwdefaults__ or {}).items())
+            return value.__code__, defaults, value.__closure__, tuple(vars(value).items())
+        if kind is types.CellType:
+            return (value.cell_contents,)
+        if issubclass(kind, type):
+            return home(value), value.__bases__, tuple(attributes(value))
+        if kind is staticmethod or kind is classmethod:
+            return kind, value.__func__
+        if issubclass(kind, property):
+            return kind, value.fget, value.fset, value.fdel
+        if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):  # The rest is a library's cache.
+            return home(kind), value.__wrapped__
+        if issubclass(kind, (*_CACHES, ctypes.CDLL)):
+            return home(kind), vars(value).get("_name")
+        if issubclass(kind, np.memmap) and value.mode not in (None, "c"):
+            return os.path.abspath(value.filename), value.offset, value.shape, value.dtype.str
+        if torch is not None and issubclass(kind, torch.Tensor):  # Its pickle holds an address.
+            data = value.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy()
+            return str(value.dtype), tuple(value.shape), str(value.device), value.is_shared(), pickle.PickleBuffer(data)
+        reduce = copyreg.dispatch_table.get(kind)  # type: ignore[attr-defined]
+        reduced = reduce(value) if reduce else value.__reduce_ex__(5)
+        if isinstance(reduced, str):
+            return reduced
+        return (*reduced[:3], *(tuple(items or ()) for items in reduced[3:5]))
+
+
+def _code(code: types.CodeType) -> tuple[Any, ...]:
+    """What it does, without the line numbers that a new comment would change."""
+    arguments = code.co_argcount, code.co_kwonlyargcount, code.co_flags, *code.co_varnames
+    return code.co_code, code.co_names, arguments, code.co_consts

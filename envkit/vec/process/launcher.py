@@ -1,0 +1,297 @@
+"""Starting the workers of one vector env or pool, and their replacements.
+
+A new interpreter imports the user's code and checks it against the caller's. On Linux it then stays as the *template*,
+from which workers are forked. If that is not safe, or not wanted, each worker is such an interpreter itself. The
+caller is never forked unless that is asked for, so it may hold threads or CUDA, and its script needs no guard.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import itertools
+import os
+import select
+import socket
+import subprocess
+import sys
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from numbers import Real
+from typing import Any
+
+from envkit.checks import one_of
+from envkit.errors import EnvError, EnvTimeout
+from envkit.system.resources import OPENMP_BINDING, is_running, job_cpus
+from envkit.vec.process import output, template
+from envkit.vec.process.child import LOST, Child, Command, receive, send
+from envkit.vec.process.modules import WorkersDiffer
+from envkit.vec.process.program import Program
+from envkit.vec.process.template import Load, Main, Report, Work
+
+START_METHODS = ("forkserver", "spawn", "fork")
+WorkerEnv = Mapping[str, Any] | Callable[[int], Mapping[str, Any]] | None
+_Variables = tuple[tuple[str, str], ...]
+_FORK_SECONDS = 10.0  # A template that takes longer to fork is given up.
+_tokens = itertools.count()
+
+
+class Launcher:
+    """Imports and checks the program in new interpreters, and waits for that.
+
+    Args:
+        shares: The envs of each worker, by its number.
+        start_method: One of `START_METHODS`. None is the first.
+        worker_env: Environment variables, or a function from a worker's number to them.
+        same_session: Linux may schedule by session. In the caller's, a CPU passes between the two sooner. In its own,
+            a worker that is woken gets its CPU back sooner from the caller's other threads, such as torch's.
+        timeout: The seconds that the imports may take.
+        remote: Whether this is another machine than the program's. Then nothing waits, and each worker starts afresh:
+            one that differs from the caller raises when it builds an env.
+
+    Raises:
+        WorkersDiffer: They would not run what the caller would.
+        EnvError: An import crashed, or took too long.
+    """
+
+    def __init__(
+        self,
+        program: Program,
+        shares: Mapping[int, Sequence[int]],
+        start_method: str | None = None,
+        worker_env: WorkerEnv = None,
+        same_session: bool = True,
+        timeout: float | None = None,
+        remote: bool = False,
+    ) -> None:
+        self._method = one_of("start_method", start_method or "forkserver", START_METHODS)
+        if self._method == "fork" and not hasattr(os, "fork"):
+            raise ValueError("start_method='fork' does not exist on this system. Use 'spawn'.")
+        self._factories, self._code, self._shares, self._timeout = program.factories, program.code, shares, timeout
+        self._variables = {number: _variables(worker_env, number) for number in shares}
+        self._command, self._cpus = _command(same_session), job_cpus()
+        self._templates: dict[_Variables, _Template] = {}
+        self._ready: dict[int, Child] = {}  # Interpreters that have loaded the code, and are to be workers.
+        self._workers: dict[int, Child] = {}
+        self._children: list[Child] = []
+        self._kept: dict[str, dict[str, Any]] = {"source": {}, "carried": {}}
+        _fill_standard_streams()
+        try:
+            if self._method != "fork" and not remote:
+                self._prepare()
+        except BaseException:
+            self.close()
+            raise
+
+    @property
+    def hint(self) -> str:
+        """What may be behind an error that an env raises in a worker, and not in the caller."""
+        if self._method == "fork":
+            return ""
+        self._gather_notes()
+        carried = list(self._kept["carried"])
+        listed = f" It took these from the caller: {', '.join(carried[:20])}{', ...' * (len(carried) > 20)}."
+        return (
+            " A worker imports your code afresh, so it lacks what the script left in installed packages, such as "
+            f"parsed flags.{listed * bool(carried)} If the env works with backend='dummy', use start_method='fork'."
+        )
+
+    def start(self, number: int, main: Main, argument: Any, handles: Sequence[int | str]) -> Child:
+        """Start a worker, or replace one. It runs `main(connection, factories, handles, argument)`.
+
+        Args:
+            handles: File descriptors, which have other numbers in the worker, and names, which pass as they are.
+        """
+        factories = {index: self._factories[index] for index in self._shares[number]}
+        if again := number in self._workers:
+            self._gather_notes()
+        sources = self._kept["source"] if again else {}
+        work = Work(main, factories, list(handles), argument, self._cpus, sources)
+        if self._method == "fork":
+            if again:
+                message = (
+                    "The new worker is a fork of this process as it is now, so it sees changes that others do not."
+                )
+                warnings.warn(message, RuntimeWarning, stacklevel=1)
+            child, variables = self._new_child(), dict(self._variables[number])
+            child.fork(functools.partial(template.run_forked, self._code, variables, work))
+        else:
+            child = self._ready.pop(number, None) or self._fork_template(number) or self._spawn(number)
+            send(child.connection, work, [handle for handle in handles if isinstance(handle, int)])
+        self._workers[number] = child
+        return child
+
+    def close(self) -> None:
+        """End every process that is left."""
+        while self._children:
+            self._children.pop().kill()  # The templates last: they report how their workers ended.
+
+    def _prepare(self) -> None:
+        first = min(self._shares)
+        if any(self._variables.values()) and self._code.modules.values:
+            # A value may differ from the caller's because of the variables. What the script changed differs without.
+            ((child, report),) = self._load([first], False, ()).values()
+            child.kill()
+            self._code = self._code._replace(only=report.carried)
+        groups = {variables: number for number, variables in sorted(self._variables.items(), reverse=True)}
+        forks = self._method == "forkserver" and sys.platform == "linux"
+        for number, (child, report) in self._load(sorted(groups.values() if forks else self._shares), forks).items():
+            if report.can_fork:
+                self._templates[self._variables[number]] = _Template(child)
+            else:
+                self._ready[number] = child
+            if number == first:
+                output.replay(report.output)
+        rest = [n for n in self._shares if n not in self._ready and self._variables[n] not in self._templates]
+        self._ready |= {number: child for number, (child, _) in self._load(rest, False).items()}
+
+    def _load(
+        self, numbers: Sequence[int], forks: bool, variables: _Variables | None = None
+    ) -> dict[int, tuple[Child, Report]]:
+        """Start an interpreter for each of these workers, and wait until they all have the caller's code."""
+        children = {number: self._new_child() for number in numbers}
+        for number, child in children.items():
+            child.spawn(self._command, dict(self._variables[number] if variables is None else variables))
+        for child in children.values():
+            send(child.connection, Load(self._code, {}, forks, self._command.same_session, answer=True))
+        loaded = {number: (child, self._report(number, child)) for number, child in children.items()}
+        for _, report in loaded.values():
+            if report.problem and self._code.early and any(report.carried.values()):
+                # The script may have made its changes after the imports, which did not expect them.
+                for child in children.values():
+                    child.kill()
+                self._code = self._code._replace(early=False)
+                return self._load(numbers, forks, variables)
+            if report.problem:
+                raise WorkersDiffer(report.problem)
+        return loaded
+
+    def _report(self, number: int, child: Child) -> Report:
+        index, waited = self._shares[number][0], 0.0
+        failed = f"Env {index} failed while its worker imported your code:"
+        while not _is_readable(child.connection, 0.1) and child.exit_code() is None:
+            if self._timeout is not None and (waited := waited + 0.1) > self._timeout:
+                raise EnvTimeout(f"{failed} that took over {self._timeout:g} s.\n\n{child.stack()}", index)
+        with contextlib.suppress(EOFError):
+            if _is_readable(child.connection, 0):
+                return receive(child.connection)[0]
+        child.exit_code(1.0)
+        ending = child.kill()
+        output.replay(child.last_output)
+        raise EnvError(f"{failed} the worker {ending}.", index)
+
+    def _new_child(self) -> Child:
+        self._children = [*(child for child in self._children if not child.ended), Child()]
+        return self._children[-1]
+
+    def _fork_template(self, number: int) -> Child | None:
+        if (parent := self._templates.get(self._variables[number])) is None:
+            return None
+        if parent.fork(child := self._new_child()):
+            return child
+        child.kill()
+        del self._templates[self._variables[number]]
+        return None
+
+    def _spawn(self, number: int) -> Child:
+        """A worker that starts afresh, with the sources that the first ones read. Nothing waits for it."""
+        self._gather_notes()
+        child = self._new_child()
+        child.spawn(self._command, dict(self._variables[number]))
+        send(child.connection, Load(self._code, self._kept["source"], False, self._command.same_session, answer=False))
+        return child
+
+    def _gather_notes(self) -> None:
+        for child in (*(each.child for each in self._templates.values()), *self._workers.values()):
+            for kind, key, value in child.kept():
+                self._kept[kind].setdefault(key, value)
+
+
+class _Template:
+    """The caller's side of `template.serve`."""
+
+    def __init__(self, child: Child) -> None:
+        self.child = child
+        self._pids: dict[int, int] = {}
+        self._codes: dict[int, int] = {}
+        child.connection.settimeout(_FORK_SECONDS)
+
+    def fork(self, worker: Child) -> bool:
+        """Give `worker` a process. False if the template is lost."""
+        token = next(_tokens)  # After Ctrl-C, the answer to an earlier request may still come.
+        with contextlib.suppress(OSError):
+            send(self.child.connection, token, worker.far_ends())
+            while token not in self._pids and self._listen():
+                pass
+        if not (pid := self._pids.pop(token, 0)):
+            self.child.kill()
+            return False
+        worker.adopt(pid, functools.partial(self._exit_code, pid))
+        return True
+
+    def _exit_code(self, pid: int) -> int | None:
+        while pid not in self._codes and not self.child.ended and _is_readable(self.child.connection, 0):
+            self._listen()
+        if pid not in self._codes and self.child.ended and not is_running(pid):
+            return LOST
+        return self._codes.get(pid)
+
+    def _listen(self) -> bool:
+        try:
+            token, pid, code = receive(self.child.connection)[0]
+        except (EOFError, OSError):
+            self.child.kill()
+            return False
+        if token is None:
+            self._codes[pid] = code
+        else:
+            self._pids[token] = pid
+            self._codes.pop(pid, None)
+        return True
+
+
+def _is_readable(connection: socket.socket, seconds: float) -> bool:
+    if sys.platform == "win32":
+        return bool(select.select([connection], [], [], seconds)[0])
+    poller = select.poll()
+    poller.register(connection, select.POLLIN)
+    return bool(poller.poll(seconds * 1000))
+
+
+def _variables(worker_env: WorkerEnv, number: int) -> _Variables:
+    given = worker_env(number) if callable(worker_env) else {} if worker_env is None else worker_env
+    if not isinstance(given, Mapping):
+        raise TypeError(
+            f"worker_env must be a dict, or a function from a worker's number to one. It gave {given!r:.80}."
+        )
+    for name, value in given.items():
+        if not isinstance(name, str) or not name or "=" in name or not isinstance(value, str | Real | os.PathLike):
+            raise TypeError(
+                f"worker_env must map the names of variables to text or numbers, not {name!r} to {value!r}."
+            )
+    return tuple(sorted((name, str(value)) for name, value in given.items()))
+
+
+def _command(same_session: bool) -> Command:
+    # With OpenMP's variables, every worker that imports torch would bind itself to the job's first CPU.
+    variables = {name: value for name, value in os.environ.items() if name not in OPENMP_BINDING}
+    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+    if sys.flags.ignore_environment:  # Those flags would hide the hash seed too.
+        flags = [{"-I": "-s"}.get(flag, flag) for flag in flags if flag != "-E"]
+        variables = {name: value for name, value in variables.items() if not name.startswith("PYTHON")}
+    if getattr(sys.__stdout__, "write_through", False):
+        flags.append("-u")
+    if not variables.get("PYTHONHASHSEED", "").isdigit():
+        variables["PYTHONHASHSEED"] = "0"
+    try:
+        folder = os.getcwd()
+    except FileNotFoundError:
+        folder = None
+    return Command([sys.executable, *flags], variables, folder, list(map(str, sys.path)), sys.argv[:], same_session)
+
+
+def _fill_standard_streams() -> None:
+    """In a daemon with 0, 1 or 2 closed, our descriptors would take those numbers, which a worker uses as streams."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)

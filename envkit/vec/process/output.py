@@ -1,0 +1,245 @@
+"""An env's prints, log records and warnings: collected in its worker, and replayed in the caller.
+
+Each record also goes into the worker's *notes*, a file that the caller holds, until it has been sent. So what an env
+said just before it crashed or hung is not lost.
+"""
+
+from __future__ import annotations
+
+import binascii
+import collections
+import contextlib
+import io
+import logging
+import os
+import pickle
+import sys
+import types
+import warnings
+from collections.abc import Iterable, Iterator
+from typing import Any, NamedTuple
+
+from envkit.vec.serialization import is_plain
+
+Record = tuple[Any, ...]  # Its kind, then what that kind needs.
+
+CALLERS_HANDLERS = logging.NullHandler()  # Stands for them, so that `logging.basicConfig` does what it would there.
+_MOST_REPEATS = 100  # Of a warning that the caller's filters, as they were at the build, show once or never.
+_NO_KEYBOARD = "A worker has no keyboard. To use breakpoint(), pdb or input() in an env, use backend='dummy'."
+
+pending: list[Record] = []  # In a worker: what `take` would return.
+in_worker = False  # Not so in the template.
+_notes, _kept_bytes, _owner = -1, 0, 0
+_shown: dict[str, dict[Any, Any]] = collections.defaultdict(dict)  # For modules that only workers have imported.
+
+
+def take() -> list[Record]:
+    """In a worker: the records since the last call, for `replay`."""
+    records = pending[:]
+    if records:
+        del pending[: len(records)]  # An env's thread may have added more.
+        os.ftruncate(_notes, _kept_bytes)
+    return records
+
+
+def replay(records: Iterable[Record]) -> None:
+    """In the caller: say what a worker said. If a filter makes a warning an error, that is raised at the end."""
+    raised, written = None, set()
+    for kind, *details in records:
+        if kind == "log":
+            _replay_log(*details)
+        elif kind == "warning":
+            try:
+                _replay_warning(*details)
+            except Warning as error:
+                raised = raised or error
+        elif kind in ("stdout", "stderr") and (stream := getattr(sys, kind)) is not None:
+            text, encoding = details[0].decode(errors="replace"), getattr(stream, "encoding", None) or "utf-8"
+            stream.write(text.encode(encoding, "backslashreplace").decode(encoding))
+            written.add(stream)
+    for stream in written:
+        stream.flush()
+    if raised:
+        raise raised
+
+
+def warn(text: str) -> None:
+    """In a worker: have the caller warn."""
+    _add("warning", text, [class_name(RuntimeWarning)], __file__, 1, __name__)
+
+
+def keep(kind: str, key: str, value: Any) -> None:
+    """In a worker: leave something in the notes for good."""
+    global _kept_bytes
+    os.ftruncate(_notes, _kept_bytes)
+    _kept_bytes += _write((kind, key, value))
+    for record in pending:
+        _write(record)
+
+
+def parse(notes: bytes) -> list[Record]:
+    """The whole records in a worker's notes. The other lines are stacks."""
+    return [pickle.loads(binascii.a2b_base64(line[1:])) for line in notes.split(b"\n")[:-1] if line[:1] == b"!"]
+
+
+def class_name(kind: type) -> tuple[str, str]:
+    return kind.__module__, kind.__qualname__
+
+
+class Listener(NamedTuple):
+    """What a worker must know of the caller to collect its output.
+
+    Attributes:
+        imported: The caller's modules. It has already heard what they say when they are imported.
+        filters: Its warning filters, with each category by name, so that none has to be imported.
+        terminals: Whether its `stdout` and `stderr` are terminals.
+    """
+
+    imported: frozenset[str]
+    filters: list[tuple[Any, ...]]
+    terminals: list[bool]
+
+    def install(self) -> None:
+        """Collect from now on."""
+        handle, repeats = logging.Logger.callHandlers, collections.Counter[Any]()
+
+        def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
+            if not _collecting():
+                return handle(logger, record)
+            if self.is_news():
+                handled = any(handler is not CALLERS_HANDLERS for handler in _handlers(logger))
+                _add("log", _log_fields(record), handled)
+                if handled:  # By a handler that the env added here.
+                    handle(logger, record)
+
+        def show(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
+            if not self.is_news():
+                return
+            module = next((f.f_globals.get("__name__") for f in _frames() if f.f_code.co_filename == filename), None)
+            kinds = [class_name(kind) for kind in category.__mro__]
+            action = self._action(str(message), kinds, module or filename, lineno)
+            if action == "error":
+                raise message
+            repeats[filename, lineno] += 1
+            if action in ("always", "all") or repeats[filename, lineno] <= _MOST_REPEATS:
+                _add("warning", str(message), kinds, filename, lineno, module or filename)
+
+        logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign, assignment]
+        warnings.resetwarnings()
+        warnings.simplefilter("always")
+        warnings.showwarning = show
+        sys.stdout, sys.stderr = (
+            io.TextIOWrapper(_Stream(number, self), "utf-8", "backslashreplace", "\n", write_through=True)
+            for number in (1, 2)
+        )
+        sys.stdin, sys.breakpointhook = _NoKeyboard(), _NoKeyboard().readline
+
+    def is_news(self) -> bool:
+        """False inside the import of a module that the caller has imported too."""
+        bodies = (frame.f_globals.get("__name__") for frame in _frames() if frame.f_code.co_name == "<module>")
+        return not any(name in self.imported and name != "__main__" for name in bodies)
+
+    def _action(self, text: str, kinds: list[tuple[str, str]], module: str, line: int) -> str:
+        for action, pattern, kind, modules, lineno in self.filters:
+            in_module = modules is None or (modules == module if isinstance(modules, str) else modules.match(module))
+            if kind in kinds and in_module and lineno in (0, line) and (pattern is None or pattern.match(text)):
+                return action
+        return "default"
+
+
+def use_notes(descriptor: int) -> None:
+    """In a new process: start with no records, and write to these notes."""
+    global _notes, _kept_bytes, _owner
+    _notes, _kept_bytes, _owner = descriptor, 0, os.getpid()
+    pending.clear()
+
+
+def _collecting() -> bool:
+    """Not so in a process that an env has forked, which has no way to the caller."""
+    return os.getpid() == _owner
+
+
+class _Stream(io.RawIOBase):
+    def __init__(self, number: int, listener: Listener) -> None:
+        self._number, self._listener, self.name = number, listener, ("<stdout>", "<stderr>")[number - 1]
+
+    def write(self, data: Any) -> int:
+        if not _collecting():
+            return os.write(self._number, data)
+        if self._listener.is_news():
+            _add(self.name[1:-1], bytes(data))
+        return len(data)
+
+    def writable(self) -> bool:
+        return True
+
+    def fileno(self) -> int:
+        return self._number
+
+    def isatty(self) -> bool:
+        return self._listener.terminals[self._number - 1]
+
+
+class _NoKeyboard(io.TextIOBase):
+    def readline(self, *_: Any, **__: Any) -> Any:
+        raise OSError(_NO_KEYBOARD)
+
+    read = readline
+
+    def fileno(self) -> int:
+        return 0
+
+
+def _add(*record: Any) -> None:
+    if _collecting():
+        pending.append(record)
+        _write(record)
+    elif record[0] == "warning":
+        print(f"{record[3]}:{record[4]}: {record[1]}", file=sys.stderr)
+
+
+def _write(record: Record) -> int:
+    with contextlib.suppress(OSError):  # A full disk must not stop an env.
+        return os.write(_notes, b"!" + binascii.b2a_base64(pickle.dumps(record)))
+    return 0
+
+
+def _frames() -> Iterator[types.FrameType]:
+    frame: types.FrameType | None = sys._getframe(1)
+    while frame is not None:
+        yield frame
+        frame = frame.f_back
+
+
+def _handlers(logger: logging.Logger | None) -> Iterator[logging.Handler]:
+    while logger is not None:
+        yield from logger.handlers
+        logger = logger.parent if logger.propagate else None
+
+
+def _log_fields(record: logging.LogRecord) -> dict[str, Any]:
+    """A record as data. Its message and traceback become text, and so does an extra field that is not plain."""
+    fields = {**vars(record), "args": None, "exc_info": None}
+    try:
+        fields["msg"] = record.getMessage()
+    except Exception:  # The caller's handler reports the bad format, as it would have.
+        fields["msg"], fields["args"] = str(record.msg), tuple(map(repr, record.args or ()))
+    if record.exc_info and not record.exc_text:
+        fields["exc_text"] = logging.Formatter().formatException(record.exc_info)
+    return {key: value if is_plain(value) else str(value) for key, value in fields.items()}
+
+
+def _replay_log(fields: dict[str, Any], handled: bool) -> None:
+    logger = logging.getLogger(fields["name"])
+    if logger.hasHandlers() or not handled:
+        logger.handle(logging.makeLogRecord(fields))
+
+
+def _replay_warning(text: str, kinds: list[tuple[str, str]], filename: str, lineno: int, module: str) -> None:
+    found = (getattr(sys.modules.get(home), name, None) for home, name in kinds)
+    category = next(kind for kind in found if isinstance(kind, type))
+    registry = vars(sys.modules[module]).setdefault("__warningregistry__", {}) if module in sys.modules else None
+    message = category.__new__(category, text)  # Its constructor may want other arguments.
+    warnings.warn_explicit(
+        message, category, filename, lineno, module, _shown[module] if registry is None else registry
+    )
