@@ -113,13 +113,13 @@ class SB3Stepper(Stepper):
         return any(map(untrained, self._within_reach()))
 
     @contextmanager
-    def frozen(self) -> Iterator[None]:
+    def frozen(self, raw_rewards: bool = True) -> Iterator[None]:
         with ExitStack() as stack:
             for normaliser in self._normalisers:
                 stack.callback(setattr, normaliser, "training", normaliser.training)
                 normaliser.training = False
             for env in self._within_reach():
-                stack.enter_context(frozen(env, raw_rewards=True))
+                stack.enter_context(frozen(env, raw_rewards=raw_rewards))
             # SubprocVecEnv's workers run only named methods, and those find each env's outermost normaliser.
             have_one = [] if self._within_reach() else self.inside.call("has_wrapper_attr", "update_running_mean")
             for index in np.flatnonzero(have_one).tolist():

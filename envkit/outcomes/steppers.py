@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
@@ -16,7 +16,7 @@ from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
 from envkit.introspection import games
 from envkit.introspection.freezing import frozen, untrained
 from envkit.introspection.layers import layers
-from envkit.introspection.monitors import Resumes, Scoring
+from envkit.introspection.monitors import ENVKIT, Resumes, Scoring
 from envkit.introspection.sub_envs import rows_per_env, sub_envs, task_ids
 from envkit.outcomes.lives import Lives
 from envkit.outcomes.record import Decoder, Moves, Outcome, merged_infos
@@ -36,6 +36,7 @@ class Stepper(ABC):
         is_envkit: Whether the innermost vector env is envkit's, and `envs` has Gymnasium's interface.
         can_hold: Whether `step` leaves out the rows that its mask does not mark.
         can_reset_some: Whether `reset` takes a mask.
+        needs_resets: Whether a row that has ended must be reset before it steps again.
     """
 
     observation_space: Space[Any]
@@ -43,7 +44,7 @@ class Stepper(ABC):
     inside: Any
     agents: tuple[Any, ...] | None = None
     rows_per_env = 1
-    is_envkit = can_hold = can_reset_some = False
+    is_envkit = can_hold = can_reset_some = needs_resets = False
 
     def __init__(self, envs: Any) -> None:
         self.envs = envs
@@ -67,7 +68,7 @@ class Stepper(ABC):
     def _reset(self, seeds: Seeds, options: Options, mask: np.ndarray) -> Outcome: ...
 
     @abstractmethod
-    def frozen(self) -> AbstractContextManager[None]:
+    def frozen(self, raw_rewards: bool = True) -> AbstractContextManager[None]:
         """Stop every normaliser, around the vector env or inside it, from updating until the block ends."""
 
     @abstractmethod
@@ -100,6 +101,33 @@ class Stepper(ABC):
             return None
         return float(np.sum(self.inside.call("get_wrapper_attr", monitor.score, indices=[row])[0]))
 
+    def length_so_far(self, row: int) -> int | None:
+        """The length of that game, if the monitor is envkit's."""
+        if self.scoring[row].monitor is not ENVKIT or self.agents is not None:
+            return None
+        return int(self.inside.call("get_wrapper_attr", "episode_length", indices=[row])[0])
+
+    def action_masks(self) -> np.ndarray:
+        """What the envs' `action_masks()` give, with a row for each row.
+
+        An env with several agents may give a mask for each, in a dict or in rows, or one mask for them all.
+        """
+        found = self.inside.call("action_masks")
+        if self.agents is None:
+            return np.stack(found).reshape(self.n, -1)
+        agents, space = self.agents[: self.rows_per_env], self.action_space
+        anything = np.ones(spaces.flatdim(space) * (2 if isinstance(space, spaces.MultiBinary) else 1), bool)
+        rows = []
+        for masks in found:
+            masks = [masks.get(agent, anything) for agent in agents] if isinstance(masks, Mapping) else masks
+            if np.size(masks) not in (len(anything), len(agents) * len(anything)):
+                raise ValueError(
+                    f"action_masks() must give {len(anything)} flags for each of the {len(agents)} agents, in rows or "
+                    f"in a dict, but it gave the shape {np.shape(masks)}."
+                )
+            rows.append(np.broadcast_to(np.reshape(masks, (-1, len(anything))), (len(agents), len(anything))))
+        return np.concatenate(rows)
+
     def as_arrays(self, value: Any) -> Any:
         """Return a value that the envs gave, with NumPy's arrays for any tensors."""
         return value
@@ -131,6 +159,7 @@ class GymnasiumStepper(Stepper):
         self.can_hold = all(hasattr(layer, "step_masked") for layer in stack)
         # Others, such as EnvPool's, would take a reset_mask without complaint and reset every env.
         self.can_reset_some = self.is_envkit or isinstance(base, (SyncVectorEnv, AsyncVectorEnv))
+        self.needs_resets = self.decoder.mode is AutoresetMode.DISABLED
         self._to_torch = next((layer for layer in stack if hasattr(layer, "to_tensors")), None)
         self._counters = [layer for layer in stack if isinstance(layer, RecordEpisodeStatistics)]
         self._reuses = not (
@@ -179,8 +208,8 @@ class GymnasiumStepper(Stepper):
         outcome.began, outcome.restarted = outcome.began | reset.began, outcome.restarted | reset.restarted
         outcome.reports, outcome.goes_on = reset.reports | reports, outcome.goes_on.difference(reset.reports)
 
-    def frozen(self) -> AbstractContextManager[None]:
-        return frozen(self.envs, raw_rewards=True)
+    def frozen(self, raw_rewards: bool = True) -> AbstractContextManager[None]:
+        return frozen(self.envs, raw_rewards=raw_rewards)
 
     def untrained(self) -> bool:
         return untrained(self.envs)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from copy import deepcopy
 from typing import Any, TypeVar
 
@@ -84,8 +84,16 @@ class Normalizer:
 
     @property
     def statistics(self) -> dict[str, np.ndarray]:
-        """A copy of the statistics, under the names that they have in a saved file."""
+        """A copy of the statistics, under the names that they have in a saved file. They can be set too."""
         return statistics.to_arrays(self._statistics)
+
+    @statistics.setter
+    def statistics(self, arrays: Mapping[str, Any]) -> None:
+        given, needed = ({name: np.shape(array) for name, array in held.items()} for held in (arrays, self.statistics))
+        if given != needed:
+            raise ValueError(f"These statistics have the shapes {given}, but this env needs {needed}.")
+        self._statistics.update(statistics.from_arrays({name: np.array(arrays[name], float) for name in given}))
+        self._learned_only_resets = False
 
     def normalize_observation(self, observation: Any) -> Any:
         """Scale one raw `observation`, or a batch of them. The statistics do not change."""

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
+import ctypes
+import itertools
 import os
+import weakref
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
@@ -29,10 +32,17 @@ def check_video_path(path: str | os.PathLike[str]) -> None:
     require("av", "video")
 
 
+def free_path(path: Path) -> Path:
+    """`path`, or, if that is taken, the first that is free with -2, -3 and so on before its extension."""
+    numbered = (path.with_stem(f"{path.stem}-{number}") for number in itertools.count(2))
+    return next(name for name in itertools.chain([path], numbered) if not name.exists())
+
+
 class VideoFile:
     """Encodes RGB frames as they come, so memory does not hold them. `close` puts the file in place.
 
     Small frames are enlarged by a whole factor, which keeps pixels sharp. With no frames, no file is written.
+    In a forked child it does nothing, since the file is the parent's.
     """
 
     def __init__(self, path: str | os.PathLike[str], fps: float) -> None:
@@ -42,7 +52,8 @@ class VideoFile:
         self._av = require("av", "video")
         self._path = path
         self._stack = ExitStack()
-        self._frames = 0
+        self._frames, self._inherited = 0, False
+        _ALL.add(self)
         suffix = Path(path).suffix.lower()
         container_options, codec, codec_options = _FORMATS[suffix]
         with self._failing_cleanly():
@@ -54,6 +65,8 @@ class VideoFile:
 
     def add(self, frame: np.ndarray) -> None:
         """Append a uint8 frame of shape (height, width, 3). One of another size is stretched to the first's."""
+        if self._inherited:
+            return
         scale = -(-_SMALLEST_SIDE // min(frame.shape[:2]))
         scale = max(1, min(scale, 4 * _SMALLEST_SIDE // max(frame.shape[:2])))
         frame = frame.repeat(scale, axis=0).repeat(scale, axis=1)
@@ -68,7 +81,7 @@ class VideoFile:
 
     def close(self) -> None:
         """Finish the file. Closing again does nothing."""
-        if not self._frames:
+        if self._inherited or not self._frames:
             self.discard()
             return
         with self._failing_cleanly():
@@ -79,7 +92,8 @@ class VideoFile:
     def discard(self) -> None:
         """Write no file, and leave an older one of this name as it is. After `close`, this does nothing."""
         self._frames = 0
-        self._stack.__exit__(GeneratorExit, GeneratorExit(), None)  # Any exception makes atomic_write discard.
+        if not self._inherited:
+            self._stack.__exit__(GeneratorExit, GeneratorExit(), None)  # Any exception makes atomic_write discard.
 
     @contextmanager
     def _failing_cleanly(self) -> Iterator[None]:
@@ -90,3 +104,17 @@ class VideoFile:
             raise OSError(
                 f"Cannot write the video {self._path}: {getattr(error, 'strerror', None) or error}"
             ) from error
+
+
+_ALL: weakref.WeakSet[VideoFile] = weakref.WeakSet()
+
+
+def _leave_to_parent() -> None:
+    """Keep a forked child from ever freeing an encoder: that waits for threads which only the parent has."""
+    for video in _ALL:
+        video._inherited = True
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(video))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_leave_to_parent)

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import os
 import weakref
 from pathlib import Path
@@ -16,7 +15,7 @@ from envkit.introspection.sub_envs import rows_per_env
 from envkit.outcomes import Outcome
 from envkit.outcomes.film import Camera, Film
 from envkit.outcomes.lives import Lives
-from envkit.system.video import check_video_path
+from envkit.system.video import check_video_path, free_path
 from envkit.vec.wrappers.base import Infos, Options, Step, VecWrapper
 
 _MOST_EPISODES = 10**12
@@ -116,7 +115,7 @@ class VecVideo(VecWrapper):
             if not self._game_goes_on or row in outcome.reports or outcome.restarted[row]:
                 self._next_episode()
                 if self._number % self._every == 0:
-                    self._open.append(Film(self._camera, self._free_name()))
+                    self._open.append(Film(self._camera, free_path(Path(f"{self._stem}{self._number:06}.mp4"))))
             self._game_goes_on = False
             for film in self._open:
                 film.shoot()
@@ -129,11 +128,6 @@ class VecVideo(VecWrapper):
             _close(self._open)
         elif self._open:
             self._open.pop().discard()
-
-    def _free_name(self) -> Path:
-        endings = itertools.chain([""], (f"-{number}" for number in itertools.count(2)))
-        names = (Path(f"{self._stem}{self._number:06}{ending}.mp4") for ending in endings)
-        return next(name for name in names if not name.exists())
 
 
 def camera_for(envs: VecWrapper, index: int) -> tuple[Camera, int]:
