@@ -5,12 +5,12 @@ import sys
 import torch
 from tensordict.nn import TensorDictModule
 from torchrl.collectors import Collector
-from torchrl.envs import GymWrapper
 from torchrl.modules import MLP, ProbabilisticActor, ValueOperator
 from torchrl.objectives import ClipPPOLoss
 from torchrl.objectives.value import GAE
 
 import envkit
+from envkit.adapters import to_torchrl
 
 steps = int(sys.argv[1]) if len(sys.argv) > 1 else 30_720
 torch.manual_seed(0)
@@ -28,8 +28,7 @@ objective = ClipPPOLoss(actor, critic, entropy_bonus=False)
 optimizer = torch.optim.Adam(objective.parameters(), lr=2e-3)
 
 with envkit.make_vec("CartPole-v1", n=8, seed=0) as envs:
-    env = GymWrapper(envs, categorical_action_encoding=True)
-    for batch in Collector(env, actor, frames_per_batch=512, total_frames=steps):
+    for batch in Collector(to_torchrl(envs), actor, frames_per_batch=512, total_frames=steps):
         with torch.no_grad():
             advantage(batch)
         for _ in range(10):

@@ -14,12 +14,13 @@ if TYPE_CHECKING:
     from gymnasium.vector import VectorEnv
     from stable_baselines3.common.vec_env import VecEnv
     from tianshou.env import BaseVectorEnv
+    from torchrl.envs import EnvBase
     from typing_extensions import Unpack
 
     from envkit.adapters._sb3 import SB3SubprocVecEnv
     from envkit.make.ids import EnvIds
 
-__all__ = ["to_cleanrl", "to_dm_env", "to_rllib", "to_sb3", "to_tianshou"]
+__all__ = ["to_cleanrl", "to_dm_env", "to_rllib", "to_sb3", "to_tianshou", "to_torchrl"]
 if TYPE_CHECKING or find_spec("stable_baselines3"):  # `import *` must work without it.
     __all__ += ["SB3SubprocVecEnv"]
 
@@ -31,6 +32,9 @@ def to_sb3(envs: VectorEnv) -> VecEnv:
     `envs` may also be Gymnasium's `SyncVectorEnv` or `AsyncVectorEnv`, or any other vector env in same-step mode, such
     as ALE's. Others, such as EnvPool's, are refused, because the trainer would store resets as transitions.
 
+    If `envs` has a `VecNormalize`, the result is a Stable-Baselines3 `VecNormalize` with the same live statistics, so
+    that its callbacks copy and save them, and its replay buffers store raw values.
+
     It differs from `DummyVecEnv` in these ways:
 
     - `set_attr` sets the attribute on the layer that has it, not on the outermost wrapper.
@@ -39,9 +43,9 @@ def to_sb3(envs: VectorEnv) -> VecEnv:
     - With Gymnasium's vector envs, a first reset whose options differ between envs is preceded by a plain one.
     """
     require("stable_baselines3", "sb3")
-    from envkit.adapters._sb3 import SB3VecEnv
+    from envkit.adapters._sb3 import adapt
 
-    return SB3VecEnv(envs)
+    return adapt(envs)
 
 
 def to_cleanrl(envs: VectorEnv) -> VectorEnv:
@@ -65,6 +69,20 @@ def to_tianshou(envs: VectorEnv) -> BaseVectorEnv:
     from envkit.adapters._tianshou import TianshouVectorEnv
 
     return TianshouVectorEnv(envs)
+
+
+def to_torchrl(envs: VectorEnv) -> EnvBase:
+    """Return `envs` as a TorchRL env. Closing it closes `envs`, which it keeps as `vector_env`.
+
+    It gives what a `SerialEnv` of `GymWrapper(env, categorical_action_encoding=True)` would, and takes the same vector
+    envs as `to_sb3`. Where that has no form for a space, the parts of a Tuple stand under the keys "0", "1" and so on,
+    a Dict whose keys TorchRL has other uses for stands under "observation" or "action", and values with no fixed shape
+    are not tensors. `reset(seed=s)` gives env `i` the seed `s + i`.
+    """
+    require("torchrl", "torchrl")
+    from envkit.adapters._torchrl import TorchRLEnv
+
+    return TorchRLEnv(envs)
 
 
 def to_dm_env(env: gymnasium.Env, seed: int | None = None) -> dm_env.Environment:

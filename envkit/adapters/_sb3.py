@@ -12,19 +12,40 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
+from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
 
 from envkit import vec
+from envkit.adapters._sb3_normalize import SB3Normalize
 from envkit.adapters._source import Source, is_wrapped
 from envkit.infos import info_rows
+from envkit.introspection.layers import layers
 from envkit.logs.episodes import set_aside
 from envkit.make import old_gym
-from envkit.spaces import is_array
+from envkit.outcomes import Outcome
+from envkit.spaces import is_array, row
 from envkit.vec.gymnasium_api import NoCallError, PendingCallError
 from envkit.vec.wrappers.base import Step
 
 _TRUNCATED, _TERMINAL = "TimeLimit.truncated", "terminal_observation"
+_WATCHERS = (vec.VecMonitor, vec.VecVideo, RecordEpisodeStatistics)
+
+
+def adapt(envs: VectorEnv) -> VecEnv:
+    """`envs` as a `VecEnv`, inside a stand-in for each `VecNormalize` among its wrappers."""
+    adapted: VecEnv = SB3VecEnv(envs)
+    # Off-policy algorithms fail on observations without an axis under any VecNormalize.
+    for layer in reversed(layers(envs)) if envs.single_observation_space.shape != () else ():
+        if isinstance(layer, vec.VecNormalize):
+            adapted = SB3Normalize(adapted, layer, is_last=layer is _last_normalizer(envs))
+    return adapted
+
+
+def _last_normalizer(envs: VectorEnv) -> vec.VecNormalize | None:
+    """The layer that gives `envs` its observations and rewards, if it is a normaliser."""
+    last = next(layer for layer in layers(envs) if type(layer) not in _WATCHERS)
+    return last if isinstance(last, vec.VecNormalize) else None
 
 
 class SB3VecEnv(VecEnv):
@@ -44,6 +65,7 @@ class SB3VecEnv(VecEnv):
         # With no worker to run meanwhile, a step can wait for step_wait, so that reset() cancels it without a trace.
         self._postpones = hasattr(envs.unwrapped, "envs") or not hasattr(envs, "step_async")
         self._postponed: Any = None
+        self._normalizer = _last_normalizer(envs)
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         self.metadata = {**(envs.metadata or {}), **self.metadata}
 
@@ -132,7 +154,9 @@ class SB3VecEnv(VecEnv):
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
-        """Call a method of each chosen env."""
+        """Call a method of each chosen env. With several agents, `action_masks` gives each row its own."""
+        if method_name == "action_masks" and self.stepper.agents is not None and not (method_args or method_kwargs):
+            return list(self.stepper.action_masks()[self.stepper.indices(indices)])
         call = partial(self.stepper.inside.call, method_name, *method_args, **method_kwargs)
         return self.stepper.ask(call, self.stepper.indices(indices))
 
@@ -154,12 +178,21 @@ class SB3VecEnv(VecEnv):
             return actions
         return self.stepper.batch_actions(actions)
 
+    def _reset_ended(self, outcome: Outcome) -> None:
+        """A replay buffer undoes the scaling of a last observation, with the statistics from after the reset."""
+        normalizer, raw = self._normalizer, getattr(self._normalizer, "raw_observations", None)
+        self.stepper.reset_ended(outcome)
+        if normalizer is not None:
+            for i in outcome.last_observations.keys() & np.flatnonzero(outcome.acted).tolist():
+                outcome.last_observations[i] = normalizer.normalize_observation(row(self.observation_space, raw, i))
+
     def _convert(self, step: Step) -> VecEnvStepReturn:
         outcome = self.outcome = self.stepper.read(step)
         if not outcome.infos and not outcome.ended_rows:
             infos = [{_TRUNCATED: False} for _ in range(self.num_envs)]
             return outcome.observations, outcome.rewards.astype(np.float32), outcome.ended, infos
-        self.stepper.reset_ended(outcome)
+        if outcome.ended_rows and not outcome.hidden_observations:
+            self._reset_ended(outcome)
         infos, resets = self.stepper.infos_by_row(outcome)
         for i, info in enumerate(infos):
             if _TRUNCATED in info or _TERMINAL in info:

@@ -15,11 +15,10 @@ from envkit.checks import positive_number, real_number, switch
 from envkit.errors import SnapshotError
 from envkit.introspection.layers import layers
 from envkit.preprocessing import statistics
-from envkit.preprocessing.statistics import Moments
+from envkit.preprocessing.statistics import RETURNS, Moments
 from envkit.spaces import Path, assemble, assemble_space, describe, leaves, pick
 
 _Self = TypeVar("_Self", bound="Normalizer")
-_RETURNS = "return"
 
 
 class Normalizer:
@@ -53,7 +52,7 @@ class Normalizer:
         # One dict for the normaliser's whole life, changed in place, because others may share it.
         self._statistics = {name: Moments.prior(pick(space, path).shape) for path, name in self._names.items()}
         if reward:
-            self._statistics[_RETURNS] = Moments.prior()
+            self._statistics[RETURNS] = Moments.prior()
         self._returns = np.zeros(n)
         self._updating, self._borrows = True, False
         self.raw_observations: Any = None
@@ -75,6 +74,21 @@ class Normalizer:
     @update_running_mean.setter
     def update_running_mean(self, value: bool) -> None:
         self._updating = switch("update_running_mean", value)
+
+    @property
+    def settings(self) -> Mapping[str, Any]:
+        """The arguments `obs`, `reward`, `gamma` and `clip`."""
+        return self._settings
+
+    @property
+    def names(self) -> Mapping[Path, str]:
+        """The name in `moments` of each part of an observation that is scaled."""
+        return self._names
+
+    @property
+    def moments(self) -> Mapping[str, Moments]:
+        """The live statistics."""
+        return self._statistics
 
     @property
     def untrained(self) -> bool:
@@ -110,9 +124,9 @@ class Normalizer:
 
     def normalize_reward(self, reward: Any) -> Any:
         """Scale one raw `reward`, or a batch of them. The statistics do not change."""
-        if not (self.scales_rewards and _RETURNS in self._statistics):
+        if not (self.scales_rewards and RETURNS in self._statistics):
             return reward
-        return self._statistics[_RETURNS].scaled(_as_stored(reward), self._clip)
+        return self._statistics[RETURNS].scaled(_as_stored(reward), self._clip)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the settings and statistics to exactly `path`, as plain arrays, atomically."""
@@ -204,12 +218,12 @@ class Normalizer:
             self._check_finite(batch, rows, name)
             samples.append((name, batch, counted))
         returns = self._returns
-        if paid is not None and _RETURNS in self._statistics:
+        if paid is not None and RETURNS in self._statistics:
             rewards, moved = _as_stored(paid[0]), paid[1]
             self._check_finite(rewards, moved, "reward")
             advanced = returns * self._gamma + rewards
             returns = np.where(moved, advanced, returns) if 0 in moved.tobytes() else advanced
-            samples.append((_RETURNS, returns, moved))
+            samples.append((RETURNS, returns, moved))
         if not self._updating:
             return
         learned = {}

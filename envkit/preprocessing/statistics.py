@@ -16,7 +16,8 @@ from envkit.system.files import atomic_write
 
 _FORMAT = "envkit.statistics"
 _VERSION = 1
-_EPSILON = 1e-8
+EPSILON = 1e-8
+RETURNS = "return"  # The name of the discounted return's statistics.
 
 
 class Moments(NamedTuple):
@@ -53,7 +54,7 @@ class Moments(NamedTuple):
 
     def scaled(self, values: Any, clip: float) -> np.ndarray:
         """`values` in standard deviations, clipped, as float32."""
-        return np.asarray(np.minimum(np.maximum(values / np.sqrt(self.var + _EPSILON), -clip), clip), np.float32)
+        return np.asarray(np.minimum(np.maximum(values / np.sqrt(self.var + EPSILON), -clip), clip), np.float32)
 
 
 def to_arrays(statistics: Mapping[str, Moments]) -> dict[str, np.ndarray]:

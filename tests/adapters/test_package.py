@@ -28,6 +28,7 @@ to_sb3(envs); loaded()
     [
         ("to_sb3", "stable_baselines3", "sb3"),
         ("to_tianshou", "tianshou", "tianshou"),
+        ("to_torchrl", "torchrl", "torchrl"),
         ("to_dm_env", "dm_env", "dm-env"),
         ("to_rllib", "ray.rllib", "rllib"),
         ("SB3SubprocVecEnv", "stable_baselines3", "sb3"),

@@ -7,6 +7,7 @@ import torch
 from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import SyncVectorEnv
+from pettingzoo import ParallelEnv
 from sb3_contrib import TRPO, MaskablePPO
 from stable_baselines3 import DDPG, DQN, PPO, SAC, HerReplayBuffer
 from stable_baselines3.common.callbacks import EvalCallback
@@ -178,6 +179,64 @@ def test_maskable_ppo_finds_the_masks(make):
 
     model = MaskablePPO("MlpPolicy", make(Masked), n_epochs=1, **ON_POLICY).learn(64)
     assert set(model.rollout_buffer.actions.ravel()) == {2}
+
+
+class Team(ParallelEnv):
+    """Agent "a" is truncated after one step, and "b" ends after three. Each has one legal action."""
+
+    possible_agents, render_mode = ("a", "b"), None
+
+    def __init__(self, masks=None):
+        self.masks = masks
+
+    def observation_space(self, agent):
+        return spaces.Box(0, 999, (1,))
+
+    def action_space(self, agent):
+        return spaces.Discrete(3)
+
+    def action_masks(self):
+        return self.masks
+
+    def reset(self, seed=None, options=None):
+        self.t, self.agents = 0, ["a", "b"]
+        return dict.fromkeys(self.agents, np.float32([100])), {}
+
+    def step(self, actions):
+        self.t += 1
+        self.agents = ["b"] * (self.t < 3)
+        seen, paid = dict.fromkeys(actions, np.float32([100 + self.t])), dict.fromkeys(actions, 1)
+        return seen, paid, {"b": self.t == 3}, {"a": True}, {}
+
+
+@pytest.mark.parametrize(
+    ("masks", "legal"),
+    [
+        (np.eye(3, dtype=bool)[1:], [{1}, {2}]),
+        ({"b": [True, False, False]}, [{0, 1, 2}, {0}]),
+        ([False, True, False], [{1}, {1}]),
+    ],
+    ids=["rows", "dict", "shared"],
+)
+def test_maskable_ppo_gives_each_agent_its_own_mask(make, masks, legal):
+    model = MaskablePPO("MlpPolicy", make(partial(Team, masks)), n_epochs=1, **ON_POLICY).learn(64)
+    assert [set(row) for row in model.rollout_buffer.actions.reshape(4, -1)] == legal * 2
+
+
+def test_masks_of_another_shape_are_named(make):
+    with pytest.raises(ValueError, match=r"3 flags for each of the 2 agents.*\(4,\)"):
+        make(partial(Team, [True] * 4)).env_method("action_masks")
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_an_agent_that_is_truncated_early_is_bootstrapped_from_what_it_last_saw(make, mode):
+    env = make(Team, 1, autoreset=mode)
+    env.reset()
+    *_, infos = [env.step(np.zeros(2, int)) for _ in range(3)][-1]
+    assert [(info["terminal_observation"], info["TimeLimit.truncated"]) for info in infos] == [
+        (101, True),
+        (103, False),
+    ]
 
 
 def test_seeds_are_used_once_and_leave_the_factory_seed_alone(make):
