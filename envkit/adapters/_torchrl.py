@@ -58,6 +58,9 @@ class TorchRLEnv(EnvBase):
         self.vector_env.close()
         self.is_closed = True
 
+    def __del__(self) -> None:
+        """Leave the envs open for whoever else holds them. TorchRL would close them."""
+
     def _set_seed(self, seed: int | None) -> None:
         self._seeds.append(seed)
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import os
+import sys
 import warnings
 from collections.abc import Iterable
 from typing import Any
@@ -15,6 +16,8 @@ from envkit.spaces import detached
 
 _ATARI_FPS = 60  # ALE's metadata says 30, whatever the frame skip.
 _DEFAULT_FPS = 30
+# Without these, pygame looks for a display and speakers, and complains. With "dummy", highway-env draws nothing.
+_SDL_DRIVERS = {"SDL_VIDEODRIVER": "offscreen", "SDL_AUDIODRIVER": "dummy"} if sys.platform == "linux" else {}
 _NO_PICTURE = "The env draws no picture with render_mode='rgb_array'."
 
 
@@ -67,9 +70,9 @@ class Camera:
 
 def screen(env: gymnasium.Env[Any, Any]) -> np.ndarray | str:
     """Render `env` as uint8 of shape (height, width, 3), or return one line that says why it cannot be."""
-    unset = [name for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER") if name not in os.environ]
+    unset = {name: driver for name, driver in _SDL_DRIVERS.items() if name not in os.environ}
     try:
-        os.environ.update(dict.fromkeys(unset, "dummy"))  # Else pygame looks for a display and speakers, and complains.
+        os.environ.update(unset)
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # They are about the frame's dtype and rate, which are settled here.
             return as_rgb(env.render() if env.render_mode == "rgb_array" else None)

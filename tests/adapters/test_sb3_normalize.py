@@ -33,7 +33,8 @@ def test_training_evaluation_and_checkpoints_equal_those_with_its_own(tmp_path, 
         evaluation = EvalCallback(held_out, n_eval_episodes=2, eval_freq=32, verbose=0)
         checkpoints = CheckpointCallback(32, folder, save_vecnormalize=True)
         model = algorithm("MlpPolicy", train, **options()).learn(64, [evaluation, checkpoints])
-        assert b"envkit" not in (path := folder / "rl_model_vecnormalize_64_steps.pkl").read_bytes()
+        path = folder / "rl_model_vecnormalize_64_steps.pkl"
+        assert b"envkit" not in path.read_bytes()
         loaded = VecNormalize.load(path, to_sb3(make("Pendulum-v1", 3, normalize=False)))
         algorithm.load(folder / "rl_model_64_steps.zip", loaded, device="cpu")
         loaded.seed(2)

@@ -45,7 +45,7 @@ def history(env, spec, **options):
     with closing(env):
         following = env.set_seed(5)
         torch.manual_seed(0)
-        data = env.rollout(8, lambda data: data.update(spec.rand()), **options)
+        data = env.rollout(8, lambda tensordict: tensordict.update(spec.rand()), **options)
     return following, {key: (value.dtype, value.tolist()) for key, value in data.items(True, True)}
 
 
@@ -126,7 +126,7 @@ def test_a_lone_atari_game_goes_on_after_each_lost_life(mode):
     pytest.importorskip("ale_py")
     with envkit.make_vec("Breakout", seed=0, autoreset=mode, backend="dummy") as envs:
         still = torch.zeros(1, dtype=torch.int64)
-        data = to_torchrl(envs).rollout(80, lambda data: data.set("action", still), break_when_any_done=False)
+        data = to_torchrl(envs).rollout(80, lambda tensordict: tensordict.set("action", still), break_when_any_done=False)
         assert envs.apply(lambda env: env.unwrapped.ale.lives())[0] == 5 - data["next", "done"].sum() < 5
 
 
@@ -138,7 +138,7 @@ def test_an_env_that_has_ended_must_be_reset():
 
 
 def test_gym_wrapper_takes_the_envs_too():
-    with envkit.make_vec(Ladder, 2, backend="dummy") as envs:
-        data = GymWrapper(envs, categorical_action_encoding=True).rollout(9, break_when_any_done=False)
+    with DummyVecEnv([Ladder, partial(Ladder, 99)]) as envs:
+        data = GymWrapper(envs, categorical_action_encoding=True).rollout(9, break_when_any_done=False)[0]
     after = (data["next", key].numpy() for key in ("reward", "observation", "terminated", "truncated"))
     check_ladder(data["observation"].numpy(), *after)
