@@ -11,6 +11,7 @@ import functools
 import hashlib
 import io
 import marshal
+import math
 import os
 import pickle
 import sys
@@ -25,7 +26,9 @@ Name = tuple[str, ...]  # A module, then the attributes that lead to a value.
 
 ATOMS = frozenset({int, float, complex, bool, str, bytes, type(None), type(...)})
 _OWN: list[Name] = [("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("torch", "default_generator")]
-_OWN += [("os", "environ"), ("sys", "stdout"), ("sys", "stderr"), ("sys", "__stdout__"), ("sys", "__stderr__")]
+_OWN += [("os", "environ"), ("sys", "__stdout__"), ("sys", "__stderr__"), ("sys", "stdout"), ("sys", "stderr")]
+_SIZED = frozenset({str, bytes, tuple, frozenset})
+_FILE = io.IOBase.__mro__[1]  # The C class, which is quicker to test for.
 _CACHES = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 
@@ -66,13 +69,19 @@ class Fingerprints:
         self.modules, self._rewritten = modules, rewritten
         self.own = {id(value): name for name in _OWN if (value := look_up(name)) is not None}
 
-    def take(self, value: Any) -> tuple[bytes, list[Any]]:
-        """The digest, and the parts of `value` that have an identity. Equal values list theirs in the same order."""
+    def take(self, value: Any, budget: float = math.inf) -> tuple[bytes, list[Any]]:
+        """The digest, and the parts of `value` that have an identity. Equal values list theirs in the same order.
+
+        If that would take more than `budget` steps of about a microsecond, the digest is empty.
+        """
         digest, todo = hashlib.sha1(usedforsecurity=False), [value]
         parts: list[Any] = []
         places: dict[int, int] = {}
         while todo:
             kind = type(item := todo.pop())
+            size = len(item) if kind in _SIZED else item.raw().nbytes if kind is pickle.PickleBuffer else 0
+            if (budget := budget - 1 - size / (10 if kind is tuple or kind is frozenset else 500)) < 0:
+                return b"", []
             if kind in ATOMS or (kind is tuple and ATOMS.issuperset(map(type, item))):
                 digest.update(marshal.dumps(item, 2))  # Later versions record which strings are one object.
             elif kind is tuple:
@@ -84,7 +93,9 @@ class Fingerprints:
             elif kind is frozenset:
                 todo.append(("frozenset", *sorted(self.take(each)[0] for each in item)))
             elif name := self.name_of(item):
-                todo.append(name)
+                todo.append("file" if name[0] == "sys" and id(item) in self.own else name)
+            elif issubclass(kind, _FILE) and kind not in (io.StringIO, io.BytesIO):
+                todo.append("file")
             elif id(item) in places:
                 todo.append(("again", places[id(item)]))
             else:
@@ -93,7 +104,7 @@ class Fingerprints:
                 try:
                     todo.append(self._contents(item))
                 except Exception:  # It cannot be pickled, so it is a handle on something, and only its kind counts.
-                    todo.append("file" if issubclass(kind, io.IOBase) else home(kind))
+                    todo.append(home(kind))
         return digest.digest(), parts
 
     def name_of(self, value: Any) -> Name | None:
@@ -101,10 +112,14 @@ class Fingerprints:
         kind = type(value)
         if issubclass(kind, types.ModuleType):
             return (value.__name__,)
-        if issubclass(kind, type) or (kind is types.FunctionType and value.__module__ not in self.modules):
+        if issubclass(kind, type) or (kind is types.FunctionType and not self._counts_by_code(value)):
             built_in = issubclass(kind, type) and value.__module__ == "builtins"
             return home(value) if built_in or look_up(home(value)) is value else None
         return self.own.get(id(value))
+
+    def _counts_by_code(self, function: types.FunctionType) -> bool:
+        file = getattr(sys.modules.get(function.__module__), "__file__", None)
+        return function.__module__ in self.modules and (file not in self._rewritten or "." in function.__qualname__)
 
     def _contents(self, value: Any) -> Any:
         kind, torch = type(value), sys.modules.get("torch")

@@ -26,7 +26,7 @@ from envkit.system.resources import OPENMP_BINDING, is_running, job_cpus
 from envkit.vec.process import output, template
 from envkit.vec.process.child import LOST, Child, Command, receive, send
 from envkit.vec.process.modules import WorkersDiffer
-from envkit.vec.process.program import Program
+from envkit.vec.process.program import Code, Program
 from envkit.vec.process.template import Load, Main, Report, Work
 
 START_METHODS = ("forkserver", "spawn", "fork")
@@ -67,7 +67,7 @@ class Launcher:
         self._method = one_of("start_method", start_method or "forkserver", START_METHODS)
         if self._method == "fork" and not hasattr(os, "fork"):
             raise ValueError("start_method='fork' does not exist on this system. Use 'spawn'.")
-        self._factories, self._code, self._shares, self._timeout = program.factories, program.code, shares, timeout
+        self._program, self._shares, self._timeout = program, shares, timeout
         self._variables = {number: _variables(worker_env, number) for number in shares}
         self._command, self._cpus = _command(same_session), job_cpus()
         self._templates: dict[_Variables, _Template] = {}
@@ -79,9 +79,14 @@ class Launcher:
         try:
             if self._method != "fork" and not remote:
                 self._prepare()
+                program.release()
         except BaseException:
             self.close()
             raise
+
+    @functools.cached_property
+    def _code(self) -> Code:
+        return self._program.code
 
     @property
     def hint(self) -> str:
@@ -102,7 +107,7 @@ class Launcher:
         Args:
             handles: File descriptors, which have other numbers in the worker, and names, which pass as they are.
         """
-        factories = {index: self._factories[index] for index in self._shares[number]}
+        factories = {index: self._program.factories[index] for index in self._shares[number]}
         if again := number in self._workers:
             self._gather_notes()
         sources = self._kept["source"] if again else {}
@@ -169,12 +174,14 @@ class Launcher:
     def _report(self, number: int, child: Child) -> Report:
         index, waited = self._shares[number][0], 0.0
         failed = f"Env {index} failed while its worker imported your code:"
-        while not _is_readable(child.connection, 0.1) and child.exit_code() is None:
-            if self._timeout is not None and (waited := waited + 0.1) > self._timeout:
-                raise EnvTimeout(f"{failed} that took over {self._timeout:g} s.\n\n{child.stack()}", index)
         with contextlib.suppress(EOFError):
-            if _is_readable(child.connection, 0):
-                return receive(child.connection)[0]
+            while child.exit_code() is None:
+                if _is_readable(child.connection, 0.1):
+                    if isinstance(message := receive(child.connection)[0], Report):
+                        return message
+                    send(child.connection, self._program.describer.describe(message))
+                elif self._timeout is not None and (waited := waited + 0.1) > self._timeout:
+                    raise EnvTimeout(f"{failed} that took over {self._timeout:g} s.\n\n{child.stack()}", index)
         child.exit_code(1.0)
         ending = child.kill()
         output.replay(child.last_output)

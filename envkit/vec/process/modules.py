@@ -14,12 +14,12 @@ import functools
 import importlib
 import io
 import linecache
+import math
 import pickle
 import site
 import sys
 import sysconfig
 import types
-import warnings
 from collections.abc import Callable, Collection, Iterator, Mapping
 from importlib.machinery import ModuleSpec, SourceFileLoader
 from pathlib import Path
@@ -27,12 +27,14 @@ from typing import Any, NamedTuple
 
 from envkit.vec import serialization
 from envkit.vec.process import output
-from envkit.vec.process.fingerprint import Fingerprints, Name, attributes, home, look_up
+from envkit.vec.process.fingerprint import ATOMS, Fingerprints, Name, attributes, home, look_up
 
 MOST_BYTES, SMALL_BYTES = 64 << 20, 1 << 20  # Once the pickles pass the first, only those under the second are kept.
+_SMALL_STEPS = 20_000  # Of a fingerprint. A larger value is described only when its module is asked for.
 _ROUNDS = 8  # Each round repairs the aliases that the last one broke. Only a cycle needs more.
 _INSTALLED = (*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")), site.getusersitepackages())
 _MISSING = object()
+_LATE = "To avoid that, import its module at the top of the env's file."
 
 
 class WorkersDiffer(TypeError):
@@ -54,9 +56,16 @@ class Value(NamedTuple):
 
 
 class Modules(NamedTuple):
-    """The caller's modules: each one's pickled `Value`s by name, and the files that an import hook rewrote."""
+    """The caller's modules.
+
+    Attributes:
+        values: Each one's pickled `Value`s, by name.
+        partial: Those with a large value that has not been described. Its digest is empty.
+        rewritten: The files whose code an import hook changed.
+    """
 
     values: dict[str, bytes]
+    partial: set[str]
     rewritten: set[str]
 
 
@@ -67,30 +76,55 @@ class _Class(NamedTuple):
     members: tuple[tuple[str, Any], ...]
 
 
-def describe(also: Collection[str]) -> Modules:
-    """Describe the user's modules, and the installed ones that are named in `also`."""
-    # `sys.modules` is in the order in which imports finished, so an object is named after where it was made.
-    modules = {name: module for name, module in sys.modules.copy().items() if name in also or _is_users(name, module)}
-    rewritten = {
-        each.__file__ for each in modules.values() if type(getattr(each, "__loader__", None)) is not SourceFileLoader
-    }
-    prints, room = Fingerprints(modules, rewritten), MOST_BYTES
-    values = {name: value for module in modules for name, value in _values((module,))}
-    taken = {name: prints.take(value) for name, value in values.items()}
-    owners = {
-        id(values[name]): name for name, (_, parts) in reversed(taken.items()) if parts[:1] and parts[0] is values[name]
-    }
-    described: dict[str, dict[Name, Value]] = {module: {} for module in modules}
-    for name, (digest, parts) in taken.items():
-        aliases = {at: owner for at, part in enumerate(parts) if (owner := owners.get(id(part), name)) != name}
-        payload = _pickle(name, values[name], owners, prints, max(room, SMALL_BYTES))
-        if (owner := owners.get(id(values[name]), name)) != name and type(
-            reason := described[owner[0]][owner][3]
-        ) is str:
-            payload = reason
-        described[name[0]][name] = Value(digest, home(type(values[name])), aliases, payload)
-        room -= len(payload)
-    return Modules({module: pickle.dumps(each) for module, each in described.items()}, rewritten)
+class Describer:
+    """Describes the user's modules, and the installed ones that are named in `also`.
+
+    Attributes:
+        modules: At first without the large values, as most belong to modules that no env imports.
+    """
+
+    def __init__(self, also: Collection[str]) -> None:
+        found = {name: each for name, each in sys.modules.copy().items() if name in also or _is_users(name, each)}
+        loaders = {getattr(each, "__file__", ""): getattr(each, "__loader__", None) for each in found.values()}
+        self.modules = Modules(
+            {}, set(), {file for file, each in loaders.items() if type(each) is not SourceFileLoader}
+        )
+        self._prints, self._room = Fingerprints(found, self.modules.rewritten), MOST_BYTES
+        self._values = {module: dict(_values((module,))) for module in found}
+        self._owners: dict[int, Name] = {}
+        for values in self._values.values():  # In the order in which imports finished, so where an object was made.
+            for name, value in values.items():
+                if type(value) not in (*ATOMS, tuple, frozenset) and not self._prints.name_of(value):
+                    self._owners.setdefault(id(value), name)
+        self._reasons: dict[Name, str] = {}
+        for module in found:
+            self.describe(module, _SMALL_STEPS)
+
+    def describe(self, module: str, budget: float = math.inf) -> bytes:
+        """Describe a module whole, if that has not been done."""
+        if module not in self.modules.values or module in self.modules.partial:
+            values = {name: self._value(name, value, budget) for name, value in self._values[module].items()}
+            self.modules.values[module] = pickle.dumps(values)
+            self.modules.partial.discard(module)
+            if not all(value.digest for value in values.values()):
+                self.modules.partial.add(module)
+        return self.modules.values[module]
+
+    def _value(self, name: Name, value: Any, budget: float) -> Value:
+        digest, parts = self._prints.take(value, budget)
+        aliases = {at: owner for at, part in enumerate(parts) if (owner := self._owners.get(id(part), name)) != name}
+        payload: bytes | str = self._reasons.get(self._owners.get(id(value), name), "")
+        if type(value) is _Class:
+            payload = "a class's bases and an enum's members are fixed when it is imported"
+        elif digest and not payload:
+            pickler = _Pickler(name, self._owners, self._prints, max(self._room, SMALL_BYTES))
+            try:
+                pickler.dump(value)
+                payload = b"".join(pickler.pieces)
+                self._room -= len(payload)
+            except Exception as error:
+                payload = self._reasons[name] = str(error) or repr(error)
+        return Value(digest, home(type(value)), aliases, payload)
 
 
 class Importer:
@@ -105,7 +139,10 @@ class Importer:
 
     Attributes:
         carried: For each of the caller's modules that has been imported, the names that took the caller's value.
+        ask: While the caller is listening, returns the whole description of a module.
     """
+
+    ask: Callable[[str], bytes] | None = None
 
     def __init__(
         self,
@@ -152,7 +189,10 @@ class Importer:
             with self.importing(name):
                 self._run(loader, module)
                 self._running[-1] = ""
-                self._theirs |= pickle.loads(self._modules.values[name])
+                whole = self.ask(name) if self.ask and name in self._modules.partial else None
+                self._theirs |= (values := pickle.loads(whole or self._modules.values[name]))
+                for large in (each for each, value in values.items() if not value.digest):
+                    output.warn(f"{'.'.join(large)} is large, so in the workers it is as imported. {_LATE}")
                 self.carried[name] = set()
                 self._open.add(name)
                 if self._early and len(self._running) > 1:
@@ -183,6 +223,8 @@ class Importer:
         for name in names:
             if name not in ours or name not in self._theirs:
                 same = name not in ours and name not in self._theirs
+            elif not self._theirs[name].digest:
+                same = True
             elif (taken := prints.take(ours[name]))[0] == self._theirs[name].digest:
                 aliases = self._theirs[name].aliases.items()
                 same = name in self._accepted or all(
@@ -234,8 +276,7 @@ class Importer:
         self.carried[name[0]].add(name)
         output.keep("carried", ".".join(name), None)
         if self._only is not None and name[0] not in self._only:
-            message = "takes the caller's value, whatever worker_env says, because its module is imported so late."
-            warnings.warn(f"{'.'.join(name)} {message} Import it at the top of the env's file.", RuntimeWarning, 1)
+            output.warn(f"{'.'.join(name)} takes the caller's value, whatever worker_env makes of it. {_LATE}")
 
     def _replace(self, name: Name) -> None:
         holder, old, theirs = look_up(name[:-1]), look_up(name, _MISSING), self._theirs.get(name)
@@ -321,17 +362,6 @@ class _Unpickler(serialization.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         self._resolve((module,))
         return super().find_class(module, name)
-
-
-def _pickle(name: Name, value: Any, owners: dict[int, Name], prints: Fingerprints, limit: int) -> bytes | str:
-    if type(value) is _Class:
-        return "a class's bases and an enum's members are fixed when it is imported"
-    pickler = _Pickler(name, owners, prints, limit)
-    try:
-        pickler.dump(value)
-    except Exception as error:
-        return str(error)
-    return b"".join(pickler.pieces)
 
 
 def _function(module: str, code: types.CodeType, *rest: Any) -> types.FunctionType:

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import importlib
 import sys
 import traceback
 from collections.abc import Callable, Mapping
+from math import inf
 from typing import Any, NamedTuple
 
 from envkit.vec import registry, serialization
@@ -33,36 +35,40 @@ class Code(NamedTuple):
     early: bool = True
     only: dict[str, set[Name]] | None = None
 
-    def load(self, sources: dict[str, bytes]) -> tuple[dict[str, set[Name]], str]:
+    def load(self, sources: dict[str, bytes], ask: Callable[[str], bytes] | None) -> tuple[dict[str, set[Name]], str]:
         """Import it into this new interpreter. Returns the names that were carried, and any difference that remains."""
         importer = modules.Importer(self.modules, sources, self.early, self.only, self.settings.apply_to)
         sys.meta_path.insert(0, importer)
-        known = self.settings.listener.imported
         self.settings.listener.install()
-        self.settings.apply()
-        registry.import_registry(self.registry)
+        importer.ask = ask
         try:
-            with importer.importing():
-                for name in filter(known.__contains__, self.imports):
-                    importlib.import_module(name)
+            self._import(importer)
         except WorkersDiffer as error:
             return importer.carried, str(error)
         except Exception:
             return importer.carried, f"Your code cannot be imported in a worker.\n\n{traceback.format_exc()}"
+        finally:
+            importer.ask = None
+        return importer.carried, ""
+
+    def _import(self, importer: modules.Importer) -> None:
         self.settings.apply()
-        registry.import_registry(self.registry)  # The script may have changed what those imports registered.
+        registry.import_registry(self.registry)
+        with importer.importing():
+            for name in filter(self.settings.listener.imported.__contains__, self.imports):
+                importlib.import_module(name)
+        self.settings.apply()  # The script has had the last word, after those imports.
+        registry.import_registry(self.registry)
         for name in self.imports:  # The rest, which the caller would import when it built the env.
             try:
                 importlib.import_module(name)
-            except WorkersDiffer as error:
-                return importer.carried, str(error)
-            except Exception:  # It is raised again when an env needs it.
-                continue
-        return importer.carried, ""
+            except Exception as error:  # Any other is raised again when an env needs the module.
+                if isinstance(error, WorkersDiffer):
+                    raise
 
 
 class Program:
-    """Takes the program now. The result can be pickled, unless it is for a `fork`, which inherits everything.
+    """The program as it is now. It can be pickled, unless it is for a `fork`, which inherits everything.
 
     Args:
         factories: The env functions by index.
@@ -73,15 +79,15 @@ class Program:
 
     def __init__(self, factories: Mapping[int, Factory], fork: bool = False) -> None:
         self.factories = dict(factories)
+        self._imports: set[str] = set()
+        self._env_modules: set[str] = set()
         if fork:
             for value in list(vars(sys.modules["__main__"]).values()):
                 if isinstance(value, type) and value.__module__ == "__main__":
                     with contextlib.suppress(Exception):  # This gives the class one identity in both processes.
                         serialization.dumps(value)
-            self.code = Code([], Modules({}, set()), b"", Settings())
+            self.code = Code([], Modules({}, set(), set()), b"", Settings())
             return
-        imports: set[str] = set()
-        envs: set[str] = set()
         for index, factory in factories.items():
             try:
                 self.factories[index] = pickled = registry.PickledFactory(factory)
@@ -90,10 +96,25 @@ class Program:
                     f"Env {index}'s function or arguments cannot be pickled for a worker ({error}). Create such "
                     "objects inside the env's constructor, or use backend='dummy' or start_method='fork'."
                 ) from error
-            imports |= pickled.imports
-            envs |= pickled.env_modules
+            self._imports |= pickled.imports
+            self._env_modules |= pickled.env_modules
+
+    @functools.cached_property
+    def code(self) -> Code:
+        """Taken on first use, which is while the new interpreters start."""
         order = {name: place for place, name in enumerate(sys.modules.copy())}
-        names = sorted(filter(serialization.importable, imports), key=lambda name: (order.get(name, len(order)), name))
-        self.code = Code(
-            names, modules.describe(set(filter(serialization.importable, envs))), registry.export_registry(), Settings()
-        )
+        names = sorted(filter(serialization.importable, self._imports), key=lambda name: (order.get(name, inf), name))
+        return Code(names, self.describer.modules, registry.export_registry(), Settings())
+
+    @functools.cached_property
+    def describer(self) -> modules.Describer:
+        return modules.Describer(set(filter(serialization.importable, self._env_modules)))
+
+    def release(self) -> None:
+        """Let go of the caller's values, once no interpreter will ask for more of them."""
+        vars(self).pop("describer", None)
+
+    def __getstate__(self) -> dict[str, Any]:
+        for module in list(self.code.modules.partial):  # Another machine cannot ask.
+            self.describer.describe(module)
+        return {"factories": self.factories, "code": self.code}

@@ -85,7 +85,7 @@ def main(link: Any, notes: Any, authkey: bytes | None) -> None:
     try:
         load: Load = receive(connection)[0]
         files = _open_files() if load.forks else set()
-        carried, problem = load.code.load(load.sources)
+        carried, problem = load.code.load(load.sources, functools.partial(_ask, connection) if load.answer else None)
         can_fork = load.forks and not problem and _can_fork(files)
         gc.enable()
         if load.answer:
@@ -141,6 +141,11 @@ def _serve(control: socket.socket, lifeline: int, notes: int, same_session: bool
             os.setpgid(0, 0) if same_session else os.setsid()
             _attach(connection := socket.socket(fileno=links[0]), links[1], links[2])
             return connection, links[1]
+
+
+def _ask(connection: socket.socket, module: str) -> bytes:
+    send(connection, module)
+    return receive(connection)[0]
 
 
 def _can_fork(files: set[str]) -> bool:
