@@ -7,7 +7,7 @@ import argparse
 from envkit.logs import plot_results
 from envkit.logs.curves import BANDS, X_AXES
 from envkit.logs.figures import picture_format, save_figure
-from envkit.logs.runs import GROUPINGS
+from envkit.logs.layouts import GROUPINGS
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -22,6 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         default="seeds",
         help="average the runs whose paths differ only by a seed (the default), those under each DIR, all, or none",
     )
+    add("--layout", metavar="P", help="where runs are in DIR, such as {method}/{task}/{seed} (default: worked out)")
     add("--band", choices=BANDS, default="std", help="what the band around a mean shows (default: %(default)s)")
     add("--labels", nargs="+", metavar="LABEL", help="a name for each curve")
     add("--title", help="the figure's title (default: each panel shows its env's id)")
@@ -29,8 +30,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     picture_format(args.output)
-    figure = plot_results(
-        args.paths, x=args.x, window=args.window, group=args.group, band=args.band, labels=args.labels, title=args.title
-    )
-    save_figure(figure, args.output)
+    options = {name: getattr(args, name) for name in ("x", "window", "group", "band", "labels", "title", "layout")}
+    save_figure(plot_results(args.paths, **options), args.output)
     print(f"Wrote {args.output}")

@@ -17,6 +17,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("paths", nargs="+", metavar="DIR", help="a tree of logs, such as runs/METHOD/GAME/SEED")
     add("--last", type=int, default=100, metavar="N", help="the last episodes in a run's score (default: %(default)s)")
     add("--reference", metavar="F", help="a CSV file with the columns task,low,high: the scores that count as 0 and 1")
+    add("--layout", metavar="P", help="where runs are in DIR, such as {method}/{task}/{seed} (default: worked out)")
     add("--json", action="store_true", help="print JSON in place of the tables")
     add(
         "-o",
@@ -32,7 +33,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     for path in args.output or ():
         output_format(path)
-    report = make_report(args.paths, last=whole_number("--last", args.last), reference=args.reference, seed=args.seed)
+    last = whole_number("--last", args.last)
+    report = make_report(args.paths, last=last, reference=args.reference, seed=args.seed, layout=args.layout)
     _say(json.dumps(report.to_dict(), indent=2) if args.json else str(report))
     for path in args.output or ():
         report.save(path, args.figure)

@@ -17,22 +17,27 @@ _POINTS = 1000
 
 @dataclass
 class Curve:
-    """One run: each episode's position and return, and the mean return of the last few episodes."""
+    """One run: each episode's position and return, and the mean return of the last few episodes.
+
+    `starts` has the positions at which later runs began in the same folder.
+    """
 
     x: np.ndarray
     returns: np.ndarray
     smooth: np.ndarray
+    starts: Sequence[float] = ()
 
     def thinned(self, points: int) -> Curve:
         """Keep at most that many episodes, evenly spread, with the first and the last."""
         kept = np.linspace(0, len(self.x) - 1, min(len(self.x), points)).round().astype(int)
-        return Curve(self.x[kept], self.returns[kept], self.smooth[kept])
+        return Curve(self.x[kept], self.returns[kept], self.smooth[kept], self.starts)
 
 
-def learning_curve(x: np.ndarray, returns: np.ndarray, window: int) -> Curve:
-    """Smooth over the last `window` episodes, or as many as there are."""
-    rolling = require("pandas", "logs").Series(returns).rolling(min(window, len(returns)), min_periods=1)
-    return Curve(x, returns, rolling.mean().to_numpy())
+def learning_curve(x: np.ndarray, returns: np.ndarray, start: np.ndarray, window: int) -> Curve:
+    """Smooth over the last `window` episodes of the same start, or as many as there are."""
+    firsts, series = np.flatnonzero(np.diff(start)) + 1, require("pandas", "logs").Series
+    smooth = [series(part).rolling(min(window, len(part)), min_periods=1).mean() for part in np.split(returns, firsts)]
+    return Curve(x, returns, np.concatenate(smooth), x[firsts].tolist())
 
 
 def mean_and_band(curves: Sequence[Curve], band: str) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:

@@ -88,7 +88,7 @@ def draw_panels(figure: Figure | SubFigure, panels: Panels, styles: Styles, band
         for method, curves in by_method.items():
             _draw_curves(axes, curves, styles[method], band, episodes=len(styles) == 1, points=1000 if small else 3000)
         axes.set_title(literal(textwrap.fill(task, int(11 * width / columns))), fontsize="medium" if small else "large")
-        counts = x in ("Steps", "Episodes")
+        counts = x.startswith(("Steps", "Frames", "Episodes"))
         axes.xaxis.set_major_locator(ticker.MaxNLocator(4 if small else "auto", steps=[1, 2, 5, 10], integer=counts))
         if counts:
             axes.xaxis.set_major_formatter(ticker.EngFormatter(sep=""))
@@ -114,6 +114,9 @@ def tidy(axes: Axes) -> None:
 
 def _draw_curves(axes: Axes, curves: Sequence[Curve], style: dict, band: str, episodes: bool, points: int) -> None:
     shown = [curve.thinned(points) for curve in curves]
+    for start in [x for curve in curves for x in curve.starts]:
+        axes.axvline(start, color=style["color"], linestyle=":", linewidth=1)
+        axes.text(start, 0.99, " new start", transform=axes.get_xaxis_transform(), va="top", size=7)
     if len(shown) == 1:
         if episodes:
             axes.scatter(shown[0].x, shown[0].returns, s=8, alpha=0.2, linewidths=0, color=style["color"])

@@ -6,7 +6,7 @@ import io
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -19,59 +19,69 @@ from envkit.logs.format import COLUMNS, check_version, decode_cell, hides_rows, 
 from envkit.logs.tables import Heading, fault
 
 _TYPES = {"r": np.float64, "l": np.int64, "t": np.float64}
-_KINDS = {"r": "ifO", "l": "if", "t": "if"}  # What pandas may find there. A NaN makes `r` text.
-_TORN_TOP = re.compile(r'"?#.*|\W*r\W*l?\W*|.{1,3}')  # The start of a header or of a heading.
-_AS_ZEROS = bytes.maketrans(b"123456789.E", b"0000000000e")
+_TORN_TOP = re.compile(r'"?#.*|\W*r\W*l?\W*t?\W*|.{1,3}|\0+')  # The start of a header or of a heading.
+_NO_LOGS = {
+    **dict.fromkeys((".npz", ".npy"), "NumPy data, not a Monitor log; read it with numpy.load"),
+    **dict.fromkeys((".xlsx", ".xls", ".ods"), "a workbook; save it as CSV"),
+    **dict.fromkeys((".zip", ".gz"), "an archive; unpack it"),
+}
 
 
 class Log(NamedTuple):
-    """A file's JSON header, its columns, and whether a torn last row was left out. `t` counts from `t_start`.
+    """The episodes of one env under one JSON header. `t` counts from its `t_start`. A `torn` last row is left out."""
 
-    Where logs were joined end to end, `env_ids` has each one's env and number of rows.
-    """
-
+    path: Path
     header: dict[str, Any]
-    columns: dict[str, Any]
+    columns: dict[str, np.ndarray]
     torn: bool = False
-    env_ids: list[tuple[Any, int]] | None = None
+
+    def part(self, rows: np.ndarray, header: dict[str, Any]) -> Log:
+        """The rows under a mask, with another header."""
+        return self._replace(header=header, columns={name: cells[rows] for name, cells in self.columns.items()})
 
 
-def read_log(path: Path) -> Log:
-    """Read a CSV or JSON-lines log, less a torn last row. A fault is a ValueError naming the file and the line."""
-    text, header = tables.read_text(path), dict[str, Any]()
-    if path.suffix.lower() in (".json", ".jsonl"):
-        return _read_json_lines(text, path)
-    heading = tables.find_heading(text, path, _column_names)
+def read_log(path: Path) -> list[Log]:
+    """Read a CSV or JSON-lines file. It gives several logs if it was joined from some, or holds several tasks.
+
+    A fault is a ValueError that names the file and the line.
+    """
+    if kind := _NO_LOGS.get(path.suffix.lower()):
+        raise ValueError(f"{path} is {kind}.")
+    logs = (_read_json_lines if path.suffix.lower() in (".json", ".jsonl") else _read_csv)(tables.read_text(path), path)
+    log, ids = logs[0], logs[0].columns.get("env_id", ())
+    if len(logs) == 1 and not log.header.get("env_id") and set(map(type, ids)) == {str}:
+        return [log.part(np.equal(ids, each), {**log.header, "env_id": each}) for each in dict.fromkeys(ids)]
+    return logs
+
+
+def _read_csv(text: str, path: Path) -> list[Log]:
+    heading, header = tables.find_heading(text, path, _column_names), dict[str, Any]()
     for number, (line, end) in enumerate(tables.LINE.findall(text[: heading.end if heading else 10_000]), 1):
         if end and "t_start" in line and "{" in line:
             header = header or _read_header(line, path, number)
         elif not heading and line.strip() and (end or not _TORN_TOP.fullmatch(line)):
-            raise fault(path, number, f"expected the column names r,l,t but found {line[:60]!r}")
+            found = "NUL bytes, as in a workbook or in UTF-16 without its mark; save it as UTF-8 CSV" if "\0" in text else repr(line[:60])
+            raise fault(path, number, f"expected the column names r,l,t but found {found}")
     if not heading:
-        return Log(header, {name: np.empty(0, kind) for name, kind in _TYPES.items()})
+        return [Log(path, header, {name: np.empty(0, kind) for name, kind in _TYPES.items()})]
 
     names = heading.names[: 1 + max(i for i, name in enumerate(heading.names) if name)]
     rows = text[heading.end :].encode()
     whole = whole_length(rows, names, heading.delimiter)
-    rows, torn = rows[:whole], rows[whole:]
-    if hides_rows(torn) or (names[-1] in ("r", "l") and rows[-1:] not in b"\r\n"):
+    text, torn = rows[:whole].decode(), rows[whole:]
+    if hides_rows(torn) or (names[-1] in ("r", "l") and text[-1:] not in "\r\n"):
         cut = f"the file stops in column {names[-1]}, which may be cut; if it is not, add a line end"
-        number = heading.line + len(tables.LINE_END.split(rows.decode()))
+        number = heading.line + 1 + sum(bool(end) for _, end in tables.LINE.findall(text))
         raise fault(path, number, "a quote opens and never closes" if torn else cut)
-    if heading.delimiter == "," and (columns := _as_written(rows, heading)):
-        return Log(header, columns, bool(torn))
+    if columns := _as_written(text, heading):
+        return [Log(path, header, columns, bool(torn))]
 
-    cells, remarks = tables.read_cells(rows.decode(), heading, path)
-    mark = tables.decimal_mark({cell for name in COLUMNS for cell in cells[name]}, heading.delimiter)
-    columns = {n: _core(n, cells[n], mark, path) if n in COLUMNS else _extra(cells[n], mark) for n in cells}
-    # Where logs were joined end to end, each header starts the clock again.
+    cells, remarks = tables.read_cells(text, heading, path)
+    mark = tables.decimal_mark({cell for name in COLUMNS for cell in cells[name].values()}, heading.delimiter)
+    columns = {n: _core(n, c, mark, path) if n in COLUMNS else _extra([*c.values()], mark) for n, c in cells.items()}
     later = {n: _read_header(remark, path, n) for n, remark in remarks.items() if re.match(r"\W*# ?\{", remark)}
-    if not later:
-        return Log(header, columns, bool(torn))
-    header = header or {"t_start": later[min(later)]["t_start"]}
-    parts, counts = [header, *later.values()], np.diff([0, *cells.index.searchsorted([*later]), len(cells)])
-    columns["t"] += np.repeat([part["t_start"] - header["t_start"] for part in parts], counts)
-    return Log(header, columns, bool(torn), [(part.get("env_id"), n) for part, n in zip(parts, counts, strict=True)])
+    log, parts = Log(path, header, columns, bool(torn)), np.searchsorted([*later], [*cells["r"]])
+    return [log.part(parts == index, each) for index, each in enumerate([header, *later.values()])]
 
 
 def _column_names(cells: list[str]) -> list[str] | None:
@@ -92,22 +102,16 @@ def _read_header(line: str, path: Path, number: int) -> dict[str, Any]:
     raise fault(path, number, "the header is not JSON; repair it or delete the line")
 
 
-def _as_written(rows: bytes, heading: Heading) -> dict[str, Any] | None:
-    """Let a library convert the numbers too, if the rows are as a Monitor wrote them. Otherwise return None."""
+def _as_written(text: str, heading: Heading) -> dict[str, np.ndarray] | None:
+    """Parse all the rows at once, if they are as a Monitor wrote them. Otherwise return None."""
+    if heading.delimiter != "," or heading.padded or not all(heading.names) or not text.strip() or "\0" in text:
+        return None
+    kinds = [(name, float if name in COLUMNS else object) for name in heading.names]
     with suppress(ValueError):
-        if len(heading.names) == len(COLUMNS) and rows.strip():  # pandas takes a millisecond for even a tiny file.
-            columns: Any = np.loadtxt(io.BytesIO(rows), delimiter=",", comments=None, ndmin=2, unpack=True)
-        else:
-            # Its fast conversion is exact for up to 15 characters, with no exponent or a small one such as e-05.
-            digits = re.sub(rb"e-0\d\b", b"0000", rows).translate(_AS_ZEROS)
-            precision = "round_trip" if b"0" * 16 in digits or (b"e" in digits and b"0e" in digits) else "high"
-            columns = [cells.to_numpy() for _, cells in tables.parse(rows, heading, float_precision=precision).items()]
-        found = {name: column for name, column in zip(heading.names, columns, strict=True) if name}
-        if all(found[name].dtype.kind in _KINDS[name] for name in COLUMNS):
-            lengths = found["l"]
-            if ((lengths >= 0) & (lengths < 2**53) & (lengths == np.floor(lengths)) & np.isfinite(found["t"])).all():
-                core = {name: found[name].astype(_TYPES[name]) for name in COLUMNS}
-                return core | {n: _extra(c, ".") if c.dtype == object else c for n, c in found.items() if n not in core}
+        table = np.loadtxt(io.StringIO(text), kinds, delimiter=",", comments=None, quotechar='"', ndmin=1)
+        lengths = table["l"]
+        if ((lengths >= 0) & (lengths < 2**53) & (lengths == np.floor(lengths)) & np.isfinite(table["t"])).all():
+            return {n: table[n].astype(_TYPES[n]) if n in COLUMNS else _extra(table[n], ".") for n in heading.names}
     return None
 
 
@@ -122,11 +126,18 @@ def _core(name: str, cells: Mapping[int, str], mark: str | None, path: Path) -> 
     return np.array(values, _TYPES[name])
 
 
-def _extra(cells: Any, mark: str | None) -> np.ndarray:
+def _extra(cells: Sequence[str] | np.ndarray, mark: str | None) -> np.ndarray:
     """Give each cell its value. Cells such as 1,5 are numbers only if all the others in the column are."""
-    pd = require("pandas", "logs")
-    codes, distinct = pd.factorize(np.asarray(cells, object))
-    spellings = list(map(str, distinct))
+    pd, texts = require("pandas", "logs"), np.asarray(cells, object)
+    for kind in (np.int64, np.float64) if mark == "." else ():
+        with suppress(ValueError):
+            try:
+                numbers = texts.astype(kind)
+            except OverflowError:
+                break
+            if "_" not in "".join(texts):
+                return numbers
+    codes, spellings = pd.factorize(texts)
     values = [decode_cell(cell) if cell else None for cell in spellings]
     found = ({n for key, n in readings(cell).items() if mark in (key, None)} if cell else {None} for cell in spellings)
     if mark != "." or str in map(type, values):
@@ -135,7 +146,7 @@ def _extra(cells: Any, mark: str | None) -> np.ndarray:
     return pd.Series(values).to_numpy()[codes]
 
 
-def _read_json_lines(text: str, path: Path) -> Log:
+def _read_json_lines(text: str, path: Path) -> list[Log]:
     """Read the first format of OpenAI Baselines: a header object, then one object per episode."""
     header, rows, torn = dict[str, Any](), {}, False
     for number, (line, end) in enumerate(tables.LINE.findall(text), 1):
@@ -150,5 +161,5 @@ def _read_json_lines(text: str, path: Path) -> Log:
         elif line.strip(" \t\0\x1a") and not (torn := record is None and not end):
             raise fault(path, number, f"expected an object with the keys r, l and t, as JSON, but found {line[:60]!r}")
     columns = {name: _core(name, {n: str(row[name]) for n, row in rows.items()}, ".", path) for name in COLUMNS}
-    extras = dict.fromkeys(key for row in rows.values() for key in row if key not in COLUMNS)
-    return Log(header, columns | {key: [row.get(key) for row in rows.values()] for key in extras}, torn)
+    extras = require("pandas", "logs").DataFrame([*rows.values()]).items()
+    return [Log(path, header, {name: cells.to_numpy() for name, cells in extras} | columns, torn)]

@@ -30,11 +30,12 @@ def plot_results(
     band: str = "std",
     labels: Sequence[str] | None = None,
     title: str | None = None,
+    layout: str | None = None,
 ) -> Figure:
     """Draw smoothed returns, with a panel for each env, and return the matplotlib figure.
 
     A mean spans only the stretch that all its runs cover, and each run is drawn faintly in full. Runs with no episodes,
-    and returns that are NaN or infinite, are left out with a warning.
+    and returns that are NaN or infinite, are left out with a warning. A dotted line marks a second start in a folder.
 
     Args:
         paths: Log files, folders of logs, or folders with such folders at any depth. Each folder of logs is one run.
@@ -45,9 +46,11 @@ def plot_results(
         band: Around a mean: the runs' sample standard deviation ("std"), its standard error ("sem") or their "range".
         labels: One for each curve. The default is the part of the path that tells it from the others.
         title: The default is the env's id.
+        layout: Where the method, the task and the seed stand in the runs' paths, as in `make_report`.
     """
     from envkit.logs import panels as drawing  # Every worker imports this package, and few processes draw.
-    from envkit.logs.runs import GROUPINGS, in_order, name_runs, read_runs
+    from envkit.logs.layouts import GROUPINGS, Layout, name_runs
+    from envkit.logs.runs import in_order, read_runs, x_label
 
     column = "t" if one_of("x", x, X_AXES) == "time" else x
     one_of("band", band, BANDS)
@@ -56,26 +59,27 @@ def plot_results(
     require("matplotlib", "plot")
 
     notes: list[str] = []
-    loaded = [(run, episodes[column], episodes["r"]) for run, episodes in read_runs(paths, notes)]
-    runs = [run for run, _, _ in loaded]
-    name_runs(runs, group)
+    pattern = None if layout is None else Layout(layout)
+    loaded = [(run, rows[column], rows["r"], rows["start"]) for run, rows in read_runs(paths, pattern, notes)]
+    runs = [run for run, *_ in loaded]
+    name_runs(runs, pattern, group)
     if labels is not None:
         _relabel(runs, [labels] if isinstance(labels, str) else labels)
+    label, unit = x_label(runs, notes) if x == "steps" else x.capitalize(), 1
     for note in notes:
         warnings.warn(note, stacklevel=2)
     loaded = [entry for entry in loaded if len(entry[2])]
-    window = window or min(int(np.median([len(returns) for _, _, returns in loaded]) ** 0.5), 100)
-    x_label, unit = x.capitalize(), 1
+    window = window or min(int(np.median([len(returns) for _, _, returns, _ in loaded]) ** 0.5), 100)
     if x == "time":
-        longest = max(times[-1] for _, times, _ in loaded)
-        x_label, unit = next(pair for pair in _TIME_UNITS if longest >= 3 * pair[1] or pair[1] == 1)
+        longest = max(times[-1] for _, times, _, _ in loaded)
+        label, unit = next(pair for pair in _TIME_UNITS if longest >= 3 * pair[1] or pair[1] == 1)
 
-    methods = list(dict.fromkeys(run.method for run, _, _ in loaded))
+    methods = list(dict.fromkeys(run.method for run, *_ in loaded))
     methods = in_order(methods) if labels is None else methods
-    panels: dict[str, dict[str, list[Curve]]] = {task: {} for task in sorted({run.task for run, _, _ in loaded})}
+    panels: dict[str, dict[str, list[Curve]]] = {task: {} for task in sorted({run.task for run, *_ in loaded})}
     while loaded:  # Each run's episodes are freed as its curve is made.
-        run, positions, returns = loaded.pop(0)
-        curve = learning_curve(positions / unit, returns, window).thinned(3000)
+        run, positions, returns, start = loaded.pop(0)
+        curve = learning_curve(positions / unit, returns, start, window).thinned(3000)
         panels[run.task].setdefault(run.method, []).append(curve)
 
     styles, names = drawing.method_styles(methods), drawing.legend_labels(panels, methods, band)
@@ -90,7 +94,7 @@ def plot_results(
         placement = {"loc": "upper left", "bbox_to_anchor": (1, 1), "ncols": columns, "frameon": False}
     else:
         figure, placement = new_figure(width, height), {"loc": "best"}
-    drawing.draw_panels(figure, panels, styles, band, x_label, window)
+    drawing.draw_panels(figure, panels, styles, band, label, window)
     drawing.draw_legend(figure if len(panels) > 1 else figure.axes[0], styles, names, **placement)
     if title is not None:
         (figure.axes[0].set_title if len(panels) == 1 else figure.suptitle)(literal(title))

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import errno
 import os
-from itertools import groupby
+import warnings
+from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from envkit.extras import require
+from envkit.logs import starts
 from envkit.logs.format import COLUMNS, SUFFIX
 from envkit.logs.parsing import Log, read_log
 
@@ -35,6 +37,7 @@ def load_results(path: str | os.PathLike[str], recursive: bool = False) -> panda
         - Extra columns, missing where a file lacks them. One with a name from this list gets the prefix `info_`.
         - `source`: the file's name.
         - `steps`: the sum of `l` so far. It leaves out the episodes that were still going on.
+        - `start`, if a run was begun in a folder that had one: 0 for the first, 1 for the second, and so on.
         - `run`, if `recursive`: the folder, relative to `path`.
         - `env_id`, if `recursive` or if the logs are of different envs.
 
@@ -51,28 +54,31 @@ def load_results(path: str | os.PathLike[str], recursive: bool = False) -> panda
             f"{root} holds no Monitor logs itself. Pass recursive=True, or load one run at a time, such as "
             f"{next(iter(runs))}."
         )
-    by_run = [[read_log(file) for file in files] for files in runs.values()]
-    logs, table = [log for run in by_run for log in run], merge_logs(*by_run)
-    counts, order = [len(log.columns["r"]) for log in logs], table.pop("order")
+    read = [read_run(files, lambda note: warnings.warn(note, stacklevel=5)) for files in runs.values()]
+    logs, ids = [log for run, _ in read for log in run], [env_id for _, ids in read for env_id in ids]
+    table = merge_logs(*(run for run, _ in read))
+    order, sources, start = table.pop("order"), table.pop("log"), table.pop("start")
 
-    def labels(names: list[Any], repeats: list[int]) -> pandas.Categorical:
+    def labels(names: list[Any]) -> pandas.Categorical:
         codes, distinct = pd.factorize(np.array(names, object))
-        return pd.Categorical.from_codes(np.repeat(codes.astype(np.int32), repeats)[order], distinct)
+        return pd.Categorical.from_codes(codes.astype(np.int32)[sources], distinct)
 
-    added = {"source": labels([f.name for files in runs.values() for f in files], counts), "steps": table.pop("steps")}
+    added = {"source": labels([log.path.name for log in logs]), "steps": table.pop("steps")}
+    if start.any():
+        added["start"] = start
     if recursive:
-        added["run"] = labels([run.relative_to(root).as_posix() for run, files in runs.items() for _ in files], counts)
-    stretches = [stretch for run in by_run for stretch in env_stretches(run)]
-    env_ids = {env_id for env_id, _ in stretches if env_id}
+        added["run"] = labels(
+            [run.relative_to(root).as_posix() for run, (own, _) in zip(runs, read, strict=True) for _ in own]
+        )
+    env_ids = set(filter(None, ids))
     if recursive or len(env_ids) > 1:
-        added["env_id"] = labels(*map(list, zip(*stretches, strict=True)))
+        added["env_id"] = labels(ids)
     extras = dict.fromkeys(name for log in logs for name in log.columns if name not in COLUMNS)
     for name in extras:
         label = name
         while label in added or (label != name and label in extras):
             label = f"info_{label}"
-        pairs = zip(logs, counts, strict=True)
-        parts = [pd.Series(log.columns.get(name, np.nan), range(count)).to_numpy() for log, count in pairs if count]
+        parts = [log.columns.get(name, np.full(count, np.nan)) for log in logs if (count := len(log.columns["r"]))]
         kinds = {part.dtype.kind for part in parts}
         dtype = None if len(kinds) == 1 or kinds == {"i", "f"} else object  # NumPy would turn True into 1.0.
         column = np.concatenate(parts, dtype=dtype)[order] if parts else np.empty(0, object)
@@ -80,38 +86,50 @@ def load_results(path: str | os.PathLike[str], recursive: bool = False) -> panda
             table[label] = column
 
     results = pd.DataFrame(table | added, copy=False)
-    results.attrs["t_start"] = min((log.header["t_start"] for log in logs if log.header), default=None)
+    results.attrs["t_start"] = _first_start(logs)
     results.attrs["env_id"] = env_ids.pop() if len(env_ids) == 1 else None
     return results
 
 
+def read_run(files: list[Path], note: Callable[[str], object]) -> tuple[list[Log], list[str | None]]:
+    """Return one folder's logs, and each one's env id. A log that names none takes the run's only one."""
+    logs = [log for file in files for log in read_log(file)]
+    ranks = [log for log in logs if log.path.name[0].isdigit()]
+    for file in [file for file in files if ranks and not file.name[0].isdigit()]:  # A vector monitor's, perhaps.
+        pair = [log for log in logs if log.path == file], ranks
+        ours, theirs = (np.sort([np.concatenate([log.columns[n] for log in each]) for n in "rl"]) for each in pair)
+        if ours.size and ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-4):
+            note(f"{file} repeats the episodes of the logs beside it, and is left out.")
+            logs = [log for log in logs if log.path != file]
+    ids = [str(log.header.get("env_id") or None) for log in logs]
+    named = set(ids) - {"None"}  # Stable-Baselines3 writes that for an env without an id.
+    return logs, [env_id if env_id in named else min(named) if len(named) == 1 else None for env_id in ids]
+
+
 def merge_logs(*runs: list[Log]) -> dict[str, np.ndarray]:
-    """Put each run's `r`, `l`, `t` and `steps` in time order. `order` indexes all the logs' rows, end to end."""
-    parts, done = [], 0
+    """Put each run's `r`, `l`, `t`, `steps` and `start` in time order.
+
+    `log` is each row's log and `order` its row, both counted over all the runs, end to end.
+    """
+    parts, rows_before, logs_before = [], 0, 0
     for logs in runs:
-        t_start = min((log.header["t_start"] for log in logs if log.header), default=0)
+        t_start = _first_start(logs) or 0
+        begins = {log.path: log.header.get("t_start", t_start) for log in logs[::-1]}
         # Adding only the difference between starts keeps t's digits, which a sum with a Unix time would round away.
         t = np.concatenate([log.columns["t"] + (log.header.get("t_start", t_start) - t_start) for log in logs])
         order = np.argsort(t, kind="stable")
-        r, lengths = (np.concatenate([log.columns[name] for log in logs])[order] for name in ("r", "l"))
-        parts.append({"r": r, "l": lengths, "t": t[order], "steps": np.cumsum(lengths), "order": order + done})
-        done += len(t)
+        part = {name: np.concatenate([log.columns[name] for log in logs])[order] for name in "rl"} | {"t": t[order]}
+        source = np.repeat(np.arange(len(logs), dtype=np.int32), [len(log.columns["t"]) for log in logs])[order]
+        later = np.array(starts.of_run(begins)) - t_start
+        start = np.searchsorted(later, part["t"], "right") if len(later) else np.zeros(len(t), int)
+        places = {"order": order + rows_before, "log": source + logs_before}
+        parts.append({**part, "steps": part["l"].cumsum(), "start": start, **places})
+        rows_before, logs_before = rows_before + len(t), logs_before + len(logs)
     return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts[1:] else parts[0]
 
 
-def env_stretches(logs: list[Log]) -> list[tuple[str | None, int]]:
-    """Return one run's env ids, each with its number of rows. A log that names none takes the run's only one."""
-    stretches: list[tuple[Any, int]] = []
-    for log in logs:
-        column = log.columns.get("env_id", ())
-        if not log.header.get("env_id") and set(map(type, column)) == {str}:  # One VecMonitor over several tasks.
-            stretches += [(env_id, len(list(rows))) for env_id, rows in groupby(column)]
-        else:
-            stretches += log.env_ids or [(log.header.get("env_id"), len(log.columns["r"]))]
-    # Stable-Baselines3 writes "None" for an env without an id.
-    named = {str(env_id) for env_id, _ in stretches if env_id} - {"None"}
-    only = min(named) if len(named) == 1 else None
-    return [(str(env_id) if str(env_id) in named else only, rows) for env_id, rows in stretches]
+def _first_start(logs: list[Log]) -> float | None:
+    return min((log.header["t_start"] for log in logs if "t_start" in log.header), default=None)
 
 
 def find_runs(path: Path, nested: bool = True) -> dict[Path, list[Path]]:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from envkit.system.files import atomic_write
@@ -30,14 +30,15 @@ def write(log: Log, times: Sequence[float]) -> None:
         file.write("".join(f"{time!r}\n" for time in times).encode())
 
 
-def of_run(begins: Sequence[Sequence[float]]) -> list[float]:
-    """Return when each start of a folder began, but the first, given the times at which each of its logs was opened.
+def of_run(logs: Mapping[Path, float]) -> list[float]:
+    """Return when each start of a folder began, but the first, given each of its logs' `t_start`.
 
     The logs of one start are opened at slightly different times, and two starts need not have the same logs. So a
     start lasts until one of its logs is opened again.
     """
-    found, opened = [], set[int]()
-    for time, log in sorted((time, log) for log, times in enumerate(begins) for time in times):
+    again = [(time, log) for log, t_start in logs.items() for time in read(log) if time > t_start]
+    found, opened = [], set[Path]()
+    for time, log in sorted([*zip(logs.values(), logs, strict=True), *again]):
         if log in opened:
             found.append(time)
             opened.clear()

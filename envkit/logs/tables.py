@@ -3,25 +3,19 @@
 from __future__ import annotations
 
 import csv
-import io
 import re
 import warnings
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from envkit.extras import require
 from envkit.logs.format import decode_cell, readings
 
 DELIMITERS = ",;\t| "
 LINE = re.compile(r"([^\r\n]*)(\r*\n|\r|\Z)")
-LINE_END = re.compile(r"\r*\n|\r")
 
 _REMARK = re.compile(r"#(?![A-Z/0]+[!?]|N/A|#+[\d,.])")  # But not a spreadsheet's #VALUE!, #N/A or ####.
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "utf_32_le", "utf_32_be", "cp1252", "latin_1"]
-# A table is no prose. So rule out no encoding as messy, guess no language, and rank those that can decode the whole
-# file by its first 32 bytes, which in a log are always ASCII.
-_NO_PROSE = {"threshold": 99, "language_threshold": 99, "steps": 1, "chunk_size": 32, "preemptive_behaviour": False}
 
 
 class Heading(NamedTuple):
@@ -40,17 +34,11 @@ def fault(path: Path, line: int, cause: str) -> ValueError:
 
 
 def read_text(path: Path) -> str:
-    """Return a file's text, with a warning if it is not Unicode."""
-    data, from_bytes = path.read_bytes(), require("charset_normalizer", "logs").from_bytes
-    if data.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0", b"\x1f\x8b")):
-        raise fault(path, 1, "this is a workbook or an archive; save or unpack it as CSV")
-    whole = data.rstrip(bytes(range(128, 256))).ljust(len(data))  # A torn row may end in half a character.
-    encoding = from_bytes(whole, cp_isolation=_ENCODINGS, **_NO_PROSE).best().encoding
-    text = data.decode(encoding, "ignore").lstrip("\ufeff").rstrip("\0")
-    if not encoding.startswith("utf"):
-        line = len(LINE_END.split(re.split(r"[^\0-\x7f]", text, maxsplit=1)[0]))
-        warnings.warn(f"{path}, line {line}: not UTF-8, so text is read as {encoding}.", stacklevel=4)
-    return text
+    """Return a file's text: as its byte order mark says, else as UTF-8, else as Windows-1252 with a warning."""
+    found = require("bs4", "logs").UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252", "latin-1"])
+    if found.original_encoding in ("cp1252", "latin-1"):
+        warnings.warn(f"{path} is not UTF-8, so text is read as {found.original_encoding}.", stacklevel=4)
+    return found.unicode_markup
 
 
 def find_heading(text: str, path: Path, columns: Callable[[list[str]], list[str] | None]) -> Heading | None:
@@ -67,37 +55,37 @@ def find_heading(text: str, path: Path, columns: Callable[[list[str]], list[str]
 
 def split(line: str, delimiter: str) -> list[str]:
     """Return one line's cells, as far as the csv module's limit on their size allows."""
-    return next(csv.reader([line[:100_000].replace("\0", "")], delimiter=delimiter, skipinitialspace=True), [])
+    return next(csv.reader([line[:100_000].replace("\0", "?")], delimiter=delimiter, skipinitialspace=True), [])
 
 
-def parse(rows: bytes, heading: Heading, **options: Any) -> Any:
-    """Return the rows as a DataFrame. No cell counts as missing, and a NUL, where pandas would stop, is spelled out."""
-    options |= {"sep": heading.delimiter, "skipinitialspace": heading.padded, "skip_blank_lines": False}
-    source = io.BytesIO(rows.replace(b"\0", rb"\x00"))
-    return require("pandas", "logs").read_csv(source, header=None, na_filter=False, low_memory=False, **options)
+def read_cells(text: str, heading: Heading, path: Path) -> tuple[dict[str, dict[int, str]], dict[int, str]]:
+    """Return each named column's cells and the `#` remarks, both by line. Empty rows and repeated headings go."""
+    names, lines = heading.names, enumerate(LINE.finditer(text), heading.line + 1)
+    blanks = dict.fromkeys(map(ord, f' \t\0\x1a\ufeff\u00a0"{heading.delimiter}'))
+    columns: dict[str, dict[int, str]] = {name: {} for name in names if name}
+    remarks, empty = {}, ("", "".join(names).lower().translate(blanks))
 
+    def row_from(number: int, first: str) -> Iterator[str]:  # The reader asks for more only inside quotes.
+        yield first.replace("\0", r"\x00")
+        for _, line in lines:
+            yield line[0]
+        raise fault(path, number, "a quote opens and never closes")
 
-def read_cells(text: str, heading: Heading, path: Path) -> tuple[Any, dict[int, str]]:
-    """Return a DataFrame of text cells and the `#` remarks, both by line. Empty rows and repeated headings go."""
-    names, delimiter, number = heading.names, heading.delimiter, heading.line + 1
-    blanks = dict.fromkeys(map(ord, f' \t\0\x1a\ufeff\u00a0"{delimiter}'))
-    quoted = rf'(?<![^{delimiter}\r\n]){" *" * heading.padded}"[^"]*(?:""[^"]*)*"'
-    rows, remarks, empty = {}, {}, ("", "".join(names).lower().translate(blanks))
-    for row in re.findall(rf"((?:{quoted}|[\w.]+|[^\r\n])*)(?:\r*\n|\r|\Z)", text):
-        if _REMARK.match(bare := row.translate(blanks)):
-            remarks[number] = row
+    for number, line in lines:
+        if _REMARK.match(bare := line[1].translate(blanks)):
+            remarks[number] = line[1]
         elif bare.lower() not in empty:
-            rows[number] = row
-            if row.count(delimiter) >= len(names) and "".join((cells := split(row, delimiter))[len(names) :]).strip():
+            rows = csv.reader(row_from(number, line[0]), delimiter=heading.delimiter, skipinitialspace=heading.padded)
+            try:
+                cells = next(rows)
+            except csv.Error as error:
+                raise fault(path, number, str(error)) from None
+            if "".join(cells[len(names) :]).strip():
                 raise fault(path, number, f"{len(cells)} cells stand under {len(names)} column names")
-        number += 1 + len(LINE_END.findall(row))
-    named = {index: name for index, name in enumerate(names) if name}
-    text = "\n".join([f"_{delimiter}" * len(names), *rows.values()])  # The first line sets the table's width.
-    try:
-        table = parse(text.encode(), heading, dtype=object, usecols=list(named))
-    except ValueError:
-        raise fault(path, max(n for n, row in rows.items() if '"' in row), "a quote opens and never closes") from None
-    return table[1:].set_axis(list(rows)).rename(columns=named), remarks
+            for name, cell in zip(names, cells + [""] * len(names), strict=False):
+                if name:
+                    columns[name][number] = cell
+    return columns, remarks
 
 
 def decimal_mark(cells: Iterable[str], delimiter: str) -> str | None:

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
 
-from envkit.atari.suites import ATARI_5, ATARI_57, ATARI_100K, suite_game
+from envkit.atari.suites import ATARI_5, ATARI_57, ATARI_100K
 from envkit.logs.runs import Run, some
 from envkit.reports.scores import Scores
 
@@ -26,7 +26,7 @@ def mark_unfinished(scores: Scores) -> None:
     """Set `unfinished` on each run that has clearly fewer steps than it should, or whose log is torn."""
     for tasks in scores.runs.values():
         # Other tasks have budgets of their own, but a method trains on every Atari game for as long.
-        games = [one.run.steps for task, runs in tasks.items() if suite_game(task) for one in runs]
+        games = [one.run.steps for task, runs in tasks.items() if task in scores.games for one in runs]
         usual = statistics.median_high(games or [0])
         for task, runs in tasks.items():
             longest = max(one.run.steps for one in runs)
@@ -34,7 +34,7 @@ def mark_unfinished(scores: Scores) -> None:
                 expected = [
                     (_planned_steps(one.run), "planned"),
                     (longest, "in its longest seed"),
-                    (usual if suite_game(task) else 0, "in the method's median Atari run"),
+                    (usual if task in scores.games else 0, "in the method's median Atari run"),
                 ]
                 reasons = [
                     f"{one.run.steps:,} steps against {steps:,} {where}"
@@ -69,7 +69,7 @@ def _tasks(scores: Scores, has_reference: bool) -> Iterator[str]:
     if raw := [task for task in scores.tasks if task not in scores.scales]:
         why = "the reference scores do not name them" if has_reference else "no reference scores were given"
         yield f"Listed raw and not aggregated, because {why}: {', '.join(raw)}."
-    games = set(filter(None, map(suite_game, scores.tasks)))
+    games = set(scores.games.values())
     name, suite = next((name, suite) for name, suite in _SUITES.items() if games <= set(suite))
     if 0.75 * len(suite) < len(games) < len(suite):
         yield f"Every method is missing these games of {name}: {', '.join(sorted(set(suite) - games))}."
@@ -83,7 +83,7 @@ def _seeds(scores: Scores) -> Iterator[str]:
         yield f"{some(lone)} {verb} a single seed, so there is no spread and no interval."
     stems = Counter(re.sub(r"\d+$", "", method) for method in lone)
     if alike := [method for method in lone if stems[re.sub(r"\d+$", "", method)] > 1]:
-        yield f"If {some(alike, 3)} are seeds rather than methods, end their folders' names in seed0, seed1 and so on."
+        yield f"If {some(alike, 3)} are seeds rather than methods, say so with --layout."
     for method, tasks in scores.runs.items():
         seeds = {task: len(runs) for task, runs in tasks.items()}
         if not seeds:

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import re
-import unicodedata
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from envkit.extras import require
 from envkit.logs.aggregates import METRICS
 from envkit.logs.format import encode_cell
 from envkit.reports.caveats import count
@@ -98,9 +98,7 @@ def printable(name: str) -> str:
 
 def text(document: Document) -> str:
     """Columns aligned for a terminal."""
-    blocks = []
-    for table in document.tables:
-        blocks.append("\n".join([table.caption, *("  ".join(row).rstrip() for row in _aligned(table, printable))]))
+    blocks = [f"{table.caption}\n{_tabulated(table, printable, 'plain')}" for table in document.tables]
     if document.notes:
         blocks.append("\n".join(["Notes", *(f"- {printable(note)}" for note in document.notes)]))
     return "\n\n".join(blocks)
@@ -108,11 +106,7 @@ def text(document: Document) -> str:
 
 def markdown(document: Document) -> str:
     """GitHub's tables."""
-    blocks = []
-    for table in document.tables:
-        heading, *rows = _aligned(table, _markdown)
-        rule = [":" + "-" * len(c[1:]) if i < table.names else "-" * len(c[1:]) + ":" for i, c in enumerate(heading)]
-        blocks += [_markdown(table.caption), "\n".join(f"| {' | '.join(row)} |" for row in (heading, rule, *rows))]
+    blocks = [f"{_markdown(table.caption)}\n\n{_tabulated(table, _markdown, 'pipe')}" for table in document.tables]
     if document.notes:
         # At the start of an item, these would begin a list of their own.
         notes = (re.sub(r"^ *(\d*)([-+.)])", r"\1\\\2", _markdown(note)) for note in document.notes)
@@ -129,20 +123,13 @@ def latex(document: Document) -> str:
     """`tabular`s to `\\input`, which need no package."""
     blocks = []
     for table in document.tables:
-        columns = "l" * table.names + "r" * (len(table.rows[0]) - table.names)
-        heading = [_latex(cell) for cell in table.rows[0]]
-        rows = [
-            [_latex(cell) if i < table.names else re.sub(r"-(?=\d)", "$-$", _latex(cell)) for i, cell in enumerate(row)]
-            for row in table.rows[1:]
-        ]
-        heading_line, *lines = (" & ".join(row) + r" \\" for row in (heading, *rows))
-        width = len("  ".join(_aligned(table, printable)[0]))  # About 65 characters fit a page at the normal size.
+        width = len(_tabulated(table, printable, "plain").partition("\n")[0])  # About 65 fit a page at the normal size.
         size = "" if width <= 65 else r"\footnotesize" if width <= 80 else r"\scriptsize"
-        start = rf"\noindent{{{size}\setlength{{\tabcolsep}}{{3pt}}\begin{{tabular}}{{{columns}}}"
         block = [rf"\noindent {_latex(table.caption)}\par\nopagebreak\smallskip"]
-        for first in range(0, len(lines), _LATEX_ROWS):
-            block += [start, r"\hline", heading_line, r"\hline", *lines[first : first + _LATEX_ROWS], r"\hline"]
-            block.append(r"\end{tabular}}\par\medskip")
+        for first in range(1, len(table.rows), _LATEX_ROWS):
+            page = table._replace(rows=[table.rows[0], *table.rows[first : first + _LATEX_ROWS]])
+            tabular = re.sub(r"(?<=[ \]}])-(?=\d+\.\d)", "$-$", _tabulated(page, _latex, "latex_raw"))
+            block.append(rf"\noindent{{{size}\setlength{{\tabcolsep}}{{3pt}}{tabular}}}\par\medskip")
         blocks.append("\n".join(block))
     if document.notes:
         items = (rf"\item {_latex(note)}" for note in document.notes)
@@ -173,17 +160,7 @@ def csv(report: dict[str, Any]) -> str:
     return "\n".join([",".join(_CSV_COLUMNS), *lines])
 
 
-def _aligned(table: Table, escape: Callable[[str], str]) -> list[list[str]]:
-    rows = [[escape(cell) for cell in row] for row in table.rows]
-    widths = [max(3, *map(_width, column)) for column in zip(*rows, strict=True)]
-    return [
-        [
-            (cell.ljust if i < table.names else cell.rjust)(widths[i] + len(cell) - _width(cell))
-            for i, cell in enumerate(row)
-        ]
-        for row in rows
-    ]
-
-
-def _width(cell: str) -> int:
-    return sum((unicodedata.east_asian_width(c) in "WF") + (not unicodedata.combining(c)) for c in cell)
+def _tabulated(table: Table, escape: Callable[[str], str], style: str) -> str:
+    heading, *rows = ([escape(cell) for cell in row] for row in table.rows)
+    sides = ["left" if column < table.names else "right" for column in range(len(heading))]
+    return require("tabulate", "logs").tabulate(rows, heading, style, colalign=sides, disable_numparse=True)

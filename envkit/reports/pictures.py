@@ -54,7 +54,7 @@ def draw(scores: Scores, aggregates: Aggregates, notes: list[str], which: str) -
     stack = figure.subfigures(len(heights), height_ratios=list(heights.values()), squeeze=False)[:, 0]
     parts = dict(zip(heights, stack, strict=True))
     if "curves" in parts:
-        drawing.draw_panels(parts["curves"], panels, styles, "std", "Steps", scores.last)
+        drawing.draw_panels(parts["curves"], panels, styles, "std", scores.x_label, scores.last)
     if "intervals" in parts:
         _draw_intervals(parts["intervals"], scores, aggregates, styles)
     if "profiles" in parts:

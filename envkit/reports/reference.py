@@ -9,7 +9,7 @@ import unicodedata
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 
-from envkit.atari.suites import RANDOM_AND_HUMAN, suite_game
+from envkit.atari.suites import suite_game
 from envkit.logs import tables
 from envkit.logs.format import decode_cell
 
@@ -21,6 +21,7 @@ _COLUMNS = {
     "low": ("low", "random", "min"),
     "high": ("high", "human", "expert", "max"),
 }
+_ENDS = ("low", "high")
 _MOST_BYTES = 1_000_000
 
 
@@ -45,19 +46,19 @@ def load_reference(reference: Reference | None) -> dict[str, Scale]:
     return scales
 
 
+def game_named(task: str) -> str | None:
+    """Return the Atari game that a name could stand for. ALE has only versions 0, 4 and 5, so `Tennis-v1` is none."""
+    return None if re.search(r"-v(?![045]$)\d+$", task) else suite_game(task)
+
+
 def spelling(task: str) -> str:
     """What the spellings of one task have in common."""
-    return suite_game(task) or re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", task).casefold())
+    return game_named(task) or re.sub(r"[\s_-]", "", unicodedata.normalize("NFKC", task).casefold())
 
 
 def own_scale(task: str, scales: Mapping[str, Scale]) -> Scale | None:
     """Return the user's scores for the task, given under its id with or without the version."""
     return scales.get(spelling(task)) or scales.get(spelling(re.sub(r"-v\d+$", "", task)))
-
-
-def human_scale(task: str) -> Scale | None:
-    """Return an Atari game's random and human scores."""
-    return RANDOM_AND_HUMAN.get(suite_game(task) or "")
 
 
 def _read_file(path: Path) -> list[tuple[str, str, Sequence[float]]]:
@@ -67,14 +68,14 @@ def _read_file(path: Path) -> list[tuple[str, str, Sequence[float]]]:
     if not (heading := tables.find_heading(text, path, _column_names)):
         raise ValueError(f"{path} must be a CSV file with the column names task,low,high (or game,random,human).")
     cells, _ = tables.read_cells(text[heading.end :], heading, path)
-    if cells.empty:
+    if not cells["task"]:
         raise tables.fault(path, heading.line, "no scores stand under the column names")
-    mark = tables.decimal_mark({*cells["low"], *cells["high"]}, heading.delimiter)
+    mark = tables.decimal_mark({*cells["low"].values(), *cells["high"].values()}, heading.delimiter)
     entries: list[tuple[str, str, Sequence[float]]] = []
-    for line, row in cells.iterrows():
-        if not (task := row["task"].strip()):
+    for line, name in cells["task"].items():
+        if not (task := name.strip()):
             raise tables.fault(path, line, "task is empty")
-        pair = [tables.read_number(row[n], mark, f"the {n} score of {task!r}", path, line) for n in ("low", "high")]
+        pair = [tables.read_number(cells[n][line], mark, f"the {n} score of {task!r}", path, line) for n in _ENDS]
         entries.append((f"{path}, line {line}", str(decode_cell(task)) if task[0] == "'" else task, pair))
     return entries
 

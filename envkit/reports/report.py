@@ -82,7 +82,7 @@ class Report:
                 `.pdf`, `.svg`, `.jpg`, `.webp`). Names stay text in each.
             figure: What a picture shows, as in `plot`.
         """
-        suffix, path = output_format(path), os.path.expanduser(path)
+        suffix = output_format(path)
         if suffix in PICTURES:
             return save_figure(self.plot(figure), path)
         if suffix == ".json":

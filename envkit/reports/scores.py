@@ -35,16 +35,20 @@ class Scores:
     Attributes:
         runs: By method, then by task. A task that a method lacks is absent.
         tasks: All the tasks, in order.
+        games: The Atari game of each task that is one.
         scales: The reference scores of the tasks that have some.
         human: Whether all of those are Atari's random and human scores.
         last: The most episodes in a run's score.
+        x_label: What the runs' steps count.
     """
 
     runs: dict[str, dict[str, list[ScoredRun]]]
     tasks: list[str]
+    games: dict[str, str]
     scales: dict[str, Scale]
     human: bool
     last: int
+    x_label: str
 
     @property
     def shared_tasks(self) -> list[str]:

@@ -74,7 +74,7 @@ def test_what_is_left_out_is_said(tmp_path):
     write_run(tmp_path / "2" / "eval", [50, 50])
     with pytest.warns(UserWarning) as caught:
         figure = plot_results(tmp_path, window=3)
-    for warning, text in zip(caught, ["inside another run", "no finished episode", "1 returns are NaN"], strict=True):
+    for warning, text in zip(caught, ["Evaluation logs", "no finished episode", "1 returns are NaN"], strict=True):
         assert text in str(warning.message)
     assert set(figure.axes[0].lines[-1].get_ydata()) == {2}
 

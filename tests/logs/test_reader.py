@@ -56,7 +56,6 @@ SAVED = {
     "no last line end": CLEAN[:-1],
     "old Mac line ends": CLEAN.replace("\n", "\r"),
     "UTF-16 with tabs": CLEAN.replace(",", "\t").encode("utf-16"),
-    "UTF-16 with no mark": CLEAN.encode("utf-16-le"),
     "title and sep": "sep=;\nMy run\n\n" + HEADER + ("r,l,t\n" + ROWS).replace(",", ";"),
     "spaces and capitals": HEADER + " R , L , T \n" + ROWS.replace(",", " , "),
     "aligned with spaces": HEADER + ("r,l,t\n" + ROWS).replace(",", "   "),
@@ -102,7 +101,7 @@ def test_extra_columns_that_change_kind_or_are_padded(load):
 
 
 def test_windows_1252_is_read_with_a_warning(load):
-    with pytest.warns(UserWarning, match="line 2: not UTF-8"):
+    with pytest.warns(UserWarning, match="is not UTF-8"):
         assert load("r,l,t,note\n1,2,3,café\n".encode("cp1252"))["note"].tolist() == ["café"]
 
 
@@ -127,13 +126,20 @@ def test_windows_1252_is_read_with_a_warning(load):
         ("r;l;t\n1,234;5;6\n", "line 2: r is '1,234', which may mean 1234 or 1.234"),
         ("t,l,r\n1,2,3", "line 2: the file stops in column r"),
         ('r,l,t,note\n1,2,3,"a\nb"\n1,x,3,c\n', "line 4: l is 'x'"),
-        (b"PK\x03\x04\xff", "line 1: this is a workbook"),
+        (b"PK\x03\x04\x14\0\0", "line 1: expected the column names r,l,t but found NUL bytes, as in a workbook"),
+        (CLEAN.encode("utf-16-le"), "line 1: expected the column names r,l,t but found NUL bytes"),
     ],
 )
 def test_a_fault_names_the_file_the_line_and_the_cause(load, content, message):
     with pytest.raises(ValueError) as caught:
         load(content)
     assert f"0.monitor.csv, {message}" in str(caught.value)
+
+
+@pytest.mark.parametrize(("name", "kind"), [("evaluations.npz", "NumPy data"), ("a.xlsx", "a workbook")])
+def test_another_kind_of_file_is_named(load, name, kind):
+    with pytest.raises(ValueError, match=f"{name} is {kind}"):
+        load(b"PK\x03\x04", name)
 
 
 def test_a_fault_in_json_lines(load):
@@ -147,6 +153,7 @@ def test_no_rows_is_no_error(load, content):
     assert results.empty and list(results) == ["r", "l", "t", "source", "steps"]
 
 
+@pytest.mark.filterwarnings("ignore:.*not UTF-8")
 @pytest.mark.parametrize("file", FILES, ids=lambda file: file.name)
 def test_each_file_cut_at_any_byte(load, file):
     data = file.read_bytes()
@@ -157,6 +164,7 @@ def test_each_file_cut_at_any_byte(load, file):
     assert len(found) == 3
 
 
+@pytest.mark.filterwarnings("ignore:.*not UTF-8")
 @settings(max_examples=15)
 @given(
     st.lists(
@@ -266,7 +274,8 @@ def test_different_envs_in_one_folder_are_named(tmp_path, how):
 def test_utf_8_is_never_taken_for_another_encoding(load):
     content = "r,l,t,x,note\r1.234,1586,0.25,2.5,Müller €\r3.0,575,1.25,2.5,'=1\r10.5,731,2.25,2,é".encode()
     assert load(content)["note"].tolist() == ["Müller €", "=1", "é"]
-    assert load(content[:-1])["note"][0] == "Müller €"
+    for note in ("→", "\u2212", "é", "한", "½²ÿþ"):
+        assert load(f"r,l,t,note\n1,2,3,{note}\n4,5,6,ok\n")["note"].tolist() == [note, "ok"]
 
 
 def test_zeros_inside_a_number_do_not_cut_it_short(load):
@@ -276,7 +285,7 @@ def test_zeros_inside_a_number_do_not_cut_it_short(load):
 
 @pytest.mark.parametrize("spelling", ["{:.15g}", "{:.16g}", "{!r}", "{:.6f}", "{:.9e}", "{:.9E}", "{:.3e}", "{:.13f}"])
 @pytest.mark.parametrize("size", [1e-30, 1e-7, 1, 1e7, 1e30])
-def test_floats_are_exact_whichever_conversion_pandas_uses(load, spelling, size):
+def test_floats_are_exact_however_they_are_spelled(load, spelling, size):
     rng = random.Random(0)
     cells = [spelling.format(rng.uniform(1, 10) * size) for _ in range(500)]
     results = load("r,l,t,x\n" + "".join(f"{cell},1,1,-{cell}\n" for cell in cells))
@@ -284,14 +293,14 @@ def test_floats_are_exact_whichever_conversion_pandas_uses(load, spelling, size)
 
 
 @pytest.mark.filterwarnings("ignore:.*not UTF-8")
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-16-le", "utf-16-be", "utf-32"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "cp1252", "utf-16", "utf-32"])
 @pytest.mark.parametrize("top", ["", HEADER, "Übersicht \u2013 2024\n"])
 def test_text_is_the_same_in_each_encoding(load, top, encoding):
     for note in ("Müller €", "café", "½²ÿþ"):
         assert load(f"{top}r,l,t,Größe\n1,2,3,{note}\n".encode(encoding))["Größe"].tolist() == [note]
 
 
-@pytest.mark.parametrize("encoding", ["utf-8", "utf-16-le", "utf-16-be"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_a_last_cell_that_is_not_ascii_needs_no_line_end(load, encoding):
     assert load(f"{HEADER}r,l,t,note\n1,2,3,café 한".encode(encoding))["note"].tolist() == ["café 한"]
     assert load(f"{HEADER}r,l,t,note\n1,2,3,café".encode(encoding))["note"].tolist() == ["café"]

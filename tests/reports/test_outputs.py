@@ -82,7 +82,7 @@ def test_a_long_latex_table_can_break_across_pages(tmp_path):
         write_run(tmp_path / f"runs/a/Task{task}-v0/0", [1], f"Task{task}-v0")
     make_report(tmp_path / "runs", last=1).save(tmp_path / "a.tex")
     _, *tabulars = (tmp_path / "a.tex").read_text(encoding="utf-8").split(r"\begin{tabular}")
-    assert [(tabular.count("Task & a"), tabular.count("-v0 &")) for tabular in tabulars] == [(1, 40), (1, 5)]
+    assert [(tabular.count(" Task "), tabular.count("-v0 ")) for tabular in tabulars] == [(1, 40), (1, 5)]
 
 
 def test_a_score_that_rounds_to_zero_has_no_sign(tmp_path):
