@@ -60,7 +60,7 @@ class LogFile:
     """
 
     def __init__(self, path: str, header: Mapping[str, Any], columns: Sequence[str], new_start: bool) -> None:
-        self.path = self._asked_path = _file_name(path)
+        self.path = self._asked_path = file_name(path)
         self._header, self._columns, self._heading = header, list(columns), _line(columns)
         self._undone = UndoneRows(self.path)
         _KNOWN.pop(self.path, None)  # Whatever happened to the file until now is an earlier run's work.
@@ -187,7 +187,8 @@ def seconds_since(start: float) -> float:
     return round((time.time() - start) * 1e6) / 1e6
 
 
-def _file_name(path: str) -> str:
+def file_name(path: str) -> str:
+    """Return the file that a log with this path goes to."""
     target = Path(os.path.abspath(os.path.expanduser(path)))  # The caller may change its working folder later.
     if os.path.isdir(target) or path.endswith(("/", os.sep)):
         target /= SUFFIX

@@ -48,7 +48,7 @@ class Monitor(Wrapper):
         self, env: gymnasium.Env, path: str | os.PathLike[str] | None = None, info_keywords: Iterable[str] = ()
     ) -> None:
         spec = env.unwrapped.spec
-        facts = {} if path is None else _facts(env)
+        facts = {} if path is None else header_facts(env)
         self._writer = LogWriter(path, None if spec is None else spec.id, info_keywords, facts)
         # The spec has no path: an env that somebody rebuilds from it must not write to this run's log.
         super().__init__(env, info_keywords=self._writer.info_keywords)
@@ -216,7 +216,7 @@ class OuterEnds(Wrapper):
         return {**(info if is_report(info.get("episode")) else set_aside(info)), "episode": monitor._release()}
 
 
-def _facts(env: gymnasium.Env) -> dict[str, Any]:
+def header_facts(env: gymnasium.Env) -> dict[str, Any]:
     """What a log's header says about the env, beside its id."""
     base: Any = env.unwrapped
     if not any(kind.__module__ == "ale_py.env" for kind in type(base).__mro__):

@@ -3,6 +3,7 @@ import errno
 import json
 import os
 import pickle
+import re
 import shutil
 import subprocess
 import sys
@@ -297,3 +298,19 @@ def test_checked_forgotten_and_new_envs_on_one_folder_lose_nothing(tmp_path):
     returns += map(episode, [make_env("CartPole-v1", seed=1, log_dir=tmp_path), old])
     assert [path.name for path in tmp_path.glob("*.csv")] == ["0.monitor.csv"]
     assert load_results(tmp_path)["r"].tolist() == returns
+
+
+def test_an_array_or_a_tensor_of_one_number_is_that_number(path):
+    torch = pytest.importorskip("torch")
+    values = [torch.tensor(1 / 3, requires_grad=True), torch.tensor([[1 / 3]]), np.float32([1 / 3])]
+    writer = LogWriter(path, info_keywords=["x"])
+    for value in values:
+        writer.write(1, 1, {"x": value})
+    assert load_results(path)["x"].tolist() == [float(np.float32(1 / 3))] * 3
+
+
+@pytest.mark.parametrize("text", ["a;=1+1;b", "a\t@b", "a\n-b", 'a;"+1"', "a;'=1", "; =1"])
+def test_text_is_no_formula_where_semicolons_or_tabs_separate(path, text):
+    LogWriter(path, text, ["note"]).write(1, 1, {"note": text})
+    assert not re.search(r'[,;\t\n]["\s]*[=+\-@]', path.read_text())
+    assert (load_results(path)["note"][0], load_results(path).attrs["env_id"]) == (text, text)

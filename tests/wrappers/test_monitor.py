@@ -1,6 +1,8 @@
 import csv
+import json
 import tempfile
 from dataclasses import asdict
+from functools import partial
 from pathlib import Path
 
 import gymnasium
@@ -102,3 +104,100 @@ def test_a_game_that_a_wrapper_outside_the_protocol_terminates_is_reported():
     env.reset()
     report = env.step(0)[4]["episode"]
     assert (report["r"], report["l"]) == (6, 2)
+
+
+class OwnLives(gymnasium.Wrapper):
+    """Ends an episode at each lost life, as a user might write it, with none of the attributes that envkit knows."""
+
+    def __init__(self, env, goes_on):
+        super().__init__(env)
+        self.goes_on, self.lost = goes_on, False
+
+    def reset(self, **arguments):
+        result = self.env.step(0)[::4] if self.lost and self.goes_on else self.env.reset(**arguments)
+        self.lives, self.lost = result[1]["lives"], False
+        return result
+
+    def step(self, action):
+        observation, reward, terminated, truncated, info = self.env.step(action)
+        self.lives, self.lost = info["lives"], not terminated and info["lives"] < self.lives
+        return observation, reward, terminated or self.lost, truncated, info
+
+
+def reports(env, steps):
+    infos = [env.reset(seed=0)[1]]
+    for _ in range(steps):
+        _, _, terminated, truncated, info = env.step(0)
+        infos += [info, env.reset()[1]] if terminated or truncated else [info]
+    return [episode[1:] for episode in envkit.finished_episodes(infos)]
+
+
+def sb3_lives(env):
+    from stable_baselines3.common.atari_wrappers import EpisodicLifeEnv
+
+    return EpisodicLifeEnv(env)
+
+
+@pytest.mark.parametrize("lives", [w.EpisodicLife, partial(OwnLives, goes_on=True), sb3_lives])
+def test_a_life_that_an_outer_wrapper_ends_is_no_ending(tmp_path, lives):
+    build = partial(envkit.make_env, "BreakoutNoFrameskip-v4", atari="raw", env_kwargs={"frameskip": 8})
+
+    class Fires(gymnasium.ActionWrapper):
+        def action(self, action):
+            return 1
+
+    ((_, whole),) = reports(build(wrappers=[Fires]), 100)
+    assert (
+        reports(build(log_dir=tmp_path, wrappers=[Fires, lives]), 100)
+        == rows(tmp_path / "0.monitor.csv")
+        == [(0, whole)]
+    )
+
+
+def test_a_lost_life_after_which_the_game_starts_anew_is_an_ending(tmp_path):
+    game = partial(Arcade, [(2, 0), (2, -1), *[(2, 0)] * 9])
+    env = envkit.make_env(game, log_dir=tmp_path, wrappers=[partial(OwnLives, goes_on=False), w.ClipReward])
+    assert reports(env, 4) == rows(tmp_path / "0.monitor.csv") == [(4, 2)] * 2
+
+
+def test_an_outer_limit_under_a_protocol_logs_each_game_once(tmp_path):
+    env = envkit.make_env("Breakout", log_dir=tmp_path, wrappers=[partial(w.TimeLimit, max_episode_steps=40)])
+    limited = partial(w.TimeLimit, max_episode_steps=5)
+    short = envkit.make_env("Breakout", log_dir=tmp_path / "short", wrappers=[limited])
+    assert reports(env, 130) == rows(tmp_path / "0.monitor.csv") == reports(envkit.make_env("Breakout"), 130) != []
+    assert reports(short, 10) == rows(tmp_path / "short/0.monitor.csv") == [(0, 5)] * 2
+
+
+def test_an_episode_that_ends_inside_a_reset_is_not_logged(tmp_path):
+    env = envkit.make_env(partial(Count, 3), log_dir=tmp_path, wrappers=[partial(w.RandomStart, max_steps=9)])
+    assert reports(env, 30) == rows(tmp_path / "0.monitor.csv") != []
+
+
+def test_episodes_that_a_wrapper_joins_are_logged_one_by_one(tmp_path):
+    class GoesOn(gymnasium.Wrapper):
+        def step(self, action):
+            observation, reward, terminated, truncated, info = self.env.step(action)
+            return self.env.reset()[0] if terminated else observation, reward, False, truncated, info
+
+    env = envkit.make_env(partial(Count, 3), log_dir=tmp_path, wrappers=[GoesOn])
+    assert reports(env, 7) == rows(tmp_path / "0.monitor.csv") == [(3, 3)] * 2
+
+
+def test_evaluate_scores_an_episode_that_a_wrapper_ends_raw():
+    wrappers = [partial(w.TimeLimit, max_episode_steps=4), partial(w.ScaleReward, scale=10)]
+    with envkit.make_vec(partial(Count, 9), 1, wrappers=wrappers, backend="dummy") as envs:
+        assert envkit.evaluate(lambda observations: [0], envs, 2).returns.tolist() == [4, 4]
+
+
+@pytest.mark.parametrize(
+    ("id", "options", "facts"),
+    [
+        ("CartPole-v1", {}, {"atari": False}),
+        ("Pong", {}, {"atari": "deepmind", "sticky": 0, "unit": "steps"}),
+        ("Pong", {"atari": "machado"}, {"atari": "machado", "sticky": 0.25, "unit": "steps"}),
+        ("PongNoFrameskip-v4", {"atari": "raw", "wrappers": [w.MaxAndSkip]}, {"atari": "raw", "unit": "frames"}),
+    ],
+)
+def test_the_header_says_what_was_played(tmp_path, id, options, facts):
+    envkit.make_env(id, log_dir=tmp_path, **options).close()
+    assert json.loads((tmp_path / "0.monitor.csv").read_text().splitlines()[0][1:]).items() >= facts.items()

@@ -5,19 +5,22 @@ from __future__ import annotations
 import os
 import warnings
 from collections.abc import Iterable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode, VectorEnv
+from gymnasium.vector import VectorEnv
 
-from envkit.infos import info_row
 from envkit.introspection import games
 from envkit.introspection.layers import layers
-from envkit.introspection.monitors import Info, Scoring, scoring
+from envkit.introspection.monitors import ENVKIT, Info
 from envkit.introspection.sub_envs import sub_envs, task_ids
 from envkit.logs.episodes import set_aside
+from envkit.logs.file import file_name
 from envkit.logs.writer import LogWriter, checked_keywords
+from envkit.outcomes.record import Outcome
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
+from envkit.wrappers.monitor import header_facts
 
 
 class VecMonitor(VecWrapper):
@@ -35,8 +38,8 @@ class VecMonitor(VecWrapper):
 
     Args:
         envs: Any vector env, in any autoreset mode.
-        path: As for `Monitor`. None writes no file. Keep it out of the envs' own `log_dir`, or loading that folder
-            counts each episode twice.
+        path: As for `Monitor`. None writes no file. The envs' own `log_dir` is refused, because that folder would
+            hold each episode twice.
         info_keywords: Keys of an episode's last info that become extra columns.
 
     Raises:
@@ -49,16 +52,20 @@ class VecMonitor(VecWrapper):
         self, envs: VectorEnv, path: str | os.PathLike[str] | None = None, info_keywords: Iterable[str] = ()
     ) -> None:
         super().__init__(envs)
-        self._scoring = scoring(envs)
         self._nested = any(isinstance(layer, VecMonitor) for layer in layers(envs))
-        _warn_of_clipped_lives(envs, self._scoring)
+        facts: dict[str, Any] = {}
+        with suppress(NotImplementedError):  # Some vector envs hold no separate envs, or run no function in them.
+            self._check_inside(path)
+            first, *others = sub_envs(envs).apply(header_facts) if path is not None else [{}]
+            ours = self._decoder.scoring[0].monitor is ENVKIT  # Otherwise the unit depends on where the monitor is.
+            facts = {k: v for k, v in first.items() if all(v == o.get(k) for o in others) and (ours or k != "unit")}
         ids = task_ids(envs)
         self._labels = {} if self.agents is None else {"agent": self.agents}
         if len(set(ids)) > 1:
             self._labels["env_id"] = ids
         keywords = checked_keywords(info_keywords)
         keywords += tuple(label for label in self._labels if label not in keywords)
-        self._writer = LogWriter(path, None if "env_id" in self._labels else ids[0], keywords)
+        self._writer = LogWriter(path, None if "env_id" in self._labels else ids[0], keywords, facts)
         self._returns = np.zeros(self.num_envs)
         self._lengths = np.zeros(self.num_envs, np.int64)
 
@@ -69,7 +76,7 @@ class VecMonitor(VecWrapper):
 
     def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
         self._returns[mask] = self._lengths[mask] = 0
-        return observations, self._report(infos, mask, np.zeros_like(mask)) if "episode" in infos else infos
+        return observations, self._report(self.outcome(observations, infos)) if "episode" in infos else infos
 
     def after_step(
         self,
@@ -80,54 +87,68 @@ class VecMonitor(VecWrapper):
         infos: Infos,
         mask: np.ndarray,
     ) -> Step:
-        played = self._moves.moved
-        np.add(self._returns, rewards, self._returns, where=played)
+        np.add(self._returns, rewards, self._returns, where=self._moves.moved)
         self._lengths += self._moves.acted
-        over = mask & np.logical_or(terminations, truncations)
-        if "episode" in infos or 1 in over.tobytes():  # Several times as fast as `any`.
-            try:
-                infos = self._report(infos, mask, over)
-            finally:
-                self._returns[over] = self._lengths[over] = 0
+        if "episode" in infos or 1 in np.logical_or(terminations, truncations).tobytes():  # Faster than `any`.
+            infos = self._report(self.outcome(observations, rewards, terminations, truncations, infos))
         return observations, rewards, terminations, truncations, infos
 
     def envkit_snapshot(self) -> dict[str, Any]:
         """The totals of the episodes under way, and where the log ends."""
-        return {"returns": self._returns.copy(), "lengths": self._lengths.copy(), "log": self._writer.position()}
+        return {"returns": self._returns, "lengths": self._lengths, "log": self._writer.position()}
 
     def envkit_restore(self, state: dict[str, Any]) -> None:
         """Go on from the saved totals, and take the log back if it is the one that the snapshot saw."""
-        self._returns, self._lengths = state["returns"].copy(), state["lengths"].copy()
+        self._returns, self._lengths = state["returns"], state["lengths"]
         self._writer.rewind(state.get("log"))
 
-    def _report(self, infos: Infos, moved: np.ndarray, over: np.ndarray) -> Infos:
-        """Log the episodes that are `over`, and the games that ended inside a reset. Return the new infos."""
-        same_step = self.autoreset_mode is AutoresetMode.SAME_STEP
-        cut_short = self._moves.failed
-        rows: dict[int, Info] = {}
-        at_top: dict[int, Info] = {}  # The reports of inner monitors, by where they stand.
-        in_final: dict[int, Info] = {}
-        for index in np.flatnonzero(moved if "episode" in infos else over).tolist():
-            how = self._scoring[index]
-            if not (over[index] or how.reports_in_resets):
-                continue
-            info = info_row(infos, index)
-            last = info.get("final_info", {}) if same_step and over[index] else info
-            if (report := how.report(info, last if over[index] else None)) is not None:
-                (at_top if report is info.get("episode") else in_final)[index] = report
-            elif over[index] and not (how.monitored or cut_short[index]) and self._lengths[index]:
+    def _report(self, outcome: Outcome) -> Infos:
+        """Log the episodes that ended, and the games that ended inside a reset. Return the new infos."""
+        infos, reports, rows = outcome.infos, outcome.reports, dict[int, Info]()
+        for index in sorted({*outcome.ended_rows, *reports}):
+            last, report = outcome.last_infos.get(index) or outcome.info(index), reports.get(index)
+            monitored = self._decoder.scoring[index].monitored
+            if not monitored and self._lengths[index] and not outcome.failed[index]:
                 report = {"r": self._returns[index], "l": self._lengths[index]}
-            else:
-                continue
-            labels = {name: values[index] for name, values in self._labels.items()}
-            columns = {**report, **last} if how.monitored else {**set_aside(last), **last}
-            rows[index] = self._writer.write(report["r"], report["l"], {**columns, **labels})
+            if report is not None:
+                labels = {name: values[index] for name, values in self._labels.items()}
+                columns = {**(report if monitored else set_aside(last)), **last, **labels}
+                rows[index] = self._writer.write(report["r"], report["l"], columns)
+        self._returns[outcome.ended] = self._lengths[outcome.ended] = 0
         if self._nested:
             return infos
-        infos = _with_reports(infos, rows, at_top, len(over))
-        if same_step and isinstance(infos.get("final_info"), dict):
-            infos["final_info"] = _with_reports(infos["final_info"], rows, in_final, len(over))
+        finals = (outcome.ended & outcome.began).nonzero()[0].tolist()  # Their last infos stand apart.
+        in_final = {
+            i: reports[i] for i in finals if i in reports and reports[i] is outcome.last_infos[i].get("episode")
+        }
+        infos = _with_reports(infos, rows, {i: reports[i] for i in reports if i not in in_final}, self.num_envs)
+        if finals and isinstance(infos.get("final_info"), dict):
+            infos["final_info"] = _with_reports(infos["final_info"], rows, in_final, self.num_envs)
         return infos
+
+    def _check_inside(self, path: str | os.PathLike[str] | None) -> None:
+        inside, scoring = sub_envs(self.env), self._decoder.scoring
+
+        def values(name: str, monitored: bool) -> tuple[Any, ...]:
+            has = inside.call("has_wrapper_attr", name)
+            chosen = [
+                i for i in range(len(has)) if has[i] and scoring[i * len(scoring) // len(has)].monitored == monitored
+            ]
+            return inside.get_attr(name, chosen) if chosen else ()
+
+        if any(config.episodic_life or config.clip_reward for config in values(games.ATARI_PROTOCOL, False)):
+            warnings.warn(
+                "These envs clip rewards or end an episode at each lost life, and have no Monitor inside, so "
+                "VecMonitor will not log the games' scores. Build them with monitor=True.",
+                stacklevel=3,
+            )
+        if isinstance(path, str | os.PathLike):
+            folder = os.path.dirname(file_name(os.fspath(path)))
+            if any(log and os.path.dirname(file_name(os.fspath(log))) == folder for log in values("log_path", True)):
+                raise ValueError(
+                    f"The envs already log to {folder}, so it would hold each episode twice. Give VecMonitor another "
+                    "folder, or build the envs without log_dir."
+                )
 
 
 def _with_reports(infos: Infos, rows: dict[int, Info], present: dict[int, Info], n: int) -> Infos:
@@ -147,19 +168,3 @@ def _with_reports(infos: Infos, rows: dict[int, Info], present: dict[int, Info],
                 column[key][index] = present.get(index, row).get(key, row[key])
         infos.update(episode=column, _episode=mask)
     return infos
-
-
-def _warn_of_clipped_lives(envs: VectorEnv, rows: list[Scoring]) -> None:
-    inside = sub_envs(envs)
-    try:
-        atari = inside.call("has_wrapper_attr", games.ATARI_PROTOCOL)
-    except NotImplementedError:
-        return
-    bare = [index for index, has in enumerate(atari) if has and not rows[index].monitored]
-    configs = inside.get_attr(games.ATARI_PROTOCOL, bare) if bare else ()
-    if any(config.episodic_life or config.clip_reward for config in configs):
-        warnings.warn(
-            "These envs clip rewards or end an episode at each lost life, and have no Monitor inside, so VecMonitor "
-            "will not log the games' scores. Build them with monitor=True.",
-            stacklevel=3,
-        )

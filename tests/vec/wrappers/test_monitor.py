@@ -129,7 +129,7 @@ def test_a_restart_is_not_an_episode_and_both_logs_go_on(tmp_path, mode):
             return super().step(action)
 
     def make():
-        return Monitor(DiesOnOne(3), tmp_path / "inner.monitor.csv")
+        return Monitor(DiesOnOne(3), tmp_path / "inner/monitor.csv")
 
     inner = SubprocVecEnv([make, lambda: DiesOnOne(3)], workers=2, autoreset_mode=mode, on_error="restart")
     with VecMonitor(inner, tmp_path / "outer.monitor.csv") as envs:
@@ -139,7 +139,7 @@ def test_a_restart_is_not_an_episode_and_both_logs_go_on(tmp_path, mode):
             assert play(envs, 1, lambda: np.ones(2, int)) == []
         assert play(envs, 4) == [(0, 3, 3), (1, 3, 3)]
     assert logged(tmp_path / "outer.monitor.csv") == [(3, 3)] * 4
-    assert logged(tmp_path / "inner.monitor.csv") == [(3, 3)] * 2
+    assert logged(tmp_path / "inner/monitor.csv") == [(3, 3)] * 2
 
 
 def test_a_snapshot_carries_the_totals_but_not_the_file(tmp_path):
@@ -149,6 +149,14 @@ def test_a_snapshot_carries_the_totals_but_not_the_file(tmp_path):
     envkit.restore(new, envkit.snapshot(old))
     assert play(new, 2) == [(0, 5, 5)]
     assert (logged(old.path), logged(new.path)) == ([], [(5, 5)])
+
+
+def test_the_envs_own_folder_is_refused(tmp_path):
+    with envkit.make_vec("CartPole-v1", 2, log_dir=tmp_path, backend="dummy") as envs:
+        for path in (tmp_path, tmp_path / "all"):
+            with pytest.raises(ValueError, match="each episode twice"):
+                VecMonitor(envs, path)
+    assert sorted(os.listdir(tmp_path)) == ["0.monitor.csv", "1.monitor.csv"]
 
 
 def test_clipped_sums_of_lives_do_not_pass_for_scores_unremarked(recwarn):

@@ -1,0 +1,146 @@
+import json
+import re
+import uuid
+
+import pytest
+
+from envkit import load_results
+from envkit.cli import main
+from envkit.logs import plot_results
+from envkit.reports import make_report
+from tests.reports.test_scores import runs_of
+from tests.reports.trees import write_run
+
+UUIDS = [str(uuid.UUID(int=7**44 + i)) for i in range(4)]
+
+
+def tree(root, folders, env_id="Pong-v4"):
+    for folder in folders:
+        write_run(root / folder, [1], env_id)
+    return root
+
+
+def write_log(path, score, **header):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(f"#{json.dumps({'t_start': 0, 'env_id': 'Toy-v0', **header})}\nr,l,t\n{score},10,1\n{score},10,2\n")
+
+
+def scores(report):
+    return {
+        (m, t): task["score"] for m, each in report.to_dict()["methods"].items() for t, task in each["tasks"].items()
+    }
+
+
+@pytest.mark.parametrize(
+    ("folders", "expected"),
+    [
+        ([f"ppo/Pong/{size}/seed{seed}" for size in (32, 64) for seed in (0, 1)], {"32": 2, "64": 2}),
+        ([f"ppo/Pong/seed{seed}/{size}" for size in (32, 64) for seed in (0, 1)], {"32": 2, "64": 2}),
+        ([f"ppo/Pong/{size}/run{seed}" for size in (32, 64) for seed in (0, 1)], {"32": 2, "64": 2}),
+        ([f"{m}/Pong/32/{seed}" for m in "ab" for seed in (0, 1)], {"a": 2, "b": 2}),
+        ([f"{m}/Pong/{seed}/{m}_1" for m in "ab" for seed in (0, 1)], {"a": 2, "b": 2}),
+        ([f"{m}/Pong/{seed}/2024-01-0{seed}" for m in "ab" for seed in (1, 2)], {"a": 2, "b": 2}),
+        ([f"ppo/Pong-v4_{1 + i // 2}_{name}" for i, name in enumerate(UUIDS)], {"ppo": 4}),
+    ],
+)
+def test_common_trees_need_no_layout(tmp_path, folders, expected):
+    assert runs_of(make_report(tree(tmp_path, folders))) == {(method, "pong"): n for method, n in expected.items()}
+
+
+@pytest.mark.parametrize("last", [("32", "64"), UUIDS[:2]])
+def test_a_tree_with_two_readings_lists_patterns_that_settle_it(tmp_path, last):
+    tree(tmp_path, [f"ppo/Pong/{first}/{second}" for first in "012" for second in last])
+    with pytest.raises(ValueError, match="--layout") as caught:
+        make_report(tmp_path)
+    readings = [runs_of(make_report(tmp_path, layout=each)) for each in re.findall('"(.*?)"', str(caught.value))]
+    assert [{method: n for (method, _), n in each.items()} for each in readings] == [
+        dict.fromkeys("012", 2),
+        dict.fromkeys(last, 3),
+        {"ppo": 6},
+    ]
+
+
+@pytest.mark.parametrize(
+    ("layout", "folders", "env_id", "expected"),
+    [
+        ("{task}/{method}/{seed}", ["maze/a/x", "maze/a/y", "walk/a/x"], None, {("a", "maze"): 2, ("a", "walk"): 1}),
+        ("{method}/{task}/*", ["a/easy/0", "a/hard/0"], "M-v0", {("a", "easy"): 1, ("a", "hard"): 1}),
+        ("{method}_{task}_{seed}", ["a_b_ms_pacman_0", "a_b_ms_pacman_1"], "MsPacman-v4", {("a_b", "ms_pacman"): 2}),
+        ("{method}-{seed}/logs/", ["a-b-0/logs", "a-b-1/logs"], "M-v0", {("a-b", "M-v0"): 2}),
+    ],
+)
+def test_a_stated_layout(tmp_path, layout, folders, env_id, expected):
+    assert runs_of(make_report(tree(tmp_path, folders, env_id), layout=layout)) == expected
+
+
+def test_a_layout_names_what_does_not_fit_and_holds_for_a_part_of_the_tree(tmp_path):
+    tree(tmp_path, ["a/Pong/0", "a/Pong/1", "a/Pong/1/eval", "."])
+    report = make_report(tmp_path, layout="{method}/{task}/{seed}")
+    assert runs_of(report) == {("a", "pong"): 2} and "do not fit the layout" in report.notes[-1]
+    assert runs_of(make_report(tmp_path / "a/Pong/0", layout="{method}/{task}/{seed}")) == {("a", "pong"): 1}
+    for layout, cause in [("{method}/{game}", "takes {method}"), ("a/b", "takes"), ("x{method}/{seed}", "fits")]:
+        with pytest.raises(ValueError, match=cause):
+            make_report(tmp_path, layout=layout)
+
+
+def test_both_commands_take_a_layout(tmp_path, capsys):
+    tree(tmp_path, [f"Pong/{seed}/{size}" for size in (32, 64) for seed in (0, 1)])
+    layout, picture = ["--layout", "{task}/{seed}/{method}"], tmp_path / "a.svg"
+    assert main(["report", str(tmp_path), "--json", *layout]) == 0
+    assert list(json.loads(capsys.readouterr().out)["methods"]) == ["32", "64"]
+    assert main(["plot", str(tmp_path), "-o", str(picture)]) == 1
+    assert main(["plot", str(tmp_path), "-o", str(picture), *layout]) == 0
+    assert "64 (2 runs" in picture.read_text(encoding="utf-8")
+
+
+@pytest.mark.parametrize(
+    "other", ["ppo/0/eval.monitor.csv", "ppo/0/test_1.monitor.csv", "eval.monitor.csv", "ppo/0/eval/0.monitor.csv"]
+)
+def test_training_is_scored_and_evaluation_is_named(tmp_path, other):
+    for seed in (0, 1):
+        write_log(tmp_path / f"ppo/{seed}/monitor.csv", 10)
+    write_log(tmp_path / other, -10)
+    report = make_report(tmp_path, last=2)
+    assert scores(report) == {("ppo", "Toy-v0"): 10} and report.notes[-1].startswith("Evaluation logs are left out")
+    assert list(scores(make_report(tmp_path / other)).values()) == [-10]
+
+
+def test_a_log_above_several_runs_is_a_question(tmp_path):
+    with pytest.raises(ValueError, match=r'several folders below.*"{method}/{task}/{seed}"'):
+        make_report(tree(tmp_path, [".", "a/Pong/0", "a/Pong/1"]))
+
+
+def test_a_vector_monitors_log_beside_the_envs_own_counts_once(tmp_path):
+    write_log(tmp_path / "0.monitor.csv", 1.1)
+    write_log(tmp_path / "1.monitor.csv", 3)
+    (tmp_path / "monitor.csv").write_text("r,l,t\n1.10000002,10,1\n3,10,1\n1.10000002,10,2\n3,10,2\n")
+    with pytest.warns(UserWarning, match="repeats the episodes"):
+        assert len(load_results(tmp_path)) == 4
+    assert "repeats the episodes" in make_report(tmp_path).notes[-1]
+
+
+@pytest.mark.parametrize(
+    ("header", "is_atari"),
+    [
+        ({"env_id": "Tennis-v1"}, False),
+        ({"env_id": "Tennis-v0", "atari": False}, False),
+        ({"env_id": None, "atari": False}, False),
+        ({"env_id": "Tennis-v0"}, True),
+        ({"env_id": None}, True),
+        ({"env_id": "TennisNoFrameskip-v4", "atari": False}, True),
+    ],
+)
+def test_only_atari_games_get_human_scores(tmp_path, header, is_atari):
+    write_log(tmp_path / "a/Tennis/0/monitor.csv", 1, **header)
+    assert bool(make_report(tmp_path).aggregates) == is_atari
+
+
+def test_two_protocols_and_two_units_get_a_note_each(tmp_path):
+    pong = {"env_id": "PongNoFrameskip-v4", "envkit_log_version": 1}
+    write_log(tmp_path / "a/0/monitor.csv", 1, atari="deepmind", sticky=0.25, unit="steps", **pong)
+    write_log(tmp_path / "b/0/monitor.csv", 1, atari="raw", sticky=0, unit="frames", **pong)
+    notes = " ".join(make_report(tmp_path).notes)
+    assert "deepmind and sticky actions 0.25 for a; raw for b" in notes and "b counts frames" in notes
+    write_log(tmp_path / "c/0/monitor.csv", 1, env_id="PongNoFrameskip-v4")
+    assert [plot_results(tmp_path / m).axes[0].get_xlabel() for m in "abc"] == ["Steps", "Frames", "Steps or frames"]
+    assert make_report(tmp_path / "b").plot("curves").axes[0].get_xlabel() == "Frames"
