@@ -19,6 +19,7 @@ from envkit.introspection.screens import frames_per_step, screen
 from envkit.logs.figures import picture_format, save_figure
 from envkit.make import make_env
 from envkit.wrappers.first_seed import FirstSeed
+from envkit.wrappers.isolate_rng import IsolateRNG
 
 _LABEL_WIDTH = 14
 _TEXT_WIDTH = 86
@@ -87,7 +88,7 @@ def _facts(name: str, env: gymnasium.Env[Any, Any]) -> dict[str, list[str]]:
     lines["Stack"] = [
         line
         for layer in layers(env)
-        if not isinstance(layer, FirstSeed)  # It is there only for this command's --seed.
+        if not isinstance(layer, FirstSeed | IsolateRNG)  # They are there only for this command's --seed.
         for line in textwrap.wrap(_layer(layer), _TEXT_WIDTH, subsequent_indent="    ")
     ]
     return lines

@@ -15,7 +15,6 @@ from envkit.errors import EnvError
 from envkit.make.probes import attach, watchable
 from envkit.multi import rows as parallel
 from envkit.spaces import describe, is_array, named_leaves, numbers, split
-from envkit.wrappers.monitor import OuterEnds
 
 
 class BadOutput(EnvError, ValueError):
@@ -24,7 +23,7 @@ class BadOutput(EnvError, ValueError):
 
 def check_layers(env: gymnasium.Env[Any, Any], name: str) -> None:
     """From now on, raise `BadOutput` as soon as a layer of `env` gives one. `name` stands for the env in errors."""
-    _Checker(name, [layer for layer in watchable(env)[::-1] if not isinstance(layer, OuterEnds)])
+    _Checker(name, watchable(env)[::-1])
 
 
 def check_parallel_layers(env: Any, name: str) -> None:

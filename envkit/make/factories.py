@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import math
 import re
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
@@ -19,9 +18,9 @@ from envkit.make.options import (
     ByRank,
     Folder,
     NormalizeOptions,
-    ObservationMode,
     RunOptions,
     VecOptions,
+    WorkerEnv,
     check_normalize_options,
     with_advice,
 )
@@ -31,6 +30,7 @@ from envkit.multi.rows import ParallelRows, declared_name, is_pettingzoo
 from envkit.system.resources import usable_cpus
 from envkit.vec import Pool, VecEnv, VecNormalize
 from envkit.vec.backends.choice import BACKENDS, MAX_ENVS
+from envkit.vec.gymnasium_api import GymnasiumOptions, ObservationMode
 from envkit.wrappers.first_seed import FirstSeed
 from envkit.wrappers.reset_options import ResetOptions
 
@@ -60,7 +60,7 @@ def make_env(
     monitor: bool = True,
     info_keywords: Iterable[str] = (),
     reset_options: ByRank = None,
-    isolate_rng: bool = False,
+    isolate_rng: bool | None = None,
     debug: bool = False,
 ) -> Env:
     """Build one env.
@@ -81,15 +81,15 @@ def make_env(
         monitor: Whether to add `Monitor`.
         info_keywords: Keys of an episode's last info that Monitor adds to its report and its log.
         reset_options: The options of every `reset()` that brings none, or a function from rank to them.
-        isolate_rng: Give each env its own state of `np.random` and `random`, seeded by `seed` and `rank`, from its
-            constructor on. The caller's are untouched.
+        isolate_rng: Once an env has a seed, it has its own `np.random`, `random` and torch CPU generator, and the
+            caller's are untouched. True isolates an unseeded env too. False shares the process's generators.
         debug: Check each layer's observations and rewards for NaN, infinities and values outside its space. The
             `EnvError` names the env, the step and the innermost bad layer. Results and snapshots stay the same.
     """
     options: Any = dict(locals())
     (recipe,) = recipes(id, seed, [whole_number("rank", rank, 0)], log_dir, options)
     env = recipe()
-    if isinstance(env, ParallelRows):
+    if isinstance(env.unwrapped, ParallelRows):
         env.close()
         raise TypeError(
             "make_env returns a gymnasium.Env, which has one agent. Give a PettingZoo parallel env to make_vec, which "
@@ -128,7 +128,7 @@ def make_vec(
     normalize: bool,
     **options: Unpack[VecOptions],
 ) -> VecEnv | VecNormalize: ...
-@with_advice()
+@with_advice(*GymnasiumOptions.__annotations__)
 def make_vec(
     id: EnvIds,
     n: int = 1,
@@ -138,7 +138,7 @@ def make_vec(
     backend: str = "auto",
     workers: int | None = None,
     autoreset: str | AutoresetMode = "same_step",
-    start_rank: int = 0,
+    start_rank: int | None = None,
     normalize: bool | NormalizeOptions | Mapping[str, Any] | None = False,
     copy: bool = True,
     timeout: float | None = None,
@@ -152,14 +152,12 @@ def make_vec(
     monitor: bool = True,
     info_keywords: Iterable[str] = (),
     reset_options: ByRank = None,
-    isolate_rng: bool = False,
+    isolate_rng: bool | None = None,
     debug: bool = False,
     start_method: str | None = None,
-    context: str | None = None,
-    shared_memory: bool | None = None,
-    daemon: bool | None = None,
+    worker_env: WorkerEnv = None,
     observation_mode: ObservationMode | None = None,
-    autoreset_mode: str | AutoresetMode | None = None,
+    **others: Unpack[GymnasiumOptions],
 ) -> VecEnv | VecNormalize:
     """Build a `gymnasium.vector.VectorEnv` whose env `i` is `make_env(id, seed, start_rank + i, log_dir, ...)`.
 
@@ -173,30 +171,31 @@ def make_vec(
     Args:
         n: How many envs.
         backend: Where the envs run: "dummy" (all in this process), "subproc" (all in workers), "mixed" (this process
-            steps some of them), "ray", or "auto", which never splits your own code between this process and workers.
+            steps some of them), "thread" (a thread each, for envs that wait), "ray", or "auto", which gives the
+            results of "dummy" and never splits your own code between this process and workers.
         workers: How many processes step envs. Default: the CPUs that this process may use, at most `n`.
         autoreset: "same_step", "next_step", "disabled", or Gymnasium's enum.
-        start_rank: The first env's rank.
+        start_rank: The first env's rank. Default: 0. Give it to play only a part of a list of tasks.
         normalize: True, or a dict of `VecNormalize`'s arguments, wraps the result in `VecNormalize`.
         copy: Return fresh observations. Otherwise they are views that hold until the next call.
         timeout: Seconds allowed for one step or reset of one env.
         on_error: "raise", or "restart" to rebuild envs that fail and go on.
         ray_options: With backend="ray", each actor's resources and placement, and `start_timeout`.
         reset_options: Also used by autoresets and restarts. `envs.set_reset_options` changes them later.
-        start_method: "spawn" (the default) starts each worker afresh. "fork" copies this process.
-        context: Gymnasium's name for `start_method`.
-        shared_memory: Accepted as in Gymnasium. It changes no result.
-        daemon: Accepted as in Gymnasium. It changes no result.
+        start_method: "forkserver" (the default) forks workers from one fresh interpreter, where that is safe.
+            "spawn" starts each afresh. "fork" copies this process.
+        worker_env: Environment variables for workers, or a function from a worker's number to them.
         observation_mode: As in Gymnasium: "same" (the default), "different" if bounds may differ between envs, or
             the batched and the single observation space.
-        autoreset_mode: Gymnasium's name for `autoreset`.
+        **others: The arguments of Gymnasium's vector envs, such as `context` and `autoreset_mode`.
     """
     options: Any = {name: value for name, value in locals().items() if name in VecOptions.__annotations__}
+    options |= others
     settings = _normalize_settings(normalize)
-    slots = _slots(id, n, seed, log_dir, options)
-    if backend == "auto" and workers is None and all(map(_is_light, slots)):
-        options["workers"] = max(1, min(usable_cpus(), math.isqrt(len(slots) // _STEPS_A_WORKER)))
-    envs = _start(VecEnv, slots, options)
+    env_fns = _vector_recipes(id, n, seed, log_dir, options)
+    if backend == "auto" and workers is None and all(map(_is_light, env_fns)):
+        options["workers"] = max(1, min(usable_cpus(), math.isqrt(len(env_fns) // _STEPS_A_WORKER)))
+    envs = _start(VecEnv, env_fns, options)
     with _closing_on_error(envs):
         return envs if settings is None else VecNormalize(envs, **settings)
 
@@ -231,7 +230,7 @@ def make_pool(
         )
     whole_number("batch_size", batch_size, 1, whole_number("n", n, 1, MAX_ENVS))
     order = {"ordered": True} if switch("ordered", ordered) else {}
-    return _start(Pool, _slots(id, n, seed, log_dir, options), options, batch_size=batch_size, **order)
+    return _start(Pool, _vector_recipes(id, n, seed, log_dir, options), options, batch_size=batch_size, **order)
 
 
 def _normalize_settings(normalize: Any) -> Mapping[str, Any] | None:
@@ -241,48 +240,53 @@ def _normalize_settings(normalize: Any) -> Mapping[str, Any] | None:
     return {} if normalize is not None and switch("normalize, if it is not a dict,", normalize) else None
 
 
-def _slots(id: EnvIds, n: int, seed: int | None, log_dir: Folder, options: VecOptions) -> list[Recipe]:
+def _vector_recipes(id: EnvIds, n: int, seed: int | None, log_dir: Folder, options: VecOptions) -> list[Recipe]:
     one_of("backend", options.get("backend", "auto"), BACKENDS)
     switch("copy", options.get("copy", True))
-    first = whole_number("start_rank", options.get("start_rank", 0), 0)
+    start_rank = options.get("start_rank")
+    first = 0 if start_rank is None else whole_number("start_rank", start_rank, 0)
     ranks = range(first, first + whole_number("n", n, 1, MAX_ENVS))
-    if is_list(id) and first == 0 and n < (count := len(id)):  # type: ignore[arg-type]
-        warnings.warn(f"id has {count} tasks but n={n}, so only the first {n} are played.", stacklevel=4)
-    return [recipe.slot() for recipe in recipes(id, seed, ranks, log_dir, options)]
+    if is_list(id) and start_rank is None and n < (count := len(id)):  # type: ignore[arg-type]
+        raise ValueError(
+            f"id has {count} tasks but n={n}, so some would never be played. Give n={count} or more, or give "
+            "start_rank if other processes play the rest."
+        )
+    return recipes(id, seed, ranks, log_dir, options, in_vector=True)
 
 
-def _start(kind: Callable[..., _Envs], slots: list[Recipe], options: Mapping[str, Any], **more: Any) -> _Envs:
+def _start(kind: Callable[..., _Envs], env_fns: list[Recipe], options: Mapping[str, Any], **more: Any) -> _Envs:
     """Build the vector env or the pool. An option that is None is left to its default."""
     more |= {name: options[name] for name in RunOptions.__annotations__ if options.get(name) is not None}
     if "autoreset_mode" in more and more.get("autoreset") == "same_step":
         del more["autoreset"]
     if options.get("reset_options") is not None:
-        more["reset_options"] = [dict(slot.reset_options or {}) for slot in slots].__getitem__
+        more["reset_options"] = [dict(recipe.reset_options or {}) for recipe in env_fns].__getitem__
     try:
-        envs = kind(slots, seed=[slot.reset_seed for slot in slots], **more)
+        envs = kind(env_fns, seed=[recipe.reset_seed for recipe in env_fns], **more)
     except Exception as error:
-        _name_tasks(error, slots)
+        _name_tasks(error, env_fns)
         raise
     with _closing_on_error(envs):
-        _seed_actions(envs, slots[0])
-        envs.env_ids = tuple(id for id in _env_ids(envs, slots) for _ in range(envs.num_envs // len(slots)))
+        _seed_actions(envs, env_fns[0])
+        envs.env_ids = tuple(id for id in _env_ids(envs, env_fns) for _ in range(envs.num_envs // len(env_fns)))
     return envs
 
 
-def _name_tasks(error: Exception, slots: list[Recipe]) -> None:
+def _name_tasks(error: Exception, env_fns: list[Recipe]) -> None:
     """Add their ids to a message that knows envs only by their indices."""
-    if slots[0].one_of_several and error.args and isinstance(error.args[0], str):
+    if env_fns[0].one_of_several and error.args and isinstance(error.args[0], str):
         message, *traceback = re.split(r"(?=\n+Traceback)", error.args[0], maxsplit=1)
         indices = sorted({int(index) for index in re.findall(r"\b[Ee]nv (\d+)", message)})
-        names = "".join(f" Env {index} is {slots[index].name!r}." for index in indices if index < len(slots))
+        names = "".join(f" Env {index} is {env_fns[index].name!r}." for index in indices if index < len(env_fns))
         error.args = (message + names + "".join(traceback), *error.args[1:])
 
 
-def _env_ids(envs: VecEnv | Pool, slots: list[Recipe]) -> tuple[str, ...]:
+def _env_ids(envs: VecEnv | Pool, env_fns: list[Recipe]) -> tuple[str, ...]:
     """Each id as it was given. A callable's env goes by its registered id, as in its log, if it has one."""
-    ask = any(callable(slot.source) for slot in slots) and not (envs.agents and slots[0].one_of_several)
-    registered = envs.apply(_registered_id) if ask else [None] * len(slots)
-    return tuple(id if id and callable(slot.source) else slot.name for slot, id in zip(slots, registered, strict=True))
+    ask = any(callable(recipe.source) for recipe in env_fns) and not (envs.agents and env_fns[0].one_of_several)
+    registered = envs.apply(_registered_id) if ask else [None] * len(env_fns)
+    pairs = zip(env_fns, registered, strict=True)
+    return tuple(id if id and callable(recipe.source) else recipe.name for recipe, id in pairs)
 
 
 def _registered_id(env: Env) -> str | None:

@@ -47,12 +47,15 @@ def build(creator: Callable[..., Any], /, **kwargs: Any) -> Any:
     return convert(env, render_mode)
 
 
+def creator(spec: EnvSpec) -> Any:
+    """The class or function that builds the env of `spec`."""
+    return load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+
+
 def converting(spec: EnvSpec) -> EnvSpec:
     """`spec`, with an entry point that converts the env if it names an old class."""
-    creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
-    if creator is None or not _is_old_class(creator):
-        return spec
-    return dataclasses.replace(spec, entry_point=functools.partial(build, creator))
+    kind = creator(spec)
+    return dataclasses.replace(spec, entry_point=functools.partial(build, kind)) if _is_old_class(kind) else spec
 
 
 def registry() -> dict[str, Any]:

@@ -3,21 +3,21 @@
 from __future__ import annotations
 
 import functools
-import inspect
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
 from typing import Any, ParamSpec, TypedDict, TypeVar
 
-from gymnasium import Space
 from gymnasium.vector import AutoresetMode
 
 from envkit.atari import AtariConfig
+from envkit.checks import signature
 from envkit.make.wrapper_entries import WrapperEntry
+from envkit.vec.gymnasium_api import GymnasiumOptions, ObservationMode
 
 Folder = str | os.PathLike[str] | None
 ByRank = Mapping[str, Any] | Callable[[int], Mapping[str, Any] | None] | None
-ObservationMode = str | tuple[Space[Any], Space[Any]]
+WorkerEnv = Mapping[str, str] | Callable[[int], Mapping[str, str]] | None
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 
@@ -33,11 +33,11 @@ class EnvOptions(TypedDict, total=False):
     monitor: bool
     info_keywords: Iterable[str]
     reset_options: ByRank
-    isolate_rng: bool
+    isolate_rng: bool | None
     debug: bool
 
 
-class RunOptions(TypedDict, total=False):
+class RunOptions(GymnasiumOptions, total=False):
     """What goes to the vector env's class. `make_vec` describes them."""
 
     backend: str
@@ -48,17 +48,14 @@ class RunOptions(TypedDict, total=False):
     on_error: str
     ray_options: Mapping[str, Any] | None
     start_method: str | None
-    context: str | None
-    shared_memory: bool | None
-    daemon: bool | None
+    worker_env: WorkerEnv
     observation_mode: ObservationMode | None
-    autoreset_mode: str | AutoresetMode | None
 
 
 class VecOptions(EnvOptions, RunOptions, total=False):
     """The keyword arguments that `make_vec` and `make_pool` share."""
 
-    start_rank: int
+    start_rank: int | None
 
 
 class NormalizeOptions(TypedDict, total=False):
@@ -94,7 +91,7 @@ def with_advice(
     """Make a factory say what to write in place of an unknown argument. `more` are the names in its `**options`."""
 
     def decorate(factory: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-        parameters = inspect.signature(factory).parameters.values()
+        parameters = signature(factory).parameters.values()
         known = [*(parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD), *more]
 
         @functools.wraps(factory)

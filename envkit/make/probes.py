@@ -8,14 +8,16 @@ from typing import Any
 
 from envkit.atari.fused import FusedFrames
 from envkit.introspection.layers import layers
+from envkit.wrappers.isolate_rng import IsolateRNG
+from envkit.wrappers.monitor import OuterEnds
 
 
 def watchable(env: Any) -> list[Any]:
-    """The layers that can take a probe, outermost first.
+    """The layers that can take a probe, outermost first, less those that only keep envkit's books.
 
     The fused Atari layer does the work of ALE's env. It would take a probe there for a user's change, and slow down.
     """
-    stack = layers(env)
+    stack = [layer for layer in layers(env) if not isinstance(layer, IsolateRNG | OuterEnds)]
     return stack[:-1] if len(stack) > 1 and isinstance(stack[-2], FusedFrames) else stack
 
 

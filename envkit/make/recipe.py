@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import os
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -18,12 +18,13 @@ from envkit.logs.writer import LogWriter, checked_keywords
 from envkit.make import old_gym
 from envkit.make.debug import check_layers, check_parallel_layers
 from envkit.make.ids import EnvIds, Source, is_list, require_family, tasks
-from envkit.make.options import ByRank, EnvOptions, Folder
+from envkit.make.options import EnvOptions, Folder
 from envkit.make.wrapper_entries import parse_wrappers, warn_of_second_monitor
 from envkit.multi.rows import ParallelRows, as_env, declared_name, is_pettingzoo, possible_agents
+from envkit.seeding.search import own_generators
 from envkit.vec.backends.base import EnvFactory
+from envkit.vec.isolation import Isolation, checked_mode, is_quiet
 from envkit.vec.serialization import IMMUTABLE, copy_argument
-from envkit.wrappers.isolate_rng import build_isolated
 from envkit.wrappers.monitor import Monitor, OuterEnds
 from envkit.wrappers.time_limit import replace_time_limit
 
@@ -33,49 +34,55 @@ _BUILTIN_MODULES = ("gymnasium.", "ale_py.", "envkit.wrappers.")
 
 @dataclass(frozen=True)
 class Recipe(EnvFactory):
-    """Call it to build the env. The first reset's seed and `reset_options` are left to whoever holds the env."""
+    """Call it to build the env. The first reset's seed and `reset_options` are left to whoever holds the env.
+
+    Attributes:
+        name: The id as it was given, or the callable's name.
+        task: The place of its id in the list of ids.
+        one_of_several: Whether the ids were a list.
+    """
 
     source: Source
+    name: str
+    rank: int
+    task: int
+    one_of_several: bool
+    kwargs: Mapping[str, Any]
     atari: str | games.AtariConfig
     max_episode_steps: int | None
-    wrappers: tuple[Callable[[Any], Any], ...]
     render_mode: str | None
     monitor: bool
-    name: str = ""
-    rank: int = 0
-    isolate_rng: bool = False
-    debug: bool = False
-    one_of_several: bool = False
-    info_keywords: tuple[str, ...] = ()
-    kwargs: Mapping[str, Any] | None = None
-    reset_options: Mapping[str, Any] | None = None
-    log_path: str | None = None
-    reset_seed: int | None = None
-    action_seed: int | None = None
-    copies: bool = False
-
-    def slot(self) -> Recipe:
-        """This recipe for an env in a group. It builds from copies of its arguments, as it would in a worker."""
-        return replace(self, copies=True)
+    log_path: str | None
+    info_keywords: tuple[str, ...]
+    wrappers: tuple[Callable[[Any], Any], ...]
+    reset_options: Mapping[str, Any] | None
+    reset_seed: int | None
+    action_seed: int | None
+    isolation: Isolation
+    debug: bool
 
     def __call__(self) -> Env:
-        if not self.isolate_rng:
-            return self._build()
-        env = build_isolated(self._build, self.reset_seed)
-        if not isinstance(rows := env.env, ParallelRows):
-            return env
-        from envkit.multi.wrappers import ParallelIsolateRNG
+        ours = self._with_copied_arguments() if self.isolation.in_vector else self
+        sources = ours._sources()
+        if self.isolation.mode is not None or not self.is_builtin():
+            return self.isolation.build(ours._build, sources, self._sources())
+        env = ours._build()  # Its constructor draws nothing, so a quiet env is spared the making of streams.
+        return env if is_quiet(env) else self.isolation.build(lambda: env, sources, sources)
 
-        rows.parallel_env = ParallelIsolateRNG(rows.parallel_env, env._streams)  # Calls go to what is inside the rows.
-        return rows
+    def _with_copied_arguments(self) -> Recipe:
+        """An env in the caller is built from copies, as it would be in a worker."""
+        source = copy_argument(self.source) if callable(self.source) else self.source
+        kwargs = {key: copy_argument(value) for key, value in self.kwargs.items()}
+        return replace(self, source=source, kwargs=kwargs, wrappers=copy_argument(self.wrappers))
+
+    def _sources(self) -> tuple[Any, ...]:
+        """All that the env is made of. Its module is imported here, so that the import draws none of its numbers."""
+        if not isinstance(self.source, EnvSpec):
+            return self.source, dict(self.kwargs), self.wrappers
+        require_family(self.source)
+        return old_gym.creator(self.source), dict(self.kwargs), self.wrappers, self.source.kwargs
 
     def _build(self) -> Env:
-        if self.copies:
-            source = copy_argument(self.source) if callable(self.source) else self.source
-            kwargs = {key: copy_argument(value) for key, value in (self.kwargs or {}).items()}
-            return replace(
-                self, source=source, kwargs=kwargs, wrappers=copy_argument(self.wrappers), copies=False
-            )._build()
         monitor = self._monitor if self.monitor else None
         if isinstance(self.source, games.Game):
             env = games.build(
@@ -125,8 +132,8 @@ class Recipe(EnvFactory):
         if isinstance(source, EnvSpec):
             entry_points = [source.entry_point, *(wrapper.entry_point for wrapper in source.additional_wrappers)]
             known = all(isinstance(each, str) and each.startswith(_BUILTIN_MODULES) for each in entry_points)
-            return known and _is_builtin((*source.kwargs.values(), *(self.kwargs or {}).values(), *self.wrappers))
-        return isinstance(source, games.Game) and _is_builtin((*(self.kwargs or {}).values(), *self.wrappers))
+            return known and _is_builtin((*source.kwargs.values(), *self.kwargs.values(), *self.wrappers))
+        return isinstance(source, games.Game) and _is_builtin((*self.kwargs.values(), *self.wrappers))
 
     def _monitor(self, env: Env) -> Env:
         return Monitor(env, self.log_path, self.info_keywords)
@@ -137,7 +144,7 @@ class Recipe(EnvFactory):
         return is_ported and bool(self.wrappers) and not self.monitor
 
     def _plain(self, source: EnvSpec | Callable[..., Any]) -> Any:
-        kwargs = dict(self.kwargs or {})
+        kwargs = dict(self.kwargs)
         if self.render_mode is not None:
             kwargs["render_mode"] = self.render_mode
         if not isinstance(source, EnvSpec):
@@ -148,7 +155,6 @@ class Recipe(EnvFactory):
             if self.one_of_several and env.unwrapped.spec is None:
                 env.unwrapped.spec = EnvSpec(self.name)  # Logs of different tasks are told apart by this id.
             return replace_time_limit(env, self.max_episode_steps)
-        require_family(source)
         source = old_gym.converting(source)
         if source.additional_wrappers:  # Gymnasium would put the limit beneath them, where it is not in agent steps.
             return replace_time_limit(gymnasium.make(source, **kwargs), self.max_episode_steps)
@@ -159,15 +165,17 @@ class Recipe(EnvFactory):
         return gymnasium.make(source, **kwargs)
 
 
-def recipes(id: EnvIds, seed: int | None, ranks: Iterable[int], log_dir: Folder, options: EnvOptions) -> list[Recipe]:
+def recipes(
+    id: EnvIds, seed: int | None, ranks: Sequence[int], log_dir: Folder, options: EnvOptions, in_vector: bool = False
+) -> list[Recipe]:
     """One recipe for each rank. Raises for a bad argument before anything is built or created."""
     if seed is not None:
         seed = whole_number("seed", seed, 0)
     limit = options.get("max_episode_steps")
     if limit is not None and not (limit := whole_number("max_episode_steps", limit, -1)):
         raise ValueError("max_episode_steps must be at least 1, or -1 for no limit, but max_episode_steps=0 was given.")
-    monitor = switch("monitor", options.get("monitor", True))
-    isolate_rng, debug = (switch(name, options.get(name, False)) for name in ("isolate_rng", "debug"))
+    monitor, debug = switch("monitor", options.get("monitor", True)), switch("debug", options.get("debug", False))
+    mode = checked_mode(options.get("isolate_rng"), threads=options.get("backend") == "thread")
     keywords = checked_keywords(options.get("info_keywords") or ())
     if not monitor and (log_dir is not None or keywords):
         needy = "info_keywords" if log_dir is None else "log_dir"
@@ -179,37 +187,35 @@ def recipes(id: EnvIds, seed: int | None, ranks: Iterable[int], log_dir: Folder,
     chosen, wrappings = tasks(id), parse_wrappers(options.get("wrappers", ()))
     if monitor:
         warn_of_second_monitor(wrappings)
+    kwargs, reset_options = (_by_rank(name, options.get(name), ranks) for name in ("env_kwargs", "reset_options"))
+    if in_vector:  # Only a function of the rank can give each env a generator of its own.
+        own = own_generators(kwargs if callable(options.get("env_kwargs")) else [None] * len(ranks))
+    else:
+        own = own_generators([(id, kwargs, wrappings)]) * len(ranks)
+    folder = None if log_dir is None else _made_folder(log_dir)
     found = []
-    for rank in ranks:
-        source, name = chosen[rank % len(chosen)]
+    for place, rank in enumerate(ranks):
         reset_seed, action_seed = seeds_for(seed, rank)
         recipe = Recipe(
-            source=source,
+            *chosen[rank % len(chosen)],
+            rank=rank,
+            task=rank % len(chosen),
+            one_of_several=is_list(id),
+            kwargs=kwargs[place] or {},
             atari=atari,
             max_episode_steps=limit,
-            wrappers=tuple(wrap for wrap, only in wrappings if only is None or rank in only),
             render_mode=options.get("render_mode"),
             monitor=monitor,
-            name=name,
-            rank=rank,
-            isolate_rng=isolate_rng,
-            debug=debug,
-            one_of_several=is_list(id),
+            log_path=folder and os.path.join(folder, f"{rank}.monitor.csv"),
             info_keywords=keywords,
-            kwargs=_for_rank("env_kwargs", options.get("env_kwargs"), rank),
-            reset_options=_for_rank("reset_options", options.get("reset_options"), rank),
-            log_path=None if log_dir is None else os.path.join(os.path.abspath(log_dir), f"{rank}.monitor.csv"),
+            wrappers=tuple(wrap for wrap, only in wrappings if only is None or rank in only),
+            reset_options=reset_options[place],
             reset_seed=reset_seed,
             action_seed=action_seed,
+            isolation=Isolation(mode, reset_seed, rank, own[place], in_vector, from_factory=True),
+            debug=debug,
         )
         found.append(recipe)
-    if log_dir is not None:
-        try:
-            os.makedirs(log_dir, exist_ok=True)
-        except OSError as error:
-            raise OSError(
-                error.errno, f"log_dir must be a folder that can be written ({error.strerror})", os.fspath(log_dir)
-            ) from None
     return found
 
 
@@ -221,11 +227,22 @@ def seeds_for(seed: int | None, rank: int) -> tuple[int | None, int | None]:
     return reset_seed, action_seed
 
 
-def _for_rank(name: str, given: ByRank, rank: int) -> Mapping[str, Any] | None:
-    value = given(rank) if callable(given) else given
-    if value is not None and not isinstance(value, Mapping):
-        raise TypeError(f"{name} must be a dict or a function from rank to dict, but it gave {value!r:.80}.")
-    return value
+def _by_rank(name: str, given: Any, ranks: Sequence[int]) -> list[Mapping[str, Any] | None]:
+    values = [given(rank) if callable(given) else given for rank in ranks]
+    for value in values:
+        if not isinstance(value, Mapping | None):
+            raise TypeError(f"{name} must be a dict or a function from rank to dict, but it gave {value!r:.80}.")
+    return values
+
+
+def _made_folder(log_dir: str | os.PathLike[str]) -> str:
+    folder = os.path.abspath(os.path.expanduser(log_dir))
+    try:
+        os.makedirs(folder, exist_ok=True)
+    except OSError as error:
+        reason = f"log_dir must be a folder that can be written ({error.strerror})"
+        raise OSError(error.errno, reason, os.fspath(log_dir)) from None
+    return folder
 
 
 def _is_builtin(value: Any) -> bool:

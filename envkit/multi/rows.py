@@ -4,9 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import nullcontext
 from functools import partial
-from types import MethodType
 from typing import Any, ClassVar
 
 import gymnasium
@@ -14,6 +12,7 @@ import numpy as np
 
 from envkit.logs.episodes import set_aside
 from envkit.spaces import assemble, is_array, leaves
+from envkit.wrappers.isolate_rng import IsolateInVector
 
 Info = dict[str, Any]
 _RUNNING, _TERMINATED, _TRUNCATED = range(3)  # An agent that left with both flags has their sum.
@@ -168,7 +167,8 @@ def as_env(built: Any, maker: Any = None) -> gymnasium.Env[Any, Any]:
 
 
 def inside(env: Any) -> Any:
-    """The inverse of `as_env`."""
+    """What the env function returned, without the layers that a vector env adds."""
+    env = env.env if type(env) is IsolateInVector else env
     return env.parallel_env if type(env) is ParallelRows else env
 
 
@@ -192,9 +192,8 @@ def get_attribute(env: Any, name: str) -> Any:
     if name == "set_wrapper_attr":
         return partial(set_attribute, env)
     if name == "has_wrapper_attr":
-        return lambda key: _isolated(env, any, (hasattr(layer, key) for layer in layers(env)))
-    value = _isolated(env, lambda: getattr(next((layer for layer in layers(env) if hasattr(layer, name)), env), name))
-    return partial(_isolated, env, value) if "_streams" in vars(env) and isinstance(value, MethodType) else value
+        return lambda key: any(hasattr(layer, key) for layer in layers(env))
+    return getattr(next((layer for layer in layers(env) if hasattr(layer, name)), env), name)
 
 
 def set_attribute(env: Any, name: str, value: Any) -> None:
@@ -202,13 +201,7 @@ def set_attribute(env: Any, name: str, value: Any) -> None:
     if isinstance(env, gymnasium.Env):
         env.set_wrapper_attr(name, value)
     else:
-        _isolated(env, setattr, next((layer for layer in layers(env) if name in dir(layer)), env), name, value)
-
-
-def _isolated(env: Any, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    """Call `function` with the env's own `np.random` and `random`, if `isolate_rng` gave it any."""
-    with vars(env).get("_streams") or nullcontext():
-        return function(*args, **kwargs)
+        setattr(next((layer for layer in layers(env) if name in dir(layer)), env), name, value)
 
 
 def _common_space(space_of: Any, agents: Sequence[Any], kind: str) -> gymnasium.Space[Any]:

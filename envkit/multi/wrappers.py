@@ -19,7 +19,6 @@ from pettingzoo.utils.wrappers import (
 
 from envkit.logs.writer import LogWriter
 from envkit.multi.rows import Info, layers, possible_agents, staying
-from envkit.snapshots.streams import Streams
 
 Parallel: TypeAlias = ParallelEnv[Any, Any, Any]
 _BOOKKEEPING = ("agents", "agent_selection", "rewards", "_cumulative_rewards", "terminations", "truncations", "infos")
@@ -126,46 +125,6 @@ class ParallelMonitor(_Wrapper):
         self._lengths: dict[Any, int] = {}
         self._last_infos: dict[Any, Info] = {}
         self._reports: dict[Any, Info] = {}
-
-
-class ParallelIsolateRNG(_Wrapper):
-    """Whatever the layers inside draw from `np.random` and `random` comes from `streams`, as under `IsolateRNG`."""
-
-    _envkit_state: ClassVar[dict[str, str]] = {"generators": "_generator_states"}
-
-    def __init__(self, env: Parallel, streams: Streams) -> None:
-        super().__init__(env)
-        self._streams = streams
-
-    def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> Any:
-        if seed is not None:
-            self._streams.seed(seed)
-        with self._streams:
-            return self.env.reset(seed=seed, options=options)
-
-    def step(self, actions: dict[Any, Any]) -> Any:
-        with self._streams:
-            return self.env.step(actions)
-
-    def render(self) -> Any:
-        with self._streams:
-            before = self._generator_states
-            try:
-                return self.env.render()
-            finally:
-                self._generator_states = before
-
-    def close(self) -> None:
-        with self._streams:
-            self.env.close()
-
-    @property
-    def _generator_states(self) -> dict[str, Any]:
-        return self._streams.get_state()
-
-    @_generator_states.setter
-    def _generator_states(self, state: dict[str, Any]) -> None:
-        self._streams.set_state(state)
 
 
 class Shortcut(BaseWrapper[Any, Any, Any]):

@@ -12,7 +12,8 @@ from typing import Any
 import numpy as np
 
 from envkit.errors import SnapshotError
-from envkit.snapshots import displays, inspection, memory, migration, streams
+from envkit.seeding import named_generators
+from envkit.snapshots import displays, inspection, memory, migration
 from envkit.snapshots.savers import Saver
 
 
@@ -37,7 +38,7 @@ class Unpickler(migration.Unpickler):
             "tensor": lambda array: __import__("torch").from_numpy(array),
             "MjData": _mujoco_data,
             "surface": displays.load_surface,
-            "generator": streams.GENERATORS.__getitem__,
+            "generator": lambda name: named_generators(s.streams for s in self._savers if s.streams)[name],
             "cell": CellType,
             "fill": lambda cell, contents: setattr(cell, "cell_contents", *contents),
             "module": lambda name: __import__(name) and sys.modules[name],

@@ -24,8 +24,8 @@ from gymnasium import Space
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from envkit.errors import SnapshotError
-from envkit.snapshots import displays, inspection, randomness
-from envkit.snapshots.streams import Streams
+from envkit.seeding import Streams
+from envkit.snapshots import displays, inspection
 
 SPACES = ("observation_space", "action_space", "single_observation_space", "single_action_space")
 
@@ -70,7 +70,7 @@ class Saver:
             # Generators that would be made on first use are made now, so that every replay draws the same numbers.
             _ = self.layer.np_random
         for space in self._spaces():
-            randomness.make_generator(space)
+            _ = space.np_random
         attributes, left_out = self._attributes()
         return {
             "attributes": attributes,
@@ -149,7 +149,7 @@ class Saver:
         return {name: value for name, value in found.items() if name not in kept}, kept
 
     def _save_own(self) -> Any:
-        randomness.refuse_in_class(type(self.layer), None, self.isolated)  # type: ignore[arg-type]
+        return None
 
     def _restore_own(self, own: Any) -> None:
         pass
@@ -182,8 +182,6 @@ class HookedSaver(Saver):
         return {name: value for name, value in attributes.items() if name in names}, kept
 
     def _save_own(self) -> Any:
-        if self._heirs:
-            randomness.refuse_in_class(type(self.layer), self._heirs, self.isolated)  # type: ignore[arg-type]
         return self.layer.envkit_snapshot()
 
     def _restore_own(self, own: Any) -> None:

@@ -20,12 +20,12 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from envkit.errors import SnapshotError
-from envkit.snapshots import constants, displays, inspection, memory, randomness, streams
+from envkit.seeding import named_generators
+from envkit.snapshots import constants, displays, inspection, memory
 from envkit.snapshots.references import Unpickler
 from envkit.snapshots.savers import Saver
 
 _PROTOCOL = 4
-_GLOBAL_NAMES = {id(generator): name for name, generator in streams.GENERATORS.items()}
 
 States = list[dict[str, Any]]
 Refills = list[tuple[Any, Any]]
@@ -158,6 +158,8 @@ class _Pickler(pickle.Pickler):
         self._anchored = [(depth, *anchor) for depth, saver in enumerate(savers) for anchor in saver.anchors().items()]
         self._anchors: dict[int, Any] = {id(anchor): ("anchor", depth, name) for depth, name, anchor in self._anchored}
         self._anchors |= replaced
+        named = named_generators(saver.streams for saver in savers if saver.streams)
+        self._generators = {id(generator): name for name, generator in named.items()}
 
     def dumps(self, value: Any) -> bytes:
         self.dump(value)
@@ -169,10 +171,10 @@ class _Pickler(pickle.Pickler):
         return self._anchors.get(id(obj))
 
     def reducer_override(self, obj: Any) -> Any:
-        if id(obj) in _GLOBAL_NAMES:
+        if id(obj) in self._generators:
             if not self._isolated:
-                raise TypeError(f"it is the random generator of the whole process. {randomness.ADVICE}")
-            return _Builder("generator"), (_GLOBAL_NAMES[id(obj)],)
+                raise TypeError("it is the random generator of the whole process. Build the env with envkit.make_env")
+            return _Builder("generator"), (self._generators[id(obj)],)
         if isinstance(obj, np.ndarray) or memory.is_tensor(obj):
             return self._reduce_array(obj)
         if isinstance(obj, type):
@@ -193,8 +195,8 @@ class _Pickler(pickle.Pickler):
             return _Builder("surface"), (displays.save_surface(obj),)
         if _is_mujoco_struct(obj) and type(obj).__name__ == "MjData":  # Its pickle holds a model of its own.
             return _Builder("MjData"), (obj.model, pickle.dumps(obj, _PROTOCOL))
-        if isinstance(obj, (gymnasium.Space, gymnasium.Env)) and not isinstance(obj, gymnasium.Wrapper):
-            randomness.make_generator(obj)
+        if isinstance(obj, (gymnasium.Space, gymnasium.Env)) and not self._isolated:
+            _ = obj.np_random
         _refuse_lossy(obj, self._isolated)
         return NotImplemented
 
@@ -215,8 +217,6 @@ class _Pickler(pickle.Pickler):
 
 
 def _reduce_function(function: FunctionType, isolated: bool) -> Any:
-    if inspection.package(function) not in inspection.TRUSTED:
-        randomness.refuse_in_function(function, isolated)
     if not inspection.is_local(function):
         return NotImplemented
     name = (inspection.module_of(function), function.__qualname__, inspection.fingerprint(function.__code__))
@@ -233,10 +233,6 @@ def _refuse_lossy(obj: Any, isolated: bool) -> None:
         raise TypeError(f"a copy of a {kind.__name__} recomputes its solver's state, and would drift")
     if isinstance(obj, EzPickle):
         raise TypeError(f"{kind.__name__} pickles only its constructor's arguments, and would come back fresh")
-    # The particle envs' world draws from np.random only for agents that have noise, and none of their own tasks do.
-    quiet = inspection.package(kind) == "mpe2" and inspection.is_a(obj, "mpe2._mpe_utils.core", "World")
-    if not quiet or any(agent.u_noise or agent.c_noise for agent in obj.agents):
-        randomness.refuse_in_class(kind, None, isolated)
     methods = [getattr(kind, name, None) for name in ("__getstate__", "__reduce__", "__reduce_ex__")]
     custom = any(isinstance(m, FunctionType) and inspection.package(m) not in inspection.TRUSTED for m in methods)
     if custom and hasattr(obj, "__dict__"):

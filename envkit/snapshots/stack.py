@@ -11,7 +11,6 @@ A snapshot is a dict of built-in types, so reading its version and checking its 
 from __future__ import annotations
 
 from collections.abc import Iterator
-from contextlib import nullcontext
 from typing import Any
 
 import gymnasium
@@ -19,9 +18,9 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from envkit.errors import SnapshotError
 from envkit.introspection.layers import layers
+from envkit.seeding import Streams
 from envkit.snapshots import ale, compatibility, constants, inspection, migration, serialization
 from envkit.snapshots.savers import HookedSaver, Saver
-from envkit.snapshots.streams import Streams
 
 _FORMAT = "envkit.snapshot"
 _VERSION = 2
@@ -39,8 +38,7 @@ def snapshot(env: gymnasium.Env | VectorEnv) -> dict[str, Any]:
     """
     savers, states = _savers(env, held=True), []
     for saver in savers:
-        with saver.streams or nullcontext():
-            states.append(saver.save())
+        states.append(saver.save())
     data, packages = serialization.dump(states, savers)
     return {
         "format": _FORMAT,
@@ -48,6 +46,7 @@ def snapshot(env: gymnasium.Env | VectorEnv) -> dict[str, Any]:
         "layers": [compatibility.describe_layer(saver) for saver in savers],
         "versions": compatibility.versions(packages, savers),
         "states": data,
+        "generators": [streams.get_state() for streams in _streams(env)],
     }
 
 
@@ -65,8 +64,9 @@ def restore(env: gymnasium.Env | VectorEnv, state: dict[str, Any]) -> None:
     for thing, contents in refills:
         constants.refill(thing, contents)
     for saver, saved in pairs:
-        with saver.streams or nullcontext():
-            saver.restore(saved)
+        saver.restore(saved)
+    for streams, generators in zip(_streams(env)[::-1], state.get("generators", [])[::-1], strict=False):
+        streams.set_state(generators)
     for layer in layers(env):
         if isinstance(layer, gymnasium.wrappers.PassiveEnvChecker):
             # It would compare the next step with a reset that it never saw.
@@ -123,8 +123,12 @@ def _savers(env: Any, held: bool) -> list[Saver]:
     return list(found.values())
 
 
+def _streams(env: Any) -> list[Streams]:
+    return [own for layer in layers(env) if (own := _streams_inside(layer, None))]
+
+
 def _streams_inside(layer: Any, around: Streams | None) -> Streams | None:
-    own = getattr(layer, "__dict__", {}).get("_streams")
+    own = getattr(layer, "__dict__", {}).get("streams")
     return own if isinstance(own, Streams) else around
 
 
@@ -201,6 +205,6 @@ def _saver_for(layer: Any) -> Saver:
 def _only_watches(layer: Any) -> bool:
     """Whether a wrapper has no bearing on results. `gymnasium.make` adds some of these for some render modes."""
     watchers = ("PassiveEnvChecker", "RenderCollection", "HumanRendering", "RecordVideo")
-    if hasattr(type(layer), "_envkit_watches"):
+    if hasattr(type(layer), "_envkit_watches") or _streams_inside(layer, None):
         return True
     return type(layer).__module__.startswith("gymnasium.") and type(layer).__name__ in watchers

@@ -21,7 +21,7 @@ from envkit.infos import add_signal
 from envkit.logs.episodes import EnvsMask, set_aside
 from envkit.multi import rows as parallel
 from envkit.system.resources import usable_cpus
-from envkit.vec import calls, compatibility
+from envkit.vec import calls, compatibility, isolation
 from envkit.vec import commands as c
 from envkit.vec import gymnasium_api as api
 from envkit.vec.backends.choice import MAX_ENVS, choose, divide
@@ -67,6 +67,7 @@ class BaseVecEnv:
         seeds, defaults = self._seeds(options.get("seed")), options.get("reset_options")
         defaults = [_pack_options(defaults(index) if callable(defaults) else defaults) for index in range(self._count)]
         isolate, start_method = self._always_isolate or restart or timeout is not None, options.get("start_method")
+        factories = isolation.isolating(factories, seeds, options.get("isolate_rng"), threads=backend == "thread")
         with explaining_descriptors():
             self.backend, host, self.workers, sent = choose(
                 backend, factories, workers, isolate, start_method or "spawn", options.get("ray_options")
@@ -111,7 +112,7 @@ class BaseVecEnv:
             fn: It and its results must be picklable with cloudpickle.
             indices: One env's index, or several. None means all.
         """
-        function = pack(functools.partial(calls.apply, fn), "The function", share=True)
+        function = pack(fn, "The function", share=True)
         return self._ask(c.Apply(self._indices(indices), function))
 
     def call(self, name: str, /, *args: Any, indices: Indices = None, **kwargs: Any) -> tuple[Any, ...]:

@@ -3,19 +3,10 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Callable
 from typing import Any
 
 from envkit.multi import rows as parallel
-from envkit.snapshots.streams import Streams
-
-
-def apply(fn: Callable[[Any], Any], env: Any) -> Any:
-    """With `isolate_rng`, what `fn` draws from `np.random` and `random` comes from the env's own state."""
-    if not isinstance(streams := vars(env).get("_streams"), Streams):
-        return fn(env)
-    with streams:
-        return fn(env)
+from envkit.seeding import undoing_draws
 
 
 def get(name: str, env: Any) -> Any:
@@ -35,9 +26,11 @@ def put(name: str, env: Any, value: Any) -> str | None:
 
 
 def call(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], env: Any) -> Any:
+    if name == "render" and not (args or kwargs):
+        return render(env)
     attribute = parallel.get_attribute(env, name)
     return attribute(*args, **kwargs) if callable(attribute) else attribute
 
 
 def render(env: Any) -> Any:
-    return env.render()
+    return undoing_draws(env.render)

@@ -30,7 +30,7 @@ class SpaceMismatch(ValueError, RuntimeError):
 
 
 def describe(env: gymnasium.Env[Any, Any], identity: Any) -> Description:
-    agents = env.row_agents if isinstance(env, ParallelRows) else None
+    agents = env.unwrapped.row_agents if isinstance(env.unwrapped, ParallelRows) else None
     return Description(
         env.observation_space, env.action_space, agents, dict(env.metadata or {}), env.render_mode, identity
     )

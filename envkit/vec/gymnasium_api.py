@@ -47,6 +47,7 @@ class Options(GymnasiumOptions, total=False):
     timeout: float | None
     on_error: str
     seed: Seeds
+    isolate_rng: bool | None
     reset_options: ResetOptions
     start_method: str | None
     observation_mode: ObservationMode
@@ -82,7 +83,7 @@ class WaitTimeout(multiprocessing.TimeoutError, EnvTimeout):
 def translate(options: Mapping[str, Any], workers: int | None, cpus: Callable[[], int]) -> tuple[Any, int | None]:
     """The options under envkit's names, and the number of workers."""
     if unknown := options.keys() - Options.__annotations__.keys():
-        if of_envs := sorted(unknown & {"debug", "isolate_rng"}):
+        if of_envs := sorted(unknown & {"debug"}):
             raise TypeError(
                 f"{of_envs[0]} applies as an env is built. Give it to make_vec, which takes a list of functions too, "
                 f"or have each function return envkit.make_env(..., {of_envs[0]}=True)."

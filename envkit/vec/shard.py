@@ -17,7 +17,7 @@ from numpy import ndarray
 from envkit import snapshots
 from envkit.multi import rows as parallel
 from envkit.vec import commands as c
-from envkit.vec import compatibility
+from envkit.vec import compatibility, isolation
 from envkit.vec.buffers import Buffers, BufferSpec
 from envkit.vec.commands import Failure, Phase, Request, Result
 from envkit.vec.registry import identity
@@ -237,9 +237,9 @@ class Shard:
     def _apply(self, indices: Sequence[int], function: Packed, arguments: dict[int, Packed] | None) -> None:
         first_failure = None
         for index in indices:  # Every env gets the call even if one raises, as envs in other workers do.
-            env = parallel.inside(self.env(index))
+            env = self.env(index)
             try:
-                value = unpack(function)(env, *(unpack_copy(arguments[index]) if arguments else ()))
+                value = isolation.apply(env, unpack(function), *(unpack_copy(arguments[index]) if arguments else ()))
                 self._result.values[index] = pack(value, "The result")
             except Exception as error:
                 self._fail(error)

@@ -18,7 +18,7 @@ class FirstSeed(Wrapper):
     _envkit_state: ClassVar[dict[str, str]] = {"pending": "_pending"}
 
     def __init__(self, env: gymnasium.Env, seed: int | None = None) -> None:
-        super().__init__(env, seed=seed)
+        super().__init__(env)  # The seed belongs to one run, so `env.spec` does not hold it.
         self._pending = seed
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:

@@ -28,7 +28,7 @@ from envkit.wrappers.reset_options import ResetOptions
 from envkit.wrappers.time_observation import TimeObservation
 
 _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
-_OUTERMOST = {"FirstSeed": FirstSeed, "ResetOptions": ResetOptions, "IsolateRNG": IsolateRNG}
+_OUTERMOST = {"FirstSeed": FirstSeed, "ResetOptions": ResetOptions}
 _OPAQUE = (gymnasium.Env, ModuleType, *_GENERATORS)
 # These would carry the saved episode's past into the new one, and the saved observation may depend on them.
 _BELONG_OUTSIDE = (DelayedReward, RecordTrajectory, TimeObservation, gymnasium.wrappers.TimeAwareObservation)
@@ -114,11 +114,8 @@ def _restore_as_new_episode(env: gymnasium.Env, state: dict[str, Any]) -> None:
     stack = layers(env)
     counters = [(layer, dict(vars(layer))) for layer in stack[:-1] if _counts_the_episode(layer)]
     before = {place: vars(holder)[place[-1]] for place, holder in _attributes(stack)}
-    isolated = [(layer._streams, layer._streams.get_state()) for layer in stack if isinstance(layer, IsolateRNG)]
     with same_start():
-        restore(_as_saved(env, state), state)
-    for streams, generators in isolated:
-        streams.set_state(generators)
+        restore(_as_saved(env, state), {**state, "generators": []})
     for layer, attributes in counters:
         vars(layer).update(attributes)
     clear_score(env)

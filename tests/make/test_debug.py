@@ -10,6 +10,8 @@ from gymnasium.wrappers import TransformObservation
 
 import envkit
 from envkit.introspection.layers import layers
+from envkit.wrappers.isolate_rng import IsolateRNG
+from envkit.wrappers.monitor import OuterEnds
 
 
 class Arm(gymnasium.Env):
@@ -102,7 +104,9 @@ def test_results_and_snapshots_are_unchanged(id):
         envkit.restore(target, pickle.loads(state))
         assert data_equivalence(results(target), expected, exact=True)
     assert not any("step" in vars(layer) for layer in layers(plain))
-    assert all("step" in vars(layer) for layer in layers(checked)[1:-1])
+    assert all(
+        "step" in vars(layer) for layer in layers(checked)[1:-1] if not isinstance(layer, IsolateRNG | OuterEnds)
+    )
 
 
 def test_a_copy_is_checked_on_its_own():

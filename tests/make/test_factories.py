@@ -112,10 +112,10 @@ def test_logs_by_rank_and_partial_resets_keep_other_episodes(backend, tmp_path):
 
 
 def test_mutable_arguments_are_never_shared(backend):
-    def drawing(rng):
-        return Count(3) if rng.integers(10**6) == np.random.default_rng(0).integers(10**6) else Count(9)
+    def popping(lengths):
+        return Count(lengths.pop())
 
-    with envkit.make_vec(drawing, 4, backend=backend, env_kwargs={"rng": np.random.default_rng(0)}) as envs:
+    with envkit.make_vec(popping, 4, backend=backend, env_kwargs={"lengths": [9, 3]}) as envs:
         assert envs.get_attr("length") == (3,) * 4
 
 

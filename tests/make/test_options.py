@@ -13,6 +13,7 @@ from envkit.introspection.layers import layers
 from envkit.make.options import EnvOptions, NormalizeOptions, VecOptions
 from envkit.testing.envs import Count
 from envkit.vec import VecNormalize
+from envkit.vec.gymnasium_api import GymnasiumOptions
 
 
 class Level(Count):
@@ -77,10 +78,11 @@ def test_make_env_points_to_make_vec():
         envkit.make_env("CartPole-v1", num_envs=2)
 
 
-def test_tasks_that_no_env_plays_get_a_warning():
-    with pytest.warns(UserWarning, match="2 tasks but n=1") as caught:
+def test_tasks_that_no_env_plays_are_refused_unless_a_rank_is_given():
+    with pytest.raises(ValueError, match=r"2 tasks but n=1.*start_rank"):
         envkit.make_vec([Count, Level])
-    assert caught[0].filename == __file__
+    with envkit.make_vec([Count, Level], start_rank=0) as envs:
+        assert envs.env_ids == ("Count",)
 
 
 def test_a_pool_takes_the_same_options(tmp_path):
@@ -174,6 +176,6 @@ def test_the_typed_options_are_the_real_arguments():
 
     single, vector = keywords(envkit.make_env), keywords(envkit.make_vec)
     assert set(single) == set(EnvOptions.__annotations__)
-    assert set(vector) == {*VecOptions.__annotations__, "normalize"}
+    assert {*vector, *GymnasiumOptions.__annotations__} == {*VecOptions.__annotations__, "normalize"}
     assert all(vector[name] == parameter for name, parameter in single.items())
     assert list(inspect.signature(VecNormalize).parameters)[1:] == list(NormalizeOptions.__annotations__)

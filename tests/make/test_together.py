@@ -236,8 +236,8 @@ def test_gymnasiums_monitor_around_envkits_gets_a_warning(entry):
 
 
 def test_a_vector_class_points_to_the_factories():
-    with pytest.raises(TypeError, match=r"make_env\(..., isolate_rng=True\)"):
-        DummyVecEnv([Walk], isolate_rng=True)
+    with pytest.raises(TypeError, match=r"make_env\(..., debug=True\)"):
+        DummyVecEnv([Walk], debug=True)
 
 
 def test_the_testing_package_is_imported_on_first_use():

@@ -227,11 +227,6 @@ def test_a_snapshot_replays_on_another_back_end_with_the_same_logs(mode, tmp_pat
         envkit.restore(envs, pickle.loads(state))
 
 
-def test_an_env_that_draws_from_the_global_generators_has_no_snapshot():
-    with make(CarelessMarket) as envs, pytest.raises(SnapshotError, match="isolate_rng"):
-        envkit.snapshot(envs)
-
-
 @pytest.mark.parametrize("wrappers", [[], ["supersuit.pad_observations_v0", "supersuit.frame_stack_v2"]])
 def test_snapshots_of_simple_spread(wrappers):
     spread, _ = pytest.importorskip("mpe2.simple_spread_v4"), pytest.importorskip("supersuit")

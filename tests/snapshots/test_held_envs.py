@@ -47,15 +47,13 @@ def test_simple_spread():
     check_snapshot(lambda: Team(spread.parallel_env(max_cycles=6)), 15)
 
 
-def test_noisy_particles_need_isolation():
+def test_noisy_particles_replay():
     def make():
         game = spread.parallel_env(max_cycles=6)
         game.unwrapped.world.agents[0].u_noise = 0.5
         return Team(game)
 
-    with pytest.raises(envkit.SnapshotError, match="isolate_rng"):
-        envkit.snapshot(make())
-    check_snapshot(lambda: envkit.make_env(make, isolate_rng=True), 8)
+    check_snapshot(lambda: envkit.make_env(make), 8)
 
 
 def test_tic_tac_toe():

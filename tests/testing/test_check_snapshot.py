@@ -49,8 +49,13 @@ def test_a_hook_that_forgets_something():
 
 
 def test_a_refusal_fails_the_check_with_its_cause():
-    with pytest.raises(ContractError, match="isolate_rng=True") as caught:
-        check_snapshot(type("Dice", (Count,), {"roll": lambda self: np.random.rand()}))
+    class Dice(Count):
+        def __init__(self):
+            super().__init__()
+            self.dice = np.random
+
+    with pytest.raises(ContractError, match="whole process") as caught:
+        check_snapshot(Dice)
     assert isinstance(caught.value, envkit.SnapshotError)
 
 

@@ -11,10 +11,7 @@ import pytest
 import envkit
 from envkit import wrappers
 from envkit.testing import Count, check_snapshot
-from envkit.wrappers.isolate_rng import build_isolated
 from tests.snapshots.replaying import play
-
-SHARED = np.random.default_rng(0)
 
 
 class Dice(Count):
@@ -46,7 +43,7 @@ class Noisy(gymnasium.RewardWrapper):
 
 
 def dice(seed=0, rank=0, **options):
-    return envkit.make_env(Dice, seed, rank, isolate_rng=True, **options)
+    return envkit.make_env(Dice, seed, rank, **options)
 
 
 def rewards(env, steps=7, between=lambda: None):
@@ -75,7 +72,7 @@ def test_an_env_that_seeds_the_generators_itself_gives_what_it_gave_before():
             self.bias = 0
             return super().reset(**options)
 
-    assert rewards(build_isolated(Seeding, 0)) == rewards(Seeding())
+    assert rewards(envkit.make_env(Seeding, 0)) == rewards(Seeding())
 
 
 def test_the_callers_generators_are_untouched():
@@ -90,7 +87,7 @@ def test_the_callers_generators_are_untouched():
             rewards(env), env.render(), env.get_wrapper_attr("roll")(), env.get_wrapper_attr("luck")
             envkit.restore(env, envkit.snapshot(env))
         with pytest.raises(ZeroDivisionError):
-            build_isolated(lambda: np.random.randn() + 1 // 0, 0)
+            envkit.make_env(lambda: np.random.randn() + 1 // 0, 0)
 
     assert draws(use) == draws(lambda: None)
 
@@ -102,7 +99,7 @@ def test_threads_do_not_mix_their_envs():
 
 
 def test_every_back_end_gives_the_same_and_restores_the_others():
-    build = partial(envkit.make_vec, Dice, 3, seed=0, isolate_rng=True, wrappers=[Noisy])
+    build = partial(envkit.make_vec, Dice, 3, seed=0, wrappers=[Noisy])
 
     def run(envs):
         return envs.call("roll"), envs.get_attr("luck"), play(envs, 12)
@@ -118,17 +115,6 @@ def test_every_back_end_gives_the_same_and_restores_the_others():
 
 def test_snapshots_are_exact():
     check_snapshot(partial(dice, None, wrappers=[Noisy]), 30)
-
-
-def test_what_the_isolation_does_not_cover_is_still_refused():
-    class Shared(Count):
-        def roll(self):
-            return SHARED.random()
-
-    outside = gymnasium.wrappers.TransformReward(dice(), lambda reward: random.random())
-    for env in (Noisy(dice()), outside, build_isolated(Shared, 0)):
-        with pytest.raises(envkit.SnapshotError, match="outside the env"):
-            envkit.snapshot(env)
 
 
 @pytest.mark.parametrize("inside", [False, True])

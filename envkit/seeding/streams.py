@@ -1,0 +1,343 @@
+"""An env's own state of `random`, `np.random`, torch's CPU generator, and any other generator that envs share."""
+
+from __future__ import annotations
+
+import functools
+import importlib.util
+import os
+import pickle
+import random
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any, TypeVar
+
+import numpy as np
+from numpy.random import SeedSequence
+
+from envkit.seeding import generators
+from envkit.seeding.generators import NUMPY, PYTHON, Cell
+
+_T = TypeVar("_T")
+_SPAWN_KEY = 0x676C6F62  # Keeps these streams apart from the env's `np_random`, which gets the same seed.
+_BUILD, _RESET, _UNSEEDED = range(3)
+# The seconds that an env waits for an env in another thread: in all if it has never drawn, and each time if it has.
+_PATIENCE, _LONGEST_TURN = 0.2, 10.0
+
+_lock = threading.RLock()  # The generators belong to the process, so envs in different threads take turns.
+_current: Streams | None = None  # Whose state they hold. Only the lock's owner may rely on it.
+_python, _numpy = generators.twister_cell(PYTHON), generators.legacy_cell(NUMPY)
+# Its position and first words. Any draw or seed changes them, and they are quicker to read than the whole.
+_python_head = generators.twister_cell(PYTHON, 16)
+_outer_head = _outer_python = b""  # What the latest call set aside.
+_torch: Cell | None = None
+_torch_as_imported: Any = None
+
+
+@dataclass
+class _Shared:
+    """An env's state of a generator in a module, a closure or its arguments. `origin` digests the generator's own."""
+
+    generator: Any
+    cell: Cell
+    origin: int
+    state: Any
+
+
+class Streams:
+    """During `call`, the process's generators hold this object's state. They then get their own back.
+
+    NumPy's fresh entropy, as in `default_rng()` or an unseeded space, then follows from the seed too.
+
+    Args:
+        seed: Until there is one, the process's generators stay as they are, unless `always`.
+        always: Isolate an unseeded env too, and wait for other threads for as long as it takes.
+        number: Tells an unseeded env from the others of its vector env. Without it, such an env swaps nothing.
+
+    Attributes:
+        active: Whether the process's generators are swapped.
+        first_seed: The constructor's `seed`.
+        shared: The other generators that are swapped, by name.
+    """
+
+    def __init__(self, seed: int | None = None, always: bool = False, number: int | None = None) -> None:
+        self.active, self.first_seed, self._always, self._entered = False, seed, always, False
+        self._swaps = False
+        self.shared: dict[str, _Shared] = {}
+        self._number, self._patience = number, _PATIENCE
+        if seed is not None or always:
+            self._seed(seed, _BUILD)
+
+    def share(self, found: Mapping[str, Any]) -> None:
+        """Swap these generators too. Each stream follows from the generator's state, and the seed or else `number`."""
+        for name, generator in found.items():
+            with _lock:
+                cell, origin = generators.cell(generator), generators.origin(generator)
+                self.shared[name] = _Shared(generator, cell, origin, cell.raw)
+                self._swaps = self._swaps or self._number is not None
+                if self._swaps:
+                    self.call(generators.reseed, generator, first_branch(origin, self.first_seed, self._number or 0))
+
+    def seed(self, seed: int) -> None:
+        """Start every stream again, on other numbers than those that the constructor's `seed` gave."""
+        self._seed(seed, _RESET)
+        for each in self.shared.values():
+            self._in_turn(generators.reseed, each.generator, SeedSequence([each.origin, seed], spawn_key=[_RESET]))
+
+    def call(self, function: Callable[..., _T], /, *args: Any, **kwargs: Any) -> _T:
+        """Return `function(*args, **kwargs)`. Calls may nest."""
+        return self.call_with(lambda _: function(*args, **kwargs), None)
+
+    def call_with(self, function: Callable[[Any], _T], argument: Any) -> _T:
+        """A faster `call`. Python handles no signal between the plain assignments, so Ctrl-C cannot split a swap."""
+        global _current, _outer_head, _outer_python
+        if not self._swaps or not (_lock.acquire(False) or self._wait_for_turn()):
+            return function(argument)
+        try:
+            if self._entered:
+                return function(argument)
+            if self.shared:
+                function = functools.partial(self._call_sharing, function)
+                if not self.active:
+                    return function(argument)
+            torch = None
+            if _torch is not None:
+                torch, _torch.raw = _torch.raw, self._torch or self._first_torch()
+            if _python_head.raw != _outer_head:
+                _outer_head, _outer_python = _python_head.raw, _python.raw
+            python, gauss = _outer_python, PYTHON.gauss_next
+            bits, numpy = NUMPY._bit_generator, _numpy.raw
+            _python.raw = self._python
+            if gauss is not self._gauss:
+                PYTHON.gauss_next = self._gauss
+            NUMPY._bit_generator, _numpy.raw = self._bits, self._numpy
+            outer, _current, self._entered = _current, self, True
+            try:
+                return function(argument)
+            finally:
+                _current, self._entered = outer, False
+                if _python_head.raw != self._head:
+                    self._head, self._python = _python_head.raw, _python.raw
+                self._gauss, self._bits, self._numpy = PYTHON.gauss_next, NUMPY._bit_generator, _numpy.raw
+                _python.raw = python
+                if gauss is not self._gauss:
+                    PYTHON.gauss_next = gauss
+                NUMPY._bit_generator, _numpy.raw = bits, numpy
+                if _torch is not None:  # If the call imported it, nothing was set aside.
+                    self._torch = _torch.raw
+                    _torch.raw = torch or (_torch_as_imported if outer is None else outer._first_torch())
+        finally:
+            _lock.release()
+
+    def get_state(self) -> dict[str, Any]:
+        """Every state, as plain data. An unseeded env is isolated from here on, or it would not replay."""
+        self._activate()
+        return {"drawn": self._has_drawn(), "seed": self.first_seed, **self._in_turn(self._read)}
+
+    def set_state(self, state: dict[str, Any]) -> None:
+        """Go on from what `get_state` returned."""
+        self._activate()
+        if "entropy" not in state:  # Release 0.2 stored only these two.
+            (spare := random.Random(0)).setstate(state["python"])
+            state = {**self.get_state(), **state, "python": generators.get_state(spare), "drawn": True}
+        self._in_turn(self._write, state)
+        self.first_seed, self._torch_undrawn = state["seed"], self._torch
+        self._undrawn = None if state["drawn"] else self._marks()
+
+    def __reduce__(self) -> Any:
+        """A cell's bytes hold addresses, so a copy is made from plain data. It shares the other generators."""
+        return Streams, (None, self._always), self.get_state() if self.active else None
+
+    __setstate__ = set_state
+
+    def _activate(self) -> None:
+        if not self.active:
+            unbranched = [] if self._swaps else list(self.shared.values())
+            self._seed(None, _BUILD)
+            for each in unbranched:
+                self._in_turn(generators.reseed, each.generator, SeedSequence())
+
+    def _seed(self, seed: int | None, stage: int) -> None:
+        numpy, python, torch, entropy = SeedSequence(seed, spawn_key=(_SPAWN_KEY, stage)).spawn(4)
+        bits = np.random.MT19937(numpy)
+        generators.reseed(spare := random.Random(0), python)
+        _install_hooks()
+        self._torch_start: int | bytes = int(torch.generate_state(1)[0])  # A seed or a state.
+        self._entropy = (generators.digest(entropy.generate_state(4)), 0)
+        (self._python, self._gauss), self._head = generators.get_state(spare), b""
+        self._bits, self._numpy = bits, generators.legacy_raw(NUMPY, bits)
+        self._torch = self._torch_undrawn = None
+        self._undrawn: object = self._marks()
+        self.active = self._swaps = True
+
+    def _first_torch(self) -> Any:
+        """The state for torch's cell. It is made on first use, since torch may be imported at any time, or never."""
+        _start_torch(spare := sys.modules["torch"].Generator(), self._torch_start)
+        self._torch = self._torch_undrawn = generators.cell(spare).raw
+        return self._torch
+
+    def _call_sharing(self, function: Callable[[Any], _T], argument: Any) -> _T:
+        outer = [(each, each.cell.raw) for each in self.shared.values()]
+        try:
+            self._entered = True
+            for each, _ in outer:
+                each.cell.raw = each.state
+            return function(argument)
+        finally:
+            self._entered = False
+            for each, state in outer:
+                each.state, each.cell.raw = each.cell.raw, state
+
+    def _in_turn(self, function: Callable[..., _T], *args: Any) -> _T:
+        with _lock:
+            return self.call(function, *args)
+
+    def _read(self) -> dict[str, Any]:
+        torch = self._torch_start if _torch is None else generators.get_state(sys.modules["torch"].default_generator)
+        return {
+            "python": generators.get_state(PYTHON),
+            "numpy": generators.get_state(NUMPY),
+            "torch": torch,
+            "entropy": self._entropy,
+            "shared": {name: (each.origin, generators.get_state(each.generator)) for name, each in self.shared.items()},
+        }
+
+    def _write(self, state: dict[str, Any]) -> None:
+        generators.set_state(PYTHON, state["python"])
+        generators.set_state(NUMPY, state["numpy"])
+        self._entropy, self._torch_start = state["entropy"], state["torch"]
+        if _torch is not None:
+            _start_torch(sys.modules["torch"].default_generator, self._torch_start)
+        for name in self.shared.keys() & state["shared"].keys():
+            self.shared[name].origin, saved = state["shared"][name]
+            generators.set_state(self.shared[name].generator, saved)
+
+    def _marks(self) -> object:
+        return self._python, self._gauss, self._numpy, pickle.dumps(self._bits.state), self._entropy
+
+    def _has_drawn(self) -> bool:
+        """Whether any generator was used since the last seed."""
+        return bool(self.shared) or self._torch != self._torch_undrawn or self._marks() != self._undrawn
+
+    def _wait_for_turn(self) -> bool:
+        """Try for the lock, which another thread holds. Envs that never draw must not hold each other up."""
+        if self._always:
+            return _lock.acquire()
+        if not self._has_drawn():
+            start = time.monotonic()
+            acquired = _lock.acquire(timeout=max(self._patience, 0))
+            self._patience -= time.monotonic() - start
+            return acquired
+        if _lock.acquire(timeout=_LONGEST_TURN):
+            return True
+        raise RuntimeError(
+            f"This env draws from np.random, random or torch, and has waited {_LONGEST_TURN:g} s for an env in another "
+            "thread to give them back. Pass isolate_rng=False to let envs share them, or True to wait without a limit."
+        )
+
+
+def first_branch(origin: int, seed: int | None, number: int) -> SeedSequence:
+    """Where an env's stream of a shared generator starts."""
+    return SeedSequence([origin, number if seed is None else seed], spawn_key=[_UNSEEDED if seed is None else _BUILD])
+
+
+def named_generators(streams: Iterable[Streams]) -> dict[str, Any]:
+    """What a snapshot refers to by name: the process's generators, and the others that `streams` swap."""
+    named = {"np.random": np.random, "random": random, "numpy": NUMPY, "python": PYTHON}
+    if "torch" in sys.modules:
+        named["torch"] = sys.modules["torch"].default_generator
+    return named | {name: each.generator for own in streams for name, each in own.shared.items()}
+
+
+def undoing_draws(function: Callable[[], _T]) -> _T:
+    """Return `function()`, and put back what it drew from the running env's streams."""
+    if (streams := _running()) is None:
+        return function()
+    before = streams._read()
+    try:
+        return function()
+    finally:
+        streams._write(before)
+
+
+def _running() -> Streams | None:
+    """The streams that this thread is drawing from."""
+    if _current is None or not _lock.acquire(False):
+        return None
+    streams = _current
+    _lock.release()
+    return streams
+
+
+def _start_torch(generator: Any, start: int | bytes) -> None:
+    if isinstance(start, bytes):
+        generators.set_state(generator, start)
+    else:
+        generator.manual_seed(start)
+
+
+@functools.cache
+def _install_hooks() -> None:
+    numpy: Any = np.random.bit_generator
+    system = numpy.randbits  # All of NumPy's entropy comes from this.
+
+    def randbits(count: int) -> int:
+        if (streams := _running()) is None:
+            return system(count)
+        base, used = streams._entropy
+        streams._entropy = base, used + 1
+        return generators.digest(base, used)
+
+    numpy.randbits = randbits
+    if "torch" in sys.modules:
+        _adopt_torch()
+    else:
+        sys.meta_path.insert(0, _TorchFinder())
+
+
+def _adopt_torch() -> None:
+    global _torch, _torch_as_imported
+    cell = generators.cell(sys.modules["torch"].default_generator)
+    _torch_as_imported, _torch = cell.raw, cell
+    if (streams := _running()) is not None:
+        cell.raw = streams._first_torch()
+
+
+class _TorchFinder:
+    """An import hook. An env may import torch in the middle of a call, and draw from it at once."""
+
+    _searching = False
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        if name != "torch" or self._searching:
+            return None
+        self._searching = True
+        try:
+            spec: Any = importlib.util.find_spec(name)
+        finally:
+            self._searching = False
+        if spec is not None and spec.origin is not None:
+            spec.loader.exec_module = functools.partial(self._load, spec.loader.exec_module)
+        return spec
+
+    def _load(self, load: Callable[[ModuleType], None], module: ModuleType) -> None:
+        undoing_draws(functools.partial(load, module))  # In another process, the import happened earlier.
+        if module.__name__ == "torch":  # A loader may serve several modules.
+            _adopt_torch()
+
+
+def _unlock_in_child() -> None:
+    """A thread that held the lock does not exist in a forked child. The thread that forked keeps it."""
+    global _lock, _current
+    if _lock.acquire(blocking=False):
+        _lock.release()
+    else:
+        _lock, _current = threading.RLock(), None
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unlock_in_child)

@@ -1,0 +1,156 @@
+"""Building an env so that it draws from no generator that another env, or the caller, draws from too."""
+
+from __future__ import annotations
+
+import functools
+import os
+import secrets
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import gymnasium
+from gymnasium import Space
+
+from envkit.checks import switch
+from envkit.introspection.layers import layers
+from envkit.multi.rows import as_env, inside
+from envkit.seeding import Streams, generators
+from envkit.seeding.attributes import copy_spaces, held_envs
+from envkit.seeding.search import own_generators, search, shared
+from envkit.seeding.streams import first_branch
+from envkit.wrappers.isolate_rng import IsolateInVector, IsolateRNG
+
+Env = gymnasium.Env[Any, Any]
+Factory = Callable[[], Any]
+_QUIET_MODULES = (
+    *(f"envkit.{package}." for package in ("atari", "introspection", "make", "preprocessing", "wrappers")),
+    *("ale_py.", "gymnasium.", "contextlib", "numpy._core._ufunc_config"),  # The last two decorate with np.errstate.
+)
+_THIS_RUN = secrets.token_hex(8)
+
+
+def _this_process() -> tuple[str, int]:
+    return _THIS_RUN, os.getpid()
+
+
+@dataclass(frozen=True)
+class Isolation:
+    """How one env gets its generators.
+
+    Attributes:
+        mode: `isolate_rng`, as `checked_mode` returns it.
+        seed: That of the first reset.
+        number: The env's rank or index. It tells unseeded envs apart.
+        own: From `own_generators`.
+        in_vector: Whether the env is one of a vector env's or a pool's.
+        from_factory: Whether `make_env`, `make_vec` or `make_pool` builds it.
+    """
+
+    mode: bool | None
+    seed: int | None
+    number: int
+    own: frozenset[int]
+    in_vector: bool = True
+    from_factory: bool = False
+    _caller: tuple[str, int] = field(default_factory=_this_process)
+
+    def build(self, build: Callable[[], Env], sources: Any, originals: Any) -> Env:
+        """Return `build()`, which is made of `sources`. Those are `originals`, or copies of them."""
+        found = search([sources])
+        if self.mode is False:
+            self._separate_copies(shared(found, self.own).values(), originals)
+            return build()
+        streams = Streams(self.seed, always=self.mode is True, number=self.number if self.in_vector else None)
+        streams.share(shared(found, self.own))
+        env = streams.call(build)
+        # An env function may name its env only by an id.
+        known = {id(item.value) for item in found}
+        more = [item for item in search(map(type, held_envs(env))) if id(item.value) not in known]
+        streams.share(shared(more, self.own, streams.shared))
+        spaces = (item for item in (*found, *more) if isinstance(item.value, Space))
+        copy_spaces(env, {id(item.value) for item in spaces if item.in_code or _is_unused(item.value)})
+        if self.mode is None and not streams.shared and is_quiet(env):
+            return env
+        if not self.in_vector:
+            return IsolateRNG(env, streams)
+        isolated = IsolateInVector(env, streams)
+        isolated.from_factory = self.from_factory
+        return isolated
+
+    def _separate_copies(self, found: Iterable[Any], originals: Any) -> None:
+        """Envs share what is in the caller. A copy would repeat it, so it starts on a stream of its own."""
+        kept = {id(item.value) for item in search([originals])} if self._caller == _this_process() else set()
+        for generator in found:
+            if id(generator) not in kept:
+                generators.reseed(generator, first_branch(generators.origin(generator), self.seed, self.number))
+
+
+@dataclass(frozen=True)
+class Isolated:
+    """The user's env function, with its isolation."""
+
+    build: Factory
+    isolation: Isolation
+
+    def __call__(self) -> Env:
+        return self.isolation.build(lambda: as_env(self.build()), self.build, self.build)
+
+
+def checked_mode(isolate_rng: Any, threads: bool = False) -> bool | None:
+    """`isolate_rng`, or False if the envs run in threads."""
+    mode = None if isolate_rng is None else switch("isolate_rng", isolate_rng)
+    if threads and mode:
+        raise ValueError(
+            "isolate_rng=True cannot work with backend='thread': np.random, random and torch belong to the process, "
+            "and its envs run at the same time. Draw from the env's np_random, or use workers=n."
+        )
+    return False if threads else mode
+
+
+def isolating(
+    factories: Sequence[Factory], seeds: Sequence[int | None], isolate_rng: Any, threads: bool = False
+) -> list[Factory]:
+    """The env functions as shards call them. Those of `make_vec` isolate their envs themselves."""
+    mode = checked_mode(isolate_rng, threads)
+    own = own_generators([None if _isolates(factory) else factory for factory in factories])
+    return [
+        factory if _isolates(factory) else Isolated(factory, Isolation(mode, seed, index, own[index]))
+        for index, (factory, seed) in enumerate(zip(factories, seeds, strict=True))
+    ]
+
+
+def apply(env: Env, function: Callable[..., Any], /, *args: Any) -> Any:
+    """Call `function` on the user's env inside a shard's `env`, with that env's generators."""
+    if isinstance(env, IsolateInVector):
+        return env.streams.call(function, inside(env), *args)
+    return function(inside(env), *args)
+
+
+def is_quiet(env: Env) -> bool:
+    """Whether all of the env's code is Gymnasium's, ALE's or envkit's, which draws only from the env's generators."""
+    for layer in layers(env):
+        kinds = [kind for kind in type(layer).__mro__ if kind.__module__ not in ("builtins", "typing", "abc")]
+        members = (member for holder in (layer, *kinds) for member in vars(holder).values())
+        if not all(_home(code).startswith(_QUIET_MODULES) for code in (*kinds, *filter(callable, members))):
+            return False
+    return True
+
+
+def _isolates(factory: Factory) -> bool:
+    return isinstance(getattr(factory, "isolation", None), Isolation)
+
+
+def _home(code: Any) -> str:
+    """The module that defines a callable, whatever `functools.wraps` has made it claim."""
+    if isinstance(code, functools.partial):
+        return _home(code.func)
+    if hasattr(code, "__globals__"):
+        return str(code.__globals__.get("__name__"))
+    if hasattr(code, "__wrapped__"):  # A static or a cached method.
+        return _home(code.__wrapped__)
+    return str((code if isinstance(code, type) else type(getattr(code, "__self__", code))).__module__)
+
+
+def _is_unused(space: Space[Any]) -> bool:
+    return getattr(space, "_np_random", None) is None
