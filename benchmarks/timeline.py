@@ -7,7 +7,7 @@ import gymnasium
 import numpy as np
 
 import envkit
-from envkit.vec.backends.choice import divide
+from envkit.vec.choice import divide
 
 CASES = [("Pong", 8), ("BeamRider", 8), ("HalfCheetah-v5", 8), ("CartPole-v1", 64), ("CartPole-v1", 8)]
 STEPS = 2000

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import operator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from gymnasium import Space, spaces
 
 Path = tuple[Any, ...]
 _ARRAY_SPACES = (spaces.Box, spaces.Discrete, spaces.MultiDiscrete, spaces.MultiBinary)
+_NOT_IN_NUMPY = ("torch.bfloat", "torch.float8")
 
 
 # From a class of space to what holds its values, or None for a leaf. `isinstance` is slow on these abstract classes.
@@ -43,6 +45,16 @@ def assemble(space: Any, parts: Iterable[Any]) -> Any:
     inner = space.spaces.values() if container is dict else space.spaces
     values = [assemble(part, remaining) if _container(type(part)) else next(remaining) for part in inner]
     return dict(zip(space.spaces, values, strict=True)) if container is dict else tuple(values)
+
+
+def assembler(space: Any) -> Callable[[Sequence[Any]], Any]:
+    """`assemble` for one space. It is quicker if the space is a leaf, or a Dict of leaves."""
+    if _container(type(space)) is None:
+        return operator.itemgetter(0)
+    if _container(type(space)) is dict and not any(_container(type(part)) for part in space.spaces.values()):
+        keys = tuple(space.spaces)
+        return lambda parts: dict(zip(keys, parts))  # noqa: B905 (it costs time)
+    return functools.partial(assemble, space)
 
 
 def assemble_space(space: Space[Any], parts: Iterable[Space[Any]]) -> Space[Any]:
@@ -91,16 +103,25 @@ def split(space: Any, value: Any, name: str) -> list[Any]:
 
 
 def numbers(value: Any, shape: tuple[int, ...], name: str) -> np.ndarray:
-    """`value` as a numeric array of exactly this shape. Nothing is broadcast."""
+    """`value` as a numeric array of exactly this shape. Nothing is broadcast. bfloat16 and its like become float32."""
     try:
+        if hasattr(value, "bfloat16") and str(value.dtype).startswith(_NOT_IN_NUMPY):
+            value = value.float()
         array = np.asarray(value)
     except (ValueError, TypeError, RuntimeError) as error:
         raise ValueError(f"{name} must be an array of shape {shape}, but it is not an array: {error}") from None
     if array.shape != shape:
         raise ValueError(f"{name} must have the shape {shape}, but it has the shape {array.shape}.")
     if array.dtype.kind not in "biuf":
-        raise ValueError(f"{name} must hold real numbers, but it is {value!r:.80}.")
+        if array.dtype.kind == "V" and np.can_cast(array.dtype, np.float32):  # One of JAX's.
+            return array.astype(np.float32)
+        raise ValueError(f"{name} must hold real numbers, but it is {value!r:.80}, of dtype {array.dtype}.")
     return array
+
+
+def any_true(flags: np.ndarray) -> bool:
+    """`flags.any()` for an array of bools, but several times as fast."""
+    return 1 in flags.tobytes()
 
 
 def cast(array: np.ndarray, dtype: np.dtype[Any], name: str) -> np.ndarray:
@@ -108,10 +129,10 @@ def cast(array: np.ndarray, dtype: np.dtype[Any], name: str) -> np.ndarray:
     if array.dtype == dtype:
         return array
     result = _quiet_astype(array, dtype)
-    if dtype.kind == "f" and 1 not in np.isinf(result).tobytes():  # Several times as fast as `any`.
+    if dtype.kind == "f" and not any_true(np.isinf(result)):
         return result
     changed = np.isinf(result) != np.isinf(array) if dtype.kind == "f" else result != array
-    if 1 in changed.tobytes():
+    if any_true(changed):
         raise ValueError(f"{name} holds {array[changed].flat[0]}, which the space's dtype, {dtype}, cannot hold.")
     return result
 

@@ -29,7 +29,7 @@ from envkit.make.wrapper_entries import WrapperEntry
 from envkit.multi.rows import ParallelRows, declared_name, is_pettingzoo
 from envkit.system.resources import usable_cpus
 from envkit.vec import Pool, VecEnv, VecNormalize
-from envkit.vec.backends.choice import BACKENDS, MAX_ENVS
+from envkit.vec.choice import BACKENDS, MAX_ENVS
 from envkit.vec.gymnasium_api import GymnasiumOptions, ObservationMode
 from envkit.wrappers.first_seed import FirstSeed
 from envkit.wrappers.reset_options import ResetOptions
@@ -230,7 +230,9 @@ def make_pool(
         )
     whole_number("batch_size", batch_size, 1, whole_number("n", n, 1, MAX_ENVS))
     order = {"ordered": True} if switch("ordered", ordered) else {}
-    return _start(Pool, _vector_recipes(id, n, seed, log_dir, options), options, batch_size=batch_size, **order)
+    env_fns = _vector_recipes(id, n, seed, log_dir, options)
+    options.pop("copy", None)  # A pool's results are always fresh.
+    return _start(Pool, env_fns, options, batch_size=batch_size, **order)
 
 
 def _normalize_settings(normalize: Any) -> Mapping[str, Any] | None:

@@ -22,7 +22,7 @@ from envkit.make.options import EnvOptions, Folder
 from envkit.make.wrapper_entries import parse_wrappers, warn_of_second_monitor
 from envkit.multi.rows import ParallelRows, as_env, declared_name, is_pettingzoo, possible_agents
 from envkit.seeding.search import own_generators
-from envkit.vec.backends.base import EnvFactory
+from envkit.vec.engine.backend import EnvFactory
 from envkit.vec.isolation import Isolation, checked_mode, is_quiet
 from envkit.vec.serialization import IMMUTABLE, copy_argument
 from envkit.wrappers.monitor import Monitor, OuterEnds

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 import multiprocessing.util
 import time
@@ -10,32 +9,39 @@ import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from numbers import Integral
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import gymnasium
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
-from envkit.checks import one_of, positive_number, real_number, whole_number
+from envkit.checks import real_number, whole_number
+from envkit.errors import EnvError
 from envkit.infos import add_signal
 from envkit.logs.episodes import EnvsMask, set_aside
 from envkit.multi import rows as parallel
+from envkit.spaces import any_true
 from envkit.system.resources import usable_cpus
-from envkit.vec import calls, compatibility, isolation
-from envkit.vec import commands as c
 from envkit.vec import gymnasium_api as api
-from envkit.vec.backends.choice import MAX_ENVS, choose, divide
-from envkit.vec.backends.launch import explaining_descriptors
-from envkit.vec.buffers import BufferSpec
+from envkit.vec import isolation
+from envkit.vec.choice import MAX_ENVS, Choice, choose, divide, needs_workers
+from envkit.vec.engine import commands as c
+from envkit.vec.engine import compatibility
+from envkit.vec.engine.closing import STUCK_SECONDS
+from envkit.vec.engine.restarts import Restarts, Settings
+from envkit.vec.engine.shard import ShardSpec
+from envkit.vec.engine.supervisor import DeadlinePassed, Supervisor
 from envkit.vec.gymnasium_api import ClosedError, OrderError, Seeds
-from envkit.vec.restarts import RestartPolicy, Restarts
+from envkit.vec.memory.buffers import BufferSpec
+from envkit.vec.memory.info_columns import unpack_from
+from envkit.vec.memory.states import HELD
+from envkit.vec.order import State, exclusive
+from envkit.vec.process import WorkersDiffer, explaining_descriptors
 from envkit.vec.serialization import Packed, pack
-from envkit.vec.shard import ShardSpec
-from envkit.vec.states import State, exclusive
-from envkit.vec.supervisor import STUCK_SECONDS, DeadlinePassed, Supervisor
 
 Indices = int | Iterable[int] | None
 EnvFns = Iterable[Callable[[], Any]]
+ResetOptions = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 _Self = TypeVar("_Self", bound="BaseVecEnv")
 
@@ -46,8 +52,9 @@ class BaseVecEnv:
     closed = False
     env_ids: tuple[str, ...]
     restarts: Restarts | None = None
-    _always_isolate = False
+    _in_pool = False
     _finalizer: Any = None
+    _close_seconds: float | None = None
 
     def __init__(self, env_fns: EnvFns, workers: int | None, backend: str, given: Mapping[str, Any]) -> None:
         self._running: dict[int, Any] = {}
@@ -57,52 +64,37 @@ class BaseVecEnv:
         if not all(map(callable, factories)):
             raise TypeError("env_fns must be functions that each build an env, such as `lambda: MyEnv()`, not envs.")
         options, workers = api.translate(given, workers, usable_cpus)
-        self.autoreset_mode = mode = api.parse_autoreset(options.get("autoreset", "same_step"))
+        self._restarting = options.get("on_error") == "restart"
+        self._set_mode(api.parse_autoreset(options.get("autoreset", "same_step")))
         self.observation_mode = options.get("observation_mode", "same")
         api.check_observation_mode(self.observation_mode)
-        restart = one_of("on_error", options.get("on_error", "raise"), ("raise", "restart")) == "restart"
-        timeout = None if options.get("timeout") in (None, math.inf) else positive_number("timeout", options["timeout"])
-        if timeout is not None and backend in ("dummy", "mixed"):
-            raise ValueError(f"timeout needs envs that can be ended: use backend='subproc' or 'auto', not {backend!r}.")
         seeds, defaults = self._seeds(options.get("seed")), options.get("reset_options")
         defaults = [_pack_options(defaults(index) if callable(defaults) else defaults) for index in range(self._count)]
-        isolate, start_method = self._always_isolate or restart or timeout is not None, options.get("start_method")
         factories = isolation.isolating(factories, seeds, options.get("isolate_rng"), threads=backend == "thread")
-        with explaining_descriptors():
-            self.backend, host, self.workers, sent = choose(
-                backend, factories, workers, isolate, start_method or "spawn", options.get("ray_options")
-            )
-            shards = [
-                ShardSpec(share, mode, *({i: each[i] for i in share} for each in (sent, seeds, defaults)))  # type: ignore
-                for share in self._divide()
-            ]
-            self._supervisor = supervisor = Supervisor(host, shards, timeout)
-            self._finalizer, self._close_seconds = weakref.finalize(self, supervisor.close), cast(Any, None)
-            if start_method == "fork":  # At exit, multiprocessing would otherwise wait for the workers for ever.
-                multiprocessing.util.Finalize(None, self._finalizer, exitpriority=100)
-            try:
-                self._build([shard.indices[0] for shard in shards], restart)
-            except BaseException:
-                self.close()
+        self._settings = Settings(seeds, defaults)
+        may_stay = backend == "auto" and not (self._in_pool or needs_workers(options))
+        try:
+            with explaining_descriptors():
+                self._start(choose(backend, factories, workers, options, self._divide, may_stay), options)
+        except (WorkersDiffer, EnvError) as error:
+            if not (may_stay and (difference := _difference(error))):
                 raise
-        if restart:
-            supervisor.restarts = RestartPolicy(seeds, supervisor.buffers, mode is AutoresetMode.NEXT_STEP)
-        self._own_keys = {"restarted", "_restarted"} if restart else set()
-        self._same_step = mode is AutoresetMode.SAME_STEP
-        self._own_keys |= {"final_obs", "_final_obs", "final_info", "_final_info"} if self._same_step else set()
+            ignored = f"workers={workers} is ignored, and all" if workers else "All"
+            warnings.warn(f"{ignored} envs run in this process. {difference}", stacklevel=3)
+            self._start(choose("dummy", factories, workers, options, self._divide, may_stay), options)
         self._state = State.NEW
 
     @property
     def envs(self) -> list[gymnasium.Env[Any, Any]]:
-        """The envs themselves, if all of them are in this process."""
+        """The envs themselves, if the caller steps them all."""
         if self.backend != "dummy":
             raise AttributeError(
-                f"With backend={self.backend!r} the envs are in other processes. Reach them with "
+                f"With backend={self.backend!r} the envs are in other processes or threads. Reach them with "
                 "envs.apply(lambda env: ...), get_attr, set_attr or call, or build them with backend='dummy'."
             )
         self._check_open()
         shard = self._supervisor.backend.worker.shard  # type: ignore[attr-defined]
-        return [parallel.inside(shard.env(index, None)) for index in range(self._count)]
+        return [parallel.inside(shard.env(index)) for index in range(self._count)]
 
     @exclusive
     def apply(self, fn: Callable[[Any], Any], indices: Indices = None) -> tuple[Any, ...]:
@@ -112,19 +104,20 @@ class BaseVecEnv:
             fn: It and its results must be picklable with cloudpickle.
             indices: One env's index, or several. None means all.
         """
-        function = pack(fn, "The function", share=True)
-        return self._ask(c.Apply(self._indices(indices), function))
+        return self._ask(c.Call(self._indices(indices), "apply", pack((fn,), "The function", share=True)))
 
+    @exclusive
     def call(self, name: str, /, *args: Any, indices: Indices = None, **kwargs: Any) -> tuple[Any, ...]:
         """Call the method `name(*args, **kwargs)` of the envs in `indices`, at any depth of their wrappers.
 
         An attribute that is not callable is returned.
         """
-        return self.apply(functools.partial(calls.call, name, args, kwargs), indices)
+        return self._ask(self._method_call(name, args, kwargs, indices))
 
+    @exclusive
     def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
         """Copy the attribute `name` of the envs in `indices`, at any depth of wrappers. A method is not called."""
-        return self.apply(functools.partial(calls.get, name), indices)
+        return self._ask(c.Call(self._indices(indices), "get", (name,)))
 
     @exclusive
     def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
@@ -134,18 +127,19 @@ class BaseVecEnv:
         is set on the outermost, with a warning.
         """
         chosen = self._indices(indices)
+        what = f"The value of {name!r}"
         if not isinstance(values, list | tuple):
-            values = [values] * len(chosen)
-        if len(values) != len(chosen):
+            each = dict.fromkeys(chosen, pack((values,), what, share=True))
+        elif len(values) == len(chosen):
+            each = {index: pack((value,), what, share=True) for index, value in zip(chosen, values, strict=True)}
+        else:
             raise ValueError(
                 f"set_attr got {len(values)} values for {len(chosen)} envs. "
                 "To give every env the same list, repeat it: [value] * n."
             )
-        each = {i: pack((value,), f"The value of {name!r}", True) for i, value in zip(chosen, values, strict=True)}
-        notes = self._ask(c.Apply(chosen, pack(functools.partial(calls.put, name), "The name"), each))
-        if self._supervisor.restarts is not None:
-            for index, value in each.items():
-                self._supervisor.restarts.attributes[index][name] = value
+        notes = self._ask(c.Call(chosen, "put", (name,), each))
+        for index, value in each.items():
+            self._settings.attributes[index][name] = value
         if note := next(filter(None, notes), None):
             warnings.warn(note, stacklevel=3)
 
@@ -157,12 +151,13 @@ class BaseVecEnv:
         """
         each = dict.fromkeys(self._indices(indices), _pack_options(options))
         self._ask(c.SetOptions(list(each), each))
-        self._supervisor.options.update(each)
+        for index, packed in each.items():
+            self._settings.options[index] = packed
 
     @exclusive
-    def render(self) -> tuple[Any, ...]:
-        """Each env's frame."""
-        return self._ask(c.Apply(range(self._count), pack(calls.render, "The function"), slow=True))
+    def render(self, indices: Indices = None) -> tuple[Any, ...]:
+        """The frame of each env in `indices`."""
+        return self._ask(c.Call(self._indices(indices), "render"))
 
     def state(self) -> Any:
         """The global state of each multi-agent env, stacked, for a centralised critic."""
@@ -200,18 +195,48 @@ class BaseVecEnv:
     def __reduce__(self) -> Any:
         raise TypeError(f"A {type(self).__name__} cannot be pickled or copied. To save its state, use envkit.snapshot.")
 
-    def _divide(self) -> Sequence[Sequence[int]]:
-        return divide(self._count, self.workers)
+    def _divide(self, n: int, workers: int) -> list[range]:
+        return divide(n, workers)
 
-    def _build(self, firsts: list[int], restart: bool) -> None:
-        """Build one env a worker first, so that buffers which cannot fit are refused before the rest are built."""
+    def _set_mode(self, mode: AutoresetMode) -> None:
+        self.autoreset_mode = mode
+        self._same_step, self._manual = mode is AutoresetMode.SAME_STEP, mode is AutoresetMode.DISABLED
+        names = ["restarted"] * self._restarting + ["final_obs", "final_info"] * self._same_step
+        self._own_keys = {key for name in names + ["env_id"] * self._in_pool for key in (name, f"_{name}")}
+
+    def _start(self, choice: Choice, options: api.Options) -> None:
+        self.backend, self.workers, settings = choice.name, len(choice.shares), self._settings
+        shards = [
+            ShardSpec(
+                share,
+                self.autoreset_mode,
+                {index: settings.seeds[index] for index in share},
+                {index: settings.options[index] for index in share},
+                self._in_pool,
+                self._restarting,
+            )
+            for share in choice.shares
+        ]
+        self._supervisor = Supervisor(choice.backend, shards, settings, options.get("timeout"))
+        self._finalizer = weakref.finalize(self, self._supervisor.close)
+        if options.get("start_method") == "fork":  # At exit, multiprocessing would wait for the workers for ever.
+            multiprocessing.util.Finalize(None, self._finalizer, exitpriority=100)
+        try:
+            # Threads would run the first imports, and take the memory of all envs, at once.
+            self._build([0] if choice.name == "thread" else [share[0] for share in choice.shares])
+        except BaseException:
+            self._finalizer()
+            raise
+
+    def _build(self, firsts: list[int]) -> None:
+        """Build some envs first, so that buffers which cannot fit are refused before the rest are built."""
         supervisor, mode = self._supervisor, self.observation_mode
-        supervisor.start()
+        supervisor.launch()
         found = dict(zip(firsts, self._run(c.Build(firsts)), strict=True))
         first = found[0]
         space = mode[1] if isinstance(mode, tuple) else first.observation_space
         spec = BufferSpec(space, first.action_space, self._count, first.agents)
-        supervisor.allocate(spec, may_lend=getattr(self, "copy", False), with_backup=restart)
+        supervisor.allocate(spec, may_lend=getattr(self, "copy", False))
         rest = [index for index in range(self._count) if index not in found]
         found.update(zip(rest, self._run(c.Build(rest)), strict=True))
         in_order = [found[index] for index in range(self._count)]
@@ -244,30 +269,34 @@ class BaseVecEnv:
 
     def _run(self, command: c.Command) -> tuple[Any, ...]:
         """Do a command, and return its value for each of its indices."""
-        self._supervisor.values = {}
-        try:
-            self._supervisor.submit(command.only(sorted(set(command.indices))))
-            return self._values(command.indices)
-        except BaseException:
-            self._supervisor.abandon()
-            raise
+        indices = command.indices
+        self._supervisor.start_call(command if type(indices) is range else command.only(sorted(set(indices))))
+        return self._values(indices)
 
     def _values(self, indices: Sequence[int]) -> tuple[Any, ...]:
-        self._gather()
-        values, self._supervisor.values = self._supervisor.values, {}
-        return tuple(c.unpack_from(index, values.get(index)) for index in indices)
-
-    def _gather(self, enough: Callable[[], bool] | None = None) -> None:
         try:
-            self._supervisor.gather(enough)
+            values = self._supervisor.finish_call()
+        except DeadlinePassed:
+            self._check_open()
+            raise
+        return tuple([unpack_from(index, values.get(index)) for index in indices])
+
+    def _method_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], indices: Indices) -> c.Call:
+        arguments = pack((name, args, kwargs), "The arguments", share=True) if args or kwargs else (name,)
+        return c.Call(self._indices(indices), "call", arguments)
+
+    def _wait_for(self, count: int, among: range) -> None:
+        try:
+            self._supervisor.wait(count, among)
         except DeadlinePassed:
             self._check_open()
             raise
 
-    def _infos(self, indices: Sequence[int] | None, ended: np.ndarray | None) -> dict[str, Any]:
-        """The infos of these envs, or of all, with the last steps of the rows that `ended` marks."""
+    def _take(self, envs: Any, rows: np.ndarray | None, ended: np.ndarray | None) -> dict[str, Any]:
+        """Take these envs back. Returns the infos of `rows` or of all, with the last steps of those that `ended`."""
         supervisor = self._supervisor
-        buffers, rows = supervisor.buffers, None if indices is None else np.array(self._spec.rows(indices))
+        buffers = supervisor.buffers
+        supervisor.states.set(envs, HELD)
         infos = buffers.infos.batch(rows)
         if infos and not self._own_keys.isdisjoint(infos):
             infos = self._with_own_keys_free(infos)
@@ -275,10 +304,10 @@ class BaseVecEnv:
             infos["_final_info"] = infos["_final_info"].view(EnvsMask)
         if ended is not None:
             finals, places = np.empty(len(ended), object), ended.nonzero()[0].tolist()
-            for at in places:
-                finals[at] = buffers.final_observations.row(at if rows is None else int(rows[at]))
-            columns = buffers.final_infos
-            last = columns.batch_few(places, ended) if rows is None else columns.batch(rows, ended)
+            few = places if rows is None else rows[ended].tolist()
+            for at, observation in zip(places, buffers.final_observations.rows(few)):  # noqa: B905 (it costs time)
+                finals[at] = observation
+            last = buffers.final_infos.batch_few(rows, ended, places, few)
             if last and not self._own_keys.isdisjoint(last):
                 last = self._with_own_keys_free(last)
             infos["final_obs"], infos["_final_obs"] = finals, ended
@@ -287,7 +316,9 @@ class BaseVecEnv:
             np.logical_not(infos.get("alive", False), out=buffers.actions.absent, where=infos.get("_alive", False))
             infos["alive"], infos["_alive"] = ~buffers.actions.absent, np.ones(self.num_envs, np.bool_)
         if supervisor.restarts is not None:
-            self.restarts = supervisor.restarts.report(range(self._count) if indices is None else indices)
+            moved = envs if type(envs) is range else envs.tolist()
+            next_step, shown = not (self._same_step or self._manual), range(self._count) if rows is None else moved
+            self.restarts = supervisor.restarts.report(moved, shown, next_step)
             if self.restarts is not None:
                 add_signal(infos, "restarted", self.restarts.restarted.copy(), self.restarts.restarted)
         return infos
@@ -309,13 +340,18 @@ class BaseVecEnv:
         if not isinstance(seed, list | tuple | range | np.ndarray):
             first = whole_number("seed", seed, 0)
             return list(range(first, first + self._count))
-        if len(seed) == self.num_envs:  # One for each row. An env with several agents takes its first row's.
-            seed = seed[:: self.num_envs // self._count]
-        if len(seed) != self._count:
-            raise ValueError(f"A list of seeds needs one for each of the {self._count} envs, but has {len(seed)}.")
-        return [None if entry is None else whole_number("seed", entry, 0) for entry in seed]
+        return [
+            None if entry is None else whole_number("seed", entry, 0) for entry in self._for_each_env("seeds", seed)
+        ]
 
-    def _masked(self, name: str, mask: Any) -> list[int]:
+    def _for_each_env(self, name: str, values: Any) -> Any:
+        if len(values) == self.num_envs:  # One for each row. An env with several agents takes its first row's.
+            return values[:: self.num_envs // self._count]
+        if len(values) != self._count:
+            raise ValueError(f"A list of {name} needs one for each of the {self._count} envs, but has {len(values)}.")
+        return values
+
+    def _masked(self, name: str, mask: Any) -> np.ndarray:
         """The envs that a mask of rows marks."""
         array = np.asarray(mask)
         if array.shape != (self.num_envs,):
@@ -327,55 +363,43 @@ class BaseVecEnv:
             raise ValueError(
                 f"{name} marks only some of the agents of env {partly[0]}. They share one env, so mark all or none."
             )
-        return array[:, 0].nonzero()[0].tolist()
+        return array[:, 0].nonzero()[0]
 
-    def _parse_reset(self, seed: Seeds, options: Mapping[str, Any] | None) -> c.Reset:
+    def _parse_reset(self, seed: Seeds, options: ResetOptions) -> c.Reset:
         self._check_open()
         seeds, indices = self._seeds(seed), self._indices(None)
         fallback: Packed = None
-        if options is not None and "reset_mask" in options:
-            options = dict(options)
-            indices = self._masked("options['reset_mask']", options.pop("reset_mask"))
+        given: Any = {api.OPTIONS_BY_ROW: options} if isinstance(options, list | tuple) else options
+        if given is not None and "reset_mask" in given:
+            given = dict(given)
+            indices = self._masked("options['reset_mask']", given.pop("reset_mask")).tolist()
             if not indices:
                 raise ValueError("options['reset_mask'] must be True for at least one env.")
-            if not options:  # Gymnasium passes the empty dict on, but it must not hide an env's default options.
-                options, fallback = None, ({},)
-        own: Any
-        if options and api.OPTIONS_BY_ROW in options:
-            rows = options[api.OPTIONS_BY_ROW][:: self._spec.rows_per_env]
-            own = {index: _pack_options(rows[index]) for index in indices}
+            if not given:  # Gymnasium passes the empty dict on, but it must not hide an env's default options.
+                given, fallback = None, ({},)
+        if isinstance(given, Mapping) and api.OPTIONS_BY_ROW in given:
+            each = self._for_each_env("reset options", given[api.OPTIONS_BY_ROW])
+            own = {index: None if each[index] is None else _pack_options(each[index]) or ({},) for index in indices}
         else:
-            own = None if options is None else pack((options,), "options", share=True)
+            own = dict.fromkeys(indices, None if given is None else pack((given,), "options", share=True))
         return c.Reset(indices, {index: seeds[index] for index in indices}, own, fallback)
 
-    def _submit_reset(self, command: c.Reset) -> None:
-        if self._supervisor.restarts is not None:
-            self._supervisor.restarts.reseed(command.seeds)
-        if type(command.options) is dict:  # A shard takes one dict of options with each command.
-            for index, options in command.options.items():
-                self._supervisor.submit(c.Reset([index], {index: command.seeds[index]}, options))
-        else:
-            self._supervisor.submit(command)
+    def _refuse_ended(self, envs: np.ndarray | None) -> None:
+        """Without autoreset, raise if one of these envs, or of all, has ended."""
+        flags = self._supervisor.buffers.flags[:, :: self._spec.rows_per_env]
+        if any_true(flags := flags if envs is None else flags[:, envs]):
+            ended = np.flatnonzero(flags.any(0)) if envs is None else np.sort(envs[flags.any(0)])
+            raise OrderError(
+                f"Envs {ended.tolist()} have ended, and autoreset is disabled. "
+                "Reset them with options={'reset_mask': mask}."
+            )
 
-    def _write_actions(self, actions: Any, indices: Sequence[int] | None, full: bool = True) -> c.Step:
-        """Check and store the actions of these envs, or of all. Nothing has moved if this raises."""
-        buffers, chosen = self._supervisor.buffers, range(self._count) if indices is None else indices
-        if self.autoreset_mode is AutoresetMode.DISABLED:
-            self._refuse_ended(chosen)
-        dtypes, objects = buffers.actions.write(actions, None if indices is None else self._spec.rows(indices), full)
-        if objects is not None and self.agents is not None:
-            objects = {index: [objects[row] for row in self._spec.rows([index])] for index in chosen}
-        return c.Step(chosen, dtypes, objects)
 
-    def _refuse_ended(self, indices: Sequence[int]) -> None:
-        flags = self._supervisor.buffers.flags
-        if 1 in flags.tobytes():
-            ended = np.flatnonzero((flags[0] | flags[1])[:: self._spec.rows_per_env]).tolist()
-            if ended := [index for index in ended if index in indices]:
-                raise OrderError(
-                    f"Envs {ended} have ended, and autoreset is disabled. "
-                    "Reset them with options={'reset_mask': mask}."
-                )
+def _difference(error: BaseException | None) -> WorkersDiffer | None:
+    """The `WorkersDiffer` behind an error. A module that an env imports late is checked only when it is built."""
+    while error is not None and not isinstance(error, WorkersDiffer):
+        error = error.__cause__
+    return error
 
 
 def _pack_options(options: Any) -> Packed:
@@ -383,5 +407,5 @@ def _pack_options(options: Any) -> Packed:
     if not isinstance(options, Mapping | None):
         raise TypeError(f"Reset options must be a dict or None, not {options!r:.80}.")
     if options and "reset_mask" in options:
-        raise ValueError("'reset_mask' cannot be a default reset option. Give it to reset().")
+        raise ValueError("'reset_mask' cannot be one env's reset option. Give reset() a dict that holds it.")
     return pack((dict(options),), "The reset options", share=True) if options else None

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import multiprocessing
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Literal, TypedDict
@@ -9,13 +10,13 @@ from typing import Any, Literal, TypedDict
 from gymnasium import Space, error
 from gymnasium.vector import AutoresetMode
 
-from envkit.checks import one_of, switch, whole_number
+from envkit.checks import one_of, positive_number, switch, whole_number
 from envkit.errors import EnvTimeout
 
 Seeds = int | Sequence[int | None] | None
 ResetOptions = Mapping[str, Any] | Callable[[int], Mapping[str, Any] | None] | None
 ObservationMode = Literal["same", "different"] | tuple[Space[Any], Space[Any]]
-# For the adapters: the only key of a reset's options, with a list of each row's own options as its value.
+# A key of a reset's options. It holds what `reset(options=[...])` takes, so that this can go with a "reset_mask".
 OPTIONS_BY_ROW = "envkit_options_by_row"
 _MODES = {mode.name.lower(): mode for mode in AutoresetMode}
 
@@ -50,6 +51,7 @@ class Options(GymnasiumOptions, total=False):
     isolate_rng: bool | None
     reset_options: ResetOptions
     start_method: str | None
+    worker_env: Mapping[str, Any] | Callable[[int], Mapping[str, Any]] | None
     observation_mode: ObservationMode
     ray_options: Mapping[str, Any] | None
 
@@ -101,6 +103,9 @@ def translate(options: Mapping[str, Any], workers: int | None, cpus: Callable[[]
         switch(name, ours.pop(name, True))
     if ours.pop("worker", None) is not None:
         raise ValueError("worker= is not supported: workers run envkit's own loop. Put that code in an env wrapper.")
+    one_of("on_error", ours.get("on_error", "raise"), ("raise", "restart"))
+    timeout = ours.get("timeout")
+    ours["timeout"] = None if timeout in (None, math.inf) else positive_number("timeout", timeout)
     if (most := ours.pop("max_concurrency", None)) is not None:
         try:
             workers = min(workers or cpus(), whole_number("max_concurrency", most))

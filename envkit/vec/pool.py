@@ -2,35 +2,41 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+import time
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from envkit.checks import switch, whole_number
+from envkit.checks import real_number, switch, whole_number
 from envkit.infos import add_signal
-from envkit.vec.backends.choice import divide
-from envkit.vec.base import BaseVecEnv, EnvFns, Step
+from envkit.spaces import any_true
+from envkit.vec.base import BaseVecEnv, EnvFns, ResetOptions, Step
+from envkit.vec.choice import divide
+from envkit.vec.engine.commands import name_envs
+from envkit.vec.engine.supervisor import DeadlinePassed
 from envkit.vec.gymnasium_api import Options, OrderError, Seeds
-from envkit.vec.states import State, exclusive
+from envkit.vec.memory.states import DONE, HELD
+from envkit.vec.order import State, exclusive
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
 
+_READY, _BROKEN = State.READY, State.BROKEN  # Looking a member up on its class costs time in a step.
+
 
 class Pool(BaseVecEnv):
-    """Envs that step on their own, and are handed back in the order they finish.
+    """Envs that step on their own, and are handed back when they are ready.
 
-    Each env is either *out* (stepping, or finished and queued for `recv`) or *held* (received, and waiting for its
-    action). The queue is first in, first out, so no env starves. Calls such as `get_attr` first wait for the steps
-    under way.
+    Each env is either *out* (stepping, or ready for `recv`) or *held* (received, and waiting for its action). Of the
+    ready envs, those that were sent first come first, so no env starves. Calls such as `get_attr` first wait for the
+    steps under way.
 
     Args:
         env_fns: One function for each env, which builds it.
         batch_size: How many envs `recv` returns.
         workers: How many processes step envs. Default: one for each usable CPU. Never more than there are envs.
-        copy: Accepted for symmetry with `VecEnv`. A pool's results are always fresh.
         backend: As for `VecEnv`. So are `options`.
         ordered: Return fixed groups in turn: envs 0 to `batch_size - 1`, then the next. A seeded run then repeats
             exactly. `batch_size` must divide the number of envs.
@@ -39,7 +45,7 @@ class Pool(BaseVecEnv):
         observation_space: The space of one batch. So is `action_space`.
     """
 
-    _always_isolate = True  # Envs in the caller could not step while the policy thinks.
+    _in_pool = True
 
     def __init__(
         self,
@@ -47,7 +53,6 @@ class Pool(BaseVecEnv):
         batch_size: int,
         workers: int | None = None,
         *,
-        copy: bool = True,
         backend: str = "auto",
         ordered: bool = False,
         **options: Unpack[Options],
@@ -55,7 +60,6 @@ class Pool(BaseVecEnv):
         factories = list(env_fns)
         self.batch_size = whole_number("batch_size", batch_size, 1, len(factories) or None)
         self.ordered = switch("ordered", ordered)
-        switch("copy", copy)
         if self.ordered and len(factories) % self.batch_size:
             raise ValueError(f"With ordered=True, batch_size must divide n={len(factories)}, but it is {batch_size}.")
         super().__init__(factories, workers, backend, options)
@@ -67,29 +71,30 @@ class Pool(BaseVecEnv):
             )
         self.observation_space = batch_space(self.single_observation_space, self.batch_size)
         self.action_space = batch_space(self.single_action_space, self.batch_size)
-        self._own_keys |= {"env_id", "_env_id"}
-        self._held: set[int] = set()
+        self._everyone, self._all_true = frozenset(range(self._count)), np.ones(self.batch_size, np.bool_)
+        self._out = np.zeros(0, int)  # In the order they were sent. An ordered pool has no use for it.
         self._next_group = 0
 
     @exclusive
-    def async_reset(self, *, seed: Seeds = None, options: dict[str, Any] | None = None) -> None:
+    def async_reset(self, *, seed: Seeds = None, options: ResetOptions = None) -> None:
         """Start resetting every env, dropping results not yet received; or the held envs in `options["reset_mask"]`.
 
-        `seed` is as for `VecEnv.reset`. `recv` returns a reset as a step with a reward of 0 and False flags.
+        `seed` and `options` are as for `VecEnv.reset`. `recv` returns a reset as a step with a reward of 0 and False
+        flags.
         """
         command, supervisor = self._parse_reset(seed, options), self._supervisor
         if len(command.indices) < self.num_envs:
-            self._check_held(list(command.indices))
-        self._state = State.BROKEN
-        if len(command.indices) == self.num_envs:
-            supervisor.abandon()
-            supervisor.finished, self._next_group = [], 0
-            if supervisor.restarts is not None:
-                supervisor.restarts.forget()
-        self._held.difference_update(command.indices)
-        for index in command.indices:
-            self._submit_reset(command.only((index,)))
-        self._state = State.READY
+            ids = self._held_ids(command.indices)
+            self._state = _BROKEN
+            self._note_sent(ids)
+        else:
+            under_way, self._state = self._state is not State.NEW, _BROKEN
+            self._out, self._next_group = np.arange(self.num_envs), 0
+            if under_way:
+                supervisor.abandon()
+        for index in command.indices:  # One by one, so that each can be received when it is ready.
+            supervisor.reset(command.only((index,)))
+        self._state = _READY
 
     @exclusive
     def send(self, actions: Any, env_ids: Any) -> None:
@@ -97,88 +102,117 @@ class Pool(BaseVecEnv):
 
         Each must have been returned by `recv` since it was last sent an action.
         """
-        self._check_open()
-        indices = list(self._indices(env_ids.tolist() if isinstance(env_ids, np.ndarray) else env_ids))
-        self._check_held(indices)
-        command, supervisor = self._write_actions(actions, indices, full=False), self._supervisor
-        self._state = State.BROKEN
-        self._held.difference_update(indices)
-        supervisor.backend.note_caller_back()
-        for number in range(self.workers):
-            # Few requests wake the caller less often. With at most half of its envs in one, a worker has more to do
-            # while the caller deals with the results.
-            worker = supervisor.workers[number]
-            share, most = [index for index in indices if index in worker.indices], max(len(worker.indices) // 2, 1)
-            for start in range(0, len(share), most):
-                supervisor.send(worker, command.only(share[start : start + most]))
-        self._state = State.READY
+        ids = self._held_ids(env_ids)
+        if not len(ids):
+            return
+        if self._manual:
+            self._refuse_ended(ids)
+        self._supervisor.buffers.actions.write(actions, ids, False)
+        self._state = _BROKEN
+        self._supervisor.start(ids)
+        self._note_sent(ids)
+        self._state = _READY
 
     @exclusive
-    def recv(self) -> Step:
-        """The five step values of the next `batch_size` envs. `infos["env_id"]` says which they are."""
+    def recv(self, timeout: float | None = None) -> Step:
+        """The five step values of the next `batch_size` envs. `infos["env_id"]` says which they are.
+
+        Args:
+            timeout: After this many seconds, return the envs that are ready, even none. If fewer than `batch_size`
+                are out, it waits only for those. An ordered pool refuses it.
+        """
         self._check_ready()
-        size, supervisor = self.batch_size, self._supervisor
-        group = range(self._next_group, self._next_group + size)
-        if self._held.intersection(group) if self.ordered else self.num_envs - len(self._held) < size:
-            needed = f"envs {group[0]} to {group[-1]}" if self.ordered else f"{size} envs"
-            raise OrderError(
-                f"recv() could never return: it needs {needed} to be stepping. First send() actions to envs "
-                f"{sorted(self._held)}."
-            )
-        self._state = State.BROKEN
-        if self.ordered:
-            indices = list(group)
-            self._gather(lambda: set(indices).issubset(supervisor.finished))
-            supervisor.finished = [index for index in supervisor.finished if index not in group]
-            self._next_group = group.stop % self.num_envs
-        else:
-            self._gather(lambda: len(supervisor.finished) >= size)
-            indices, supervisor.finished = supervisor.finished[:size], supervisor.finished[size:]
-        ids, buffers = np.array(indices), supervisor.buffers
+        if timeout is not None and self.ordered:
+            raise ValueError("An ordered pool returns whole groups, so that a run repeats. It takes no timeout.")
+        ids = self._wait_for_group() if self.ordered else self._wait_for_first(timeout)
+        buffers = self._supervisor.buffers
         terminated, truncated = buffers.terminated[ids], buffers.truncated[ids]
         ended = terminated | truncated
-        infos = self._infos(indices, ended if self._same_step and 1 in ended.tobytes() else None)
-        result = buffers.observations.take(indices), buffers.rewards[ids], terminated, truncated, infos
-        add_signal(infos, "env_id", ids, np.ones(size, np.bool_))
-        self._held.update(indices)
-        self._state = State.READY
+        infos = self._take(ids, ids, ended if self._same_step and any_true(ended) else None)
+        result = buffers.observations.take(ids), buffers.rewards[ids], terminated, truncated, infos
+        add_signal(infos, "env_id", ids, self._all_true[: len(ids)].copy())
+        self._state = _READY
         return result
 
     def __repr__(self) -> str:
         return f"Pool(num_envs={self.num_envs}, batch_size={self.batch_size}, backend={self.backend!r})"
 
-    def _divide(self) -> Sequence[Sequence[int]]:
-        """If ordered, every worker has a part of every group, so that all of them work on whichever group is out."""
+    def _wait_for_first(self, timeout: float | None) -> np.ndarray:
+        supervisor, out = self._supervisor, self._out
+        if timeout is None and len(out) < self.batch_size:
+            raise self._would_hang(f"{self.batch_size} envs")
+        seconds = math.inf if timeout is None or timeout == math.inf else real_number("timeout", timeout, 0)
+        self._state = _BROKEN
+        try:
+            if seconds != math.inf:
+                supervisor.deadline = time.monotonic() + seconds
+            self._wait_for(min(self.batch_size, len(out)), supervisor.states.everyone)
+        except DeadlinePassed:
+            pass
+        finally:
+            if seconds != math.inf:
+                supervisor.deadline = math.inf
+        ready = supervisor.states.array[out] == DONE
+        if len(ids := out[ready]) > self.batch_size:
+            ready[ready.nonzero()[0][self.batch_size] :] = False
+            ids = ids[: self.batch_size]
+        self._out = out[~ready]
+        return ids
+
+    def _wait_for_group(self) -> np.ndarray:
+        group = range(self._next_group, self._next_group + self.batch_size)
+        if HELD in self._supervisor.states.of(group):
+            raise self._would_hang(name_envs(group))
+        self._state = _BROKEN
+        self._wait_for(len(group), group)
+        self._next_group = group.stop % self.num_envs
+        return np.arange(group.start, group.stop)
+
+    def _would_hang(self, needed: str) -> OrderError:
+        held = np.flatnonzero(self._supervisor.states.array == HELD).tolist()
+        return OrderError(
+            f"recv() could never return: it needs {needed} to be stepping. First send() actions to envs {held}."
+        )
+
+    def _note_sent(self, ids: np.ndarray) -> None:
         if not self.ordered:
-            return divide(self._count, self.workers)
-        in_turn = sorted(range(self._count), key=lambda index: index % self.batch_size)
-        return [tuple(sorted(in_turn[run.start : run.stop])) for run in divide(self._count, self.workers)]
+            self._out = np.concatenate((self._out, ids))
+
+    def _divide(self, n: int, workers: int) -> list[range]:
+        """If ordered, every worker has a part of every group, so that all of them work on whichever group is out."""
+        return [range(number, n, workers) for number in range(workers)] if self.ordered else divide(n, workers)
 
     def _before_call(self) -> None:
         """Let the steps under way finish, so that a call's failure is never mistaken for theirs."""
         self._check_open()
-        if self._state is State.READY:
-            self._state = State.BROKEN
-            self._gather()
-            self._state = State.READY
-        else:
+        if self._state is _READY:
+            self._state, states = _BROKEN, self._supervisor.states
+            self._wait_for(self._count - states.of(states.everyone).count(HELD), states.everyone)
+            self._state = _READY
+        elif self._state is _BROKEN:
             self._supervisor.abandon()
 
     def _check_ready(self) -> None:
         self._check_open()
-        if self._state is State.NEW:
-            raise OrderError("Call async_reset() first.")
-        if self._state is not State.READY:
+        if self._state is not _READY:
+            if self._state is State.NEW:
+                raise OrderError("Call async_reset() first.")
             raise OrderError(
                 "An error or an interrupt cut a call short, so results may be lost. Call async_reset() to start afresh."
             )
 
-    def _check_held(self, indices: list[int]) -> None:
+    def _held_ids(self, env_ids: Any) -> np.ndarray:
+        """`env_ids` as an array, if they are different envs that the caller holds."""
         self._check_ready()
-        if len(set(indices)) < len(indices):
-            raise ValueError(f"env_ids names an env twice: {indices}.")
-        if not self._held.issuperset(indices):
+        ids = env_ids
+        plain = type(ids) is np.ndarray and ids.ndim == 1 and ids.dtype == np.int64
+        if not plain or len(self._everyone.intersection(ids.tolist())) < len(ids):
+            ids = np.array(self._indices(ids.tolist() if hasattr(ids, "tolist") else ids), int)
+            if len(set(ids.tolist())) < len(ids):
+                raise ValueError(f"env_ids names an env twice: {ids.tolist()}.")
+        if (states := self._supervisor.states.array[ids]).tobytes().count(HELD) < len(ids):
             raise ValueError(
-                f"Envs {sorted(set(indices) - self._held)} were already sent, and recv() has not returned them since. "
-                "Send only to the ids in infos['env_id']."
+                f"Envs {sorted(ids[states != HELD].tolist())} were already sent, and recv() has not returned them "
+                "since. Send only to the ids in infos['env_id']."
             )
+        return ids

@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy as copying
 import functools
 import math
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -18,14 +19,15 @@ from envkit.checks import real_number, switch
 from envkit.errors import SnapshotError
 from envkit.introspection.freezing import TrainingSwitch
 from envkit.outcomes.record import Moves
-from envkit.vec import calls
-from envkit.vec import commands as c
-from envkit.vec.base import BaseVecEnv, EnvFns, Step
+from envkit.spaces import any_true
+from envkit.vec.base import BaseVecEnv, EnvFns, ResetOptions, Step
+from envkit.vec.engine import commands as c
+from envkit.vec.engine.supervisor import DeadlinePassed
 from envkit.vec.gymnasium_api import NoCallError, Options, OrderError, PendingCallError, Seeds, WaitTimeout
-from envkit.vec.lending import Lender
+from envkit.vec.memory.lending import Lender
+from envkit.vec.memory.states import HELD, SLAB
+from envkit.vec.order import WAITING, State, exclusive
 from envkit.vec.serialization import pack
-from envkit.vec.states import WAITING, State, exclusive
-from envkit.vec.supervisor import DeadlinePassed
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
@@ -41,7 +43,8 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         workers: How many processes step envs. Default: one for each usable CPU. Never more than there are envs.
         copy: Return fresh observations. Otherwise they are views that hold until the next call.
         backend: "dummy" (all in this process), "subproc" (all in workers), "mixed" (this process steps some),
-            "ray", or "auto", which never splits your own code between this process and workers.
+            "thread" (each in a thread of its own), "ray", or "auto", which never splits your own code between
+            this process and workers.
         **options: Those below. Gymnasium's `autoreset_mode`, `context`, `max_concurrency`, `shared_memory` and `daemon`
             are accepted too.
 
@@ -51,15 +54,16 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         on_error (str): "raise" (the default), or "restart" to rebuild envs that fail and go on.
         seed (int | list): Seeds for the first reset, in the forms that `reset` takes.
         reset_options (dict | Callable): The options of every reset that brings none, or a function from index to them.
-        start_method (str): "spawn" (the default) starts each worker afresh, and so does "forkserver". "fork" copies
-            this process.
+        start_method (str): "forkserver" (the default) forks workers from a fresh interpreter where that is safe.
+            "spawn" starts each afresh. "fork" copies this process.
+        worker_env (dict | Callable): Environment variables for workers, or a function from a worker's number to them.
         observation_mode (str | tuple): "same" (the default), "different" if bounds may differ between envs, or the
             batched and the single observation space.
         ray_options (dict): With backend="ray", each actor's resources and placement, and `start_timeout`.
 
     Attributes:
-        backend (str): What was chosen: "dummy", "subproc", "mixed" or "ray".
-        workers (int): How many processes step envs, counting this one if it does.
+        backend (str): What was chosen: "dummy", "subproc", "mixed", "thread" or "ray".
+        workers (int): How many processes or threads step envs, counting this one if it does.
         agents (tuple | None): Each row's agent, or None for single-agent envs.
         restarts (Restarts | None): The rows of the latest step or reset that come from restarted envs.
     """
@@ -79,13 +83,12 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         buffers = self._supervisor.buffers
         self._lender = Lender(buffers) if buffers.slabs else None
         self._slab = 0
-        self._manual = self.autoreset_mode is AutoresetMode.DISABLED
+        self._moving: Any = self._supervisor.states.everyone  # The envs of the step or reset under way.
         self._state_after_call = State.NEW
         self.results = 0
         self._chosen: np.ndarray | None = None  # The rows of the latest call, if not all.
         self._resetting: np.ndarray | None = None  # Those that it only reset, if it can have reset any.
         self._absent: np.ndarray | None = None  # The agents that were absent before it.
-        self._looks_back = self.autoreset_mode is AutoresetMode.NEXT_STEP or self.agents is not None
 
     @functools.cached_property
     def observation_space(self) -> Space[Any]:  # type: ignore[override]
@@ -97,8 +100,11 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         return batch_differing_spaces([each for each in self._differing_spaces for _ in range(self._spec.rows_per_env)])
 
     @exclusive
-    def reset(self, *, seed: Seeds = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        """Reset every env, or those in `options["reset_mask"]`. An int gives env `i` the seed `seed + i`."""
+    def reset(self, *, seed: Seeds = None, options: ResetOptions = None) -> tuple[Any, dict[str, Any]]:
+        """Reset every env, or those in `options["reset_mask"]`. An int gives env `i` the seed `seed + i`.
+
+        A list of seeds or of options gives each env its own. None in it means that env's default.
+        """
         self._start_reset(seed, options)
         return self._finish_reset()
 
@@ -114,8 +120,8 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
 
         The other rows of the result hold those envs' last observations, a reward of 0, False flags and no infos.
         """
-        self._start_step(actions, self._masked("mask", mask))
-        return self._finish_step(np.asarray(mask))
+        self._start_step(actions, mask if mask is not None else ())
+        return self._finish_step()
 
     @exclusive
     def step_async(self, actions: Any) -> None:
@@ -132,7 +138,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         return self._wait(State.STEPPING, timeout, self._finish_step)
 
     @exclusive
-    def reset_async(self, seed: Seeds = None, options: dict[str, Any] | None = None) -> None:
+    def reset_async(self, seed: Seeds = None, options: ResetOptions = None) -> None:
         """Start a reset. `seed` and `options` are as for `reset`."""
         self._start_reset(seed, options)
         self._state = State.RESETTING
@@ -145,9 +151,9 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
     @exclusive
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Start `call(name, *args, **kwargs)` on every env."""
-        function = pack(functools.partial(calls.call, name, args, kwargs), "The arguments", share=True)
+        command = self._method_call(name, args, kwargs, None)
         self._before_call()
-        self._supervisor.submit(c.Apply(range(self._count), function))
+        self._supervisor.start_call(command)
         self._state_after_call, self._state = self._state, State.CALLING
 
     @exclusive
@@ -170,13 +176,13 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         """The hook behind `envkit.snapshot`."""
         if self._state is State.BROKEN or self._state in WAITING:
             raise SnapshotError(f"Cannot take a snapshot now. {self._refusal()}")
-        slots, supervisor = self._ask(c.Snapshot(range(self._count))), self._supervisor
-        restarts, options = supervisor.restarts, copying.deepcopy(supervisor.options)
+        slots, buffers, settings = self._ask(c.Snapshot(range(self._count))), self._supervisor.buffers, self._settings
+        options = copying.deepcopy(settings.options)
         return {
-            "slots": [{**s, "row": supervisor.buffers.get_row(i), "options": options[i]} for i, s in enumerate(slots)],
+            "slots": [{**slot, "row": buffers.get_row(i), "options": options[i]} for i, slot in enumerate(slots)],
             "started": self._state is State.READY,
-            "absent": copying.copy(supervisor.buffers.actions.absent),
-            "restarts": restarts and copying.deepcopy([restarts.seeds, restarts.counts, restarts.attributes]),
+            "absent": copying.copy(buffers.actions.absent),
+            "restarts": [list(settings.seeds), list(settings.counts), [dict(each) for each in settings.attributes]],
         }
 
     @exclusive
@@ -187,21 +193,36 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
     @exclusive
     def envkit_restore(self, state: dict[str, Any]) -> None:
         """The hook behind `envkit.restore`."""
-        supervisor, everyone, slots = self._supervisor, range(self._count), self._packed_slots(state)
+        supervisor, settings, slots = self._supervisor, self._settings, self._packed_slots(state)
         self._before_call()
         self._state = State.BROKEN
-        self._run(c.Restore(everyone, slots))
+        supervisor.set_mode(self.autoreset_mode)
+        self._run(c.Restore(range(self._count), slots))
+        supervisor.states.set(range(self._count), HELD)
         for index, slot in enumerate(state["slots"]):
             supervisor.buffers.set_row(index, slot["row"])
-            supervisor.options[index] = copying.deepcopy(slot.get("options", supervisor.options[index]))
+            settings.options[index] = copying.deepcopy(slot.get("options", settings.options[index]))
         if self.agents is not None:
             supervisor.buffers.actions.absent[:] = state["absent"]
-        if (restarts := supervisor.restarts) is not None:
-            restarts.forget()
-            restarts.note_results(everyone, False, {})
-            if state["restarts"]:
-                restarts.seeds, restarts.counts, restarts.attributes = copying.deepcopy(state["restarts"])
+        if state["restarts"]:
+            settings.seeds, settings.counts, settings.attributes = copying.deepcopy(state["restarts"])
+        if supervisor.restarts is not None:
+            supervisor.restarts.keep(range(self._count))
+        settings.started = state["started"]
         self._state = State.READY if state["started"] else State.NEW
+
+    @contextlib.contextmanager
+    def manual_resets(self) -> Iterator[None]:
+        """Disable autoreset for a `with` block. Reset every env at the start of the block, and again after it."""
+        before = self.autoreset_mode
+        self._check_open()
+        if self._state in WAITING:
+            raise self._refusal()
+        try:
+            self._switch_mode(AutoresetMode.DISABLED)
+            yield
+        finally:
+            self._switch_mode(before)
 
     def latest_moves(self) -> Moves:
         """What the latest step or reset asked of each row."""
@@ -224,75 +245,71 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
     def __repr__(self) -> str:
         return f"{type(self).__name__}(num_envs={self.num_envs}, backend={self.backend!r}, workers={self.workers})"
 
-    def _start_step(self, actions: Any, indices: Sequence[int] | None) -> None:
+    def _start_step(self, actions: Any, mask: Any) -> None:
         supervisor = self._supervisor
         if self._state is not _READY:
             self._check_open()
             raise self._refusal()
         supervisor.check_alive()
-        buffers = supervisor.buffers
-        self._resetting = None
-        if self._looks_back:
-            self._resetting = buffers.terminated | buffers.truncated if not self._same_step else None
-            self._absent = None if self.agents is None else buffers.actions.absent.copy()
-        if indices is None and not self._manual and (write_all := buffers.actions.write_all):
-            dtypes = write_all(actions)
-        else:
-            command = self._write_actions(actions, indices)
-            dtypes = command.dtypes
-            if indices is not None or command.objects is not None:
-                self._state = _BROKEN
-                supervisor.abandon()
-                buffers.infos.ids.fill(0)
-                supervisor.submit(command)
-                return
+        buffers, envs = supervisor.buffers, None if mask is None else self._masked("mask", mask)
+        if self._manual:
+            self._refuse_ended(envs)
+        buffers.actions.write(actions, None if mask is None else np.flatnonzero(mask))  # Raises before any env moves.
         self._state = _BROKEN  # Until the results are out, so that an error or Ctrl-C anywhere leaves it so.
-        self._slab = self._lender.free_slab() if self._lender is not None and self.copy else 0
-        supervisor.start_step(dtypes, self._slab)
+        self._chosen = None if mask is None else np.array(mask)
+        self._resetting = None if self._same_step else buffers.terminated | buffers.truncated
+        if self.agents is not None:
+            self._absent = buffers.actions.absent.copy()
+        if self._lender is not None:
+            self._slab = supervisor.states.words[SLAB] = self._lender.free_slab() if self.copy and mask is None else 0
+        if mask is not None:
+            buffers.infos.ids.fill(0)
+        self._moving = supervisor.states.everyone if envs is None else envs
+        supervisor.start(self._moving)
 
-    def _finish_step(self, mask: np.ndarray | None = None) -> Step:
-        supervisor = self._supervisor
-        try:
-            lent = supervisor.finish_step() and self._slab
-        except DeadlinePassed:
-            self._check_open()
-            raise
-        buffers = supervisor.buffers
-        observations = self._lender.lend(lent) if lent else buffers.observations.batch(self.copy)  # type: ignore
+    def _finish_step(self) -> Step:
+        buffers, mask = self._supervisor.buffers, self._chosen
+        self._wait_for(len(self._moving), self._supervisor.states.everyone)
+        observations = self._lender.lend(self._slab) if self._slab else buffers.observations.batch(self.copy)  # type: ignore
         rewards, terminated, truncated = buffers.rewards.copy(), buffers.terminated.copy(), buffers.truncated.copy()
         if mask is not None:
             rewards, terminated, truncated = np.where(mask, rewards, 0.0), terminated & mask, truncated & mask
-        ended = terminated | truncated if self._same_step and 1 in buffers.flags.tobytes() else None
-        infos = self._infos(None, None if mask is not None and ended is not None and not ended.any() else ended)
-        self._chosen = None if mask is None else mask.copy()
+        ended = terminated | truncated if self._same_step and any_true(buffers.flags) else None
+        infos = self._take(self._moving, None, ended if mask is None or ended is None or any_true(ended) else None)
         self.results += 1
         self._state = _READY
         return observations, rewards, terminated, truncated, infos
 
-    def _start_reset(self, seed: Seeds, options: dict[str, Any] | None) -> None:
+    def _start_reset(self, seed: Seeds, options: ResetOptions) -> None:
         command, supervisor = self._parse_reset(seed, options), self._supervisor
-        if self._state in WAITING or (self._state is not State.READY and len(command.indices) < self._count):
-            raise (
-                OrderError("Reset every env before resetting only some.")
-                if self._state is State.NEW
-                else self._refusal()
-            )
-        if self._state is State.BROKEN and supervisor.restarts is not None:
-            supervisor.restarts.forget()
-        self._state = State.BROKEN
-        supervisor.abandon()
-        if len(command.indices) < self._count:
+        everyone = len(command.indices) == self._count
+        if self._state is State.NEW and not everyone:
+            raise OrderError("Reset every env before resetting only some.")
+        if self._state in WAITING or (self._state is _BROKEN and not everyone):
+            raise self._refusal()
+        self._before_call()
+        self._state = _BROKEN
+        supervisor.set_mode(self.autoreset_mode)
+        if not everyone:
             supervisor.buffers.infos.ids.fill(0)
-        self._chosen = self._resetting = np.isin(np.arange(self.num_envs) // self._spec.rows_per_env, command.indices)
-        self._submit_reset(command)
+        self._moving = supervisor.states.everyone if everyone else np.array(command.indices)
+        self._chosen = self._resetting = np.zeros(self.num_envs, np.bool_)
+        self._chosen.reshape(self._count, -1)[command.indices,] = True
+        supervisor.reset(command)
 
     def _finish_reset(self) -> tuple[Any, dict[str, Any]]:
-        self._gather()
-        self._supervisor.finished.clear()
-        result = self._supervisor.buffers.observations.batch(self.copy), self._infos(None, None)
+        self._wait_for(len(self._moving), self._supervisor.states.everyone)
+        result = self._supervisor.buffers.observations.batch(self.copy), self._take(self._moving, None, None)
         self.results += 1
-        self._state = State.READY
+        self._state = _READY
         return result
+
+    def _switch_mode(self, mode: AutoresetMode) -> None:
+        """The shards learn of it at the next reset or restore."""
+        if self._state is not State.CLOSED:
+            self._state = State.NEW if self._state in (_READY, State.NEW) else _BROKEN
+        self._set_mode(mode)
+        self.metadata["autoreset_mode"] = mode
 
     def _wait(self, state: State, timeout: float | None, finish: Callable[[], Any]) -> Any:
         self._check_open()
@@ -315,7 +332,8 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         self._check_open()
         if self._state in WAITING:
             raise self._refusal()
-        self._supervisor.abandon()
+        if self._state is _BROKEN:
+            self._supervisor.abandon()
 
     def _refusal(self) -> OrderError:
         """Why the envs cannot step now."""
@@ -329,18 +347,18 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         )
 
     def _packed_slots(self, state: dict[str, Any]) -> dict[int, Any]:
-        options = self._supervisor.options  # They stay, if the snapshot is from before there were any.
+        options = self._settings.options  # They stay, if the snapshot is from before there were any.
         return {i: pack({"options": options[i], **slot}, "The snapshot") for i, slot in enumerate(state["slots"])}
 
 
 class DummyVecEnv(VecEnv):
     """A `VecEnv` that steps every env in this process, one after another.
 
-    `env_fns`, `copy` and `options` are as for [`VecEnv`][envkit.vec.VecEnv]. `workers` is ignored.
+    `env_fns`, `copy` and `options` are as for [`VecEnv`][envkit.vec.VecEnv].
     """
 
-    def __init__(self, env_fns: EnvFns, copy: bool = True, workers: int | None = None, **options: Unpack[Options]):
-        super().__init__(env_fns, workers, copy=copy, backend="dummy", **options)
+    def __init__(self, env_fns: EnvFns, copy: bool = True, **options: Unpack[Options]):
+        super().__init__(env_fns, copy=copy, backend="dummy", **options)
 
 
 class SubprocVecEnv(VecEnv):

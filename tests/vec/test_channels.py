@@ -6,7 +6,7 @@ import threading
 from hypothesis import given
 from hypothesis import strategies as st
 
-from envkit.vec.backends.channel import Channel, wait
+from envkit.vec.process.channel import Channel, wait
 
 SIZES = st.sampled_from([0, 10, 65_536, 300_000])
 

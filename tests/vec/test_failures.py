@@ -113,7 +113,7 @@ def test_the_timeout_is_for_each_env_not_for_their_sum(vec, isolated, tmp_path, 
 
     envs = vec([partial(Ticking, pause=0.15)] * 10, isolated, workers=1, timeout=1)
     clock = SimpleNamespace(monotonic=lambda: 0.2 * len(os.listdir(tmp_path)))
-    monkeypatch.setattr("envkit.vec.supervisor.time", clock)
+    monkeypatch.setattr("envkit.vec.engine.backend.time", clock)
     envs.reset()
     assert envs.step([0] * 10)[0].shape == (10, 2)
 

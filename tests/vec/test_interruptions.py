@@ -158,7 +158,7 @@ def test_a_log_that_cannot_be_written_restarts_nothing(backend, tmp_path):
         envs.reset()
         (tmp_path / "1.monitor.csv").unlink()
         (tmp_path / "1.monitor.csv").mkdir()
-        with pytest.raises(envkit.EnvError, match=r"1\.monitor\.csv"):
+        with pytest.raises(envkit.LogError, match=r"1\.monitor\.csv"):
             for _ in range(3):
                 assert "restarted" not in envs.step([0, 0])[4]
 
@@ -169,7 +169,7 @@ def test_close_lets_slow_envs_save(vec, isolated, tmp_path, monkeypatch):
             time.sleep(1)
             (tmp_path / str(id(self))).touch()
 
-    monkeypatch.setattr("envkit.vec.supervisor.STUCK_SECONDS", 0.8)
+    monkeypatch.setattr("envkit.vec.engine.closing.STUCK_SECONDS", 0.8)
     vec([Saves] * 2, isolated, workers=1).close()
     assert len(list(tmp_path.iterdir())) == 2
 

@@ -52,7 +52,7 @@ def test_bad_actions_move_no_env(vec, backend):
         (spaces.OneOf([spaces.Discrete(2)]), ((0, 1), (7, 1)), "env 1"),
         (spaces.Sequence(spaces.Discrete(2)), ((0, 2), ()), "env 0"),
         (spaces.Text(3), "ab", "tuple of 2"),
-        (spaces.Text(3), ("ab", "too long"), "env 1"),
+        (spaces.Text(3), ("ab", 3), "env 1"),
     ],
 )
 def test_bad_actions_in_each_space(space, actions, message):

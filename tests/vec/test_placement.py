@@ -5,7 +5,7 @@ import pytest
 from envkit.system.resources import usable_cpus
 from envkit.testing.envs import Count
 from envkit.vec import VecEnv
-from envkit.vec.backends import process
+from envkit.vec.process import backend as process
 
 pytestmark = pytest.mark.skipif(
     not hasattr(os, "sched_getaffinity") or usable_cpus() < 2, reason="this needs Linux and two CPUs"

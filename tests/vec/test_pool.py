@@ -169,7 +169,7 @@ def test_restarts(vec, isolated, tmp_path, how):
 
 def test_a_slow_caller_is_not_a_timeout(vec, monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 0.0)
-    monkeypatch.setattr("envkit.vec.supervisor.time", clock)
+    monkeypatch.setattr("envkit.vec.engine.backend.time", clock)
     pool = vec([partial(Says, info={"text": "x" * 3_000_000}), Says], "subproc", batch_size=1, timeout=2)
     pool.async_reset()
     pool.recv(), pool.recv()

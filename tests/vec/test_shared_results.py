@@ -15,15 +15,16 @@ import envkit
 from envkit.infos import own
 from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv
-from envkit.vec.backends import shared_channel
-from envkit.vec.backends.channel import Channel
-from envkit.vec.info_columns import ROW_BYTES, InfoColumns
+from envkit.vec.memory.info_columns import ROW_BYTES, InfoColumns
+from envkit.vec.memory.states import States
+from envkit.vec.process import waking
+from envkit.vec.process.channel import Channel
 from tests.vec.envs import Faulty, Fickle, Says, Walk
 from tests.vec.same import assert_same
 
 N = 4
 HABITS = st.sampled_from(["drop", "keep", "keep a view", "overwrite", "forget all", "reset some", "step some"])
-BROADCASTS = pytest.mark.skipif(not shared_channel.is_supported(), reason="steps are messages here")
+BROADCASTS = pytest.mark.skipif(not waking.is_supported(), reason="steps are messages here")
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP])
@@ -74,13 +75,14 @@ def test_no_step_is_lost_while_some_workers_send_messages_and_others_do_not(vec)
 @BROADCASTS
 @pytest.mark.filterwarnings("ignore:.*fork")
 def test_a_worker_that_is_slow_to_set_its_flag_does_not_miss_the_next_step(monkeypatch):
-    finish = shared_channel.WorkerEnd.finish
+    set_state = States.set
 
-    def late(self, flag):
-        time.sleep(0.05 * (self._number == 0))  # As if the scheduler had put this worker aside.
-        finish(self, flag)
+    def late(self, envs, state):
+        time.sleep(0.05 * (os.getpid() != caller and 0 in envs))  # As if the scheduler had put this worker aside.
+        set_state(self, envs, state)
 
-    monkeypatch.setattr(shared_channel.WorkerEnd, "finish", late)
+    caller = os.getpid()
+    monkeypatch.setattr(States, "set", late)
     with envkit.vec.SubprocVecEnv(
         [partial(Says, info={"text": "sent" * ROW_BYTES}, reward=1.0)] * 2, workers=2, start_method="fork"
     ) as envs:
@@ -166,7 +168,8 @@ def test_text_on_either_side_of_a_rows_size_leaves_the_next_row_whole(vec, backe
 
 def test_a_layout_is_never_read_from_a_row_that_is_being_written():
     columns = InfoColumns(2, np.zeros, 1)
-    columns.write(0, {"goal": 1})
-    columns.write(1, {"cost": 7})
+    for _ in range(2):
+        columns.write(0, {"goal": 1})
+        columns.write(1, {"cost": 7})
     columns.ids[0] = columns.ids[1]  # As a pool's worker leaves it for a moment.
     assert columns.batch(np.array([1]))["cost"].tolist() == [7]

@@ -10,9 +10,9 @@ from typing import Any, NamedTuple
 import numpy as np
 from gymnasium import spaces
 
-from envkit.vec.actions import Actions
-from envkit.vec.info_columns import USED_BYTES, InfoColumns
-from envkit.vec.observations import Observations
+from envkit.vec.memory.actions import Actions
+from envkit.vec.memory.info_columns import USED_BYTES, InfoColumns
+from envkit.vec.memory.observations import Observations
 
 Objects = dict[int, dict[int, Any]]  # By position in `Buffers.columns`, then by row.
 _CACHE_LINE = 64
@@ -41,7 +41,7 @@ class BufferSpec(NamedTuple):
         if self.agents is None:
             return indices
         count = len(self.agents)
-        if type(indices) is range:
+        if type(indices) is range and indices.step == 1:
             return range(indices.start * count, indices.stop * count)
         return [index * count + agent for index in indices for agent in range(count)]
 
@@ -53,7 +53,7 @@ class Buffers:
         size: The bytes that the block needs.
         observation_bytes: Those of one batch of observations.
         final_observations: With `final_infos`, the last step of an episode that same-step autoreset has ended.
-        slabs: Whole pages with room for a copy of `observations`. See `envkit.vec.lending`.
+        slabs: Whole pages with room for a copy of `observations`. See `lending`.
     """
 
     def __init__(self, spec: BufferSpec, memory: Any) -> None:
@@ -99,7 +99,7 @@ class Buffers:
         rows = self.spec.rows([index])
         if not self.observations.has(rows[0]):
             return None
-        row: Any = [self.observations.row(row) for row in rows], *self.flags[:, rows].tolist()
+        row: Any = self.observations.rows(rows), *self.flags[:, rows].tolist()
         return (row[0][0], row[1][0], row[2][0]) if self.spec.agents is None else row
 
     def set_row(self, index: int, row: tuple[Any, Any, Any] | None) -> None:
@@ -109,6 +109,14 @@ class Buffers:
             observations, self.terminated[rows], self.truncated[rows] = row
             for at, observation in zip(rows, [observations] if self.spec.agents is None else observations, strict=True):
                 self.observations.write(at, observation)
+
+    def export_actions(self, indices: Sequence[int]) -> list[np.ndarray]:
+        """The array leaves of these envs' actions, for a shard that shares no memory with the caller."""
+        return [array.take(self.spec.rows(indices), 0) for array in self.actions.arrays]
+
+    def import_actions(self, indices: Sequence[int], parts: Sequence[np.ndarray]) -> None:
+        for array, part in zip(self.actions.arrays, parts, strict=True):
+            array[self.spec.rows(indices),] = part
 
     def export_results(self, indices: Sequence[int]) -> list[np.ndarray]:
         """What a step or a reset wrote for these envs, for a caller that shares no memory with them."""

@@ -1,31 +1,39 @@
-"""What the caller can ask of a shard, and what comes back. Indices are always those of the whole vector env."""
+"""The messages between the caller and a shard. Indices are always those of the whole vector env."""
 
 from __future__ import annotations
 
 import contextlib
 import traceback
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass
 from enum import IntEnum
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
+
+from gymnasium.vector import AutoresetMode
 
 from envkit.errors import EnvError, EnvTimeout, LogError
 from envkit.vec import serialization
+from envkit.vec.memory.buffers import Objects
 from envkit.vec.serialization import Packed
-
-if TYPE_CHECKING:
-    from envkit.vec.buffers import Objects
 
 _Command = TypeVar("_Command", bound="Command")
 
 
 class Phase(IntEnum):
-    """What a shard is doing with an env. It posts this, so that a crash or a hang is traced to the right env."""
+    """What a shard is doing with an env."""
 
     IDLE, STEP, RESET, BUILD, CALL, CLOSE = range(6)
 
     def describe(self) -> str:
         return {Phase.BUILD: "its constructor", Phase.CALL: "a call"}.get(self, self.name.lower())
+
+
+class Activity(NamedTuple):
+    """What a shard posts, so that a crash or a hang is traced to the right env. `count` grows with each job."""
+
+    index: int  # type: ignore[assignment]
+    phase: Phase
+    count: int = 0  # type: ignore[assignment]
 
 
 @dataclass
@@ -34,10 +42,15 @@ class Command:
 
     indices: Sequence[int]
 
+    @property
+    def slow(self) -> bool:
+        """Whether it may import libraries, and so gets longer than `timeout`."""
+        return isinstance(self, Build | Snapshot | Restore) or (type(self) is Call and self.function == "render")
+
     def only(self: _Command, indices: Sequence[int]) -> _Command:
         """The same command for some of its envs."""
-        each: Any = {name: {i: value[i] for i in indices} for name, value in vars(self).items() if type(value) is dict}
-        return replace(self, indices=indices, **each)
+        _, *fields = vars(self).values()
+        return type(self)(indices, *[{i: each[i] for i in indices} if type(each) is dict else each for each in fields])
 
 
 @dataclass
@@ -54,18 +67,17 @@ class Attach(Command):
 
 @dataclass
 class Step(Command):
-    """Step with the actions in the buffers. `dtypes` and `objects` are what `Actions.write` returned."""
+    """Step with the actions in the buffers. `objects` has each env's rows of the leaves that are no arrays."""
 
-    dtypes: str
     objects: dict[int, Any] | None = None
 
 
 @dataclass
 class Reset(Command):
-    """Reset, with `options` or else each env's default options or else `fallback`."""
+    """Reset each env with its `options`, or else its default options, or else `fallback`."""
 
     seeds: dict[int, int | None]
-    options: Packed = None
+    options: dict[int, Packed]
     fallback: Packed = None
 
 
@@ -77,12 +89,19 @@ class SetOptions(Command):
 
 
 @dataclass
-class Apply(Command):
-    """Return `function(env, *arguments)` for each env. A `slow` one may import libraries, so it gets longer."""
+class SetMode(Command):
+    """Change the autoreset mode. A reset or a restore follows."""
 
-    function: Packed
-    arguments: dict[int, Packed] | None = None
-    slow: bool = False
+    mode: AutoresetMode
+
+
+@dataclass
+class Call(Command):
+    """Return what a function of `calls` gives for each env, with `arguments` and then that env's `own`."""
+
+    function: str
+    arguments: Packed = ()
+    own: dict[int, Packed] | None = None
 
 
 @dataclass
@@ -98,25 +117,39 @@ class Restore(Command):
     check_only: bool = False
 
 
+class Replacement(NamedTuple):
+    """How to replace a failed env.
+
+    Attributes:
+        attributes: What `set_attr` gave the old env.
+        statistics: Those of its frozen normalisers.
+        row: The last observation and flags that the caller saw.
+        started: Whether the old env had been reset.
+    """
+
+    seed: int | None
+    options: Packed
+    attributes: dict[str, Packed]
+    statistics: Packed
+    row: Packed
+    started: bool
+
+
+@dataclass
+class Rebuild(Command):
+    """Close the envs. Each is built anew when it is next needed."""
+
+    replacements: dict[int, Replacement]
+
+
+@dataclass
+class CatchUp(Command):
+    """Do nothing. The answer shows that all which an error or Ctrl-C left behind is over."""
+
+
 @dataclass
 class Close(Command):
     """Close the envs. A worker then exits."""
-
-
-class Rebuild(NamedTuple):
-    """An order to replace a failed env. It goes with every request until one is answered, and is obeyed once.
-
-    Attributes:
-        serial: Tells a new order from a repeat.
-        attributes: What `set_attr` gave the old env.
-        row: The last observation and flags that the caller saw.
-    """
-
-    serial: int
-    seed: int | None
-    attributes: dict[str, Packed]
-    options: Packed
-    row: Packed
 
 
 class Request(NamedTuple):
@@ -124,7 +157,6 @@ class Request(NamedTuple):
 
     ticket: int
     command: Command
-    rebuilds: dict[int, Rebuild] | None = None
 
 
 @dataclass
@@ -173,41 +205,50 @@ class Failure:
         return self.error
 
     def as_error(self, advice: str = "") -> EnvError:
+        """If the env ran in this process, the traceback ends inside it, which is where a debugger lands."""
         message = f"Env {self.index} {self.summary}{advice}\n\n{self.details}".rstrip()
         error = (EnvTimeout if self.timed_out else EnvError)(message, self.index)
-        error.__cause__ = self.original()
-        return error
+        error.__cause__ = original = self.original()
+        return error.with_traceback(None if original is None else original.__traceback__)
 
 
-@dataclass
 class Result:
-    """What a command produced, besides the rows that it wrote into the buffers.
+    """What a shard has to say, besides the rows that it wrote. Only the attributes that it set are sent.
 
     Attributes:
+        ticket: The request's, or 0 for a step that was flagged.
+        done: The envs that have finished a step or a reset.
         values: What a call returned, by env.
         objects: The parts of a step or a reset that fit no shared column.
         restarted: The envs whose first result since a restart this is, and whether that is only a placeholder.
+        statistics: Those of the envs' frozen normalisers, for restarts.
+        output: What the envs printed, logged and warned.
         warnings: For the caller to issue.
+        mostly_waits: Whether the shard has found that its envs wait more than they compute.
         failure: A shard stops stepping or resetting at the first one.
+        undone: What is left of the command then.
     """
 
-    ticket: int
-    values: dict[int, Packed] = field(default_factory=dict)
-    objects: Objects = field(default_factory=dict)
-    restarted: dict[int, bool] = field(default_factory=dict)
-    warnings: list[str] = field(default_factory=list)
+    done: Sequence[int] = ()
+    values: dict[int, Packed] | None = None
+    objects: Objects | None = None
+    restarted: dict[int, bool] | None = None
+    statistics: dict[int, Packed] | None = None
+    output: Sequence[Any] = ()
+    warnings: Sequence[str] = ()
+    mostly_waits: bool = False
     failure: Failure | None = None
+    undone: Command | None = None
+
+    def __init__(self, ticket: int, **news: Any) -> None:
+        self.__dict__ = news
+        self.ticket = ticket
 
 
 def name_envs(indices: Sequence[int]) -> str:
     """Spell indices for a message."""
-    return f"envs {indices[0]} to {indices[-1]}" if type(indices) is range else f"envs {list(indices)}"
-
-
-def unpack_from(index: int, packed: Packed) -> Any:
-    """A value from env `index`. If it cannot be loaded here, the `EnvError` names that env."""
-    try:
-        return serialization.unpack(packed)
-    except Exception as error:
-        failure = Failure.raised(index, Phase.CALL, error)
-        raise replace(failure, summary=f"returned a value that cannot be unpickled: {error!r}").as_error() from error
+    if len(indices) == 1:
+        return f"env {indices[0]}"
+    if type(indices) is range and indices.step == 1:
+        return f"envs {indices[0]} to {indices[-1]}"
+    return f"envs {list(indices)}"

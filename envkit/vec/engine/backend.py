@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
+import time
 from abc import ABC, abstractmethod
 from collections import deque
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
-from envkit.vec.buffers import Buffers, BufferSpec
-from envkit.vec.commands import Phase, Rebuild, Request, Result
-from envkit.vec.shard import ShardSpec
-
-Factory = Callable[[], Any]
+from envkit.vec.engine.commands import Activity, Request, Result
+from envkit.vec.engine.shard import ShardSpec
+from envkit.vec.memory.buffers import Buffers, BufferSpec
+from envkit.vec.memory.states import Envs, States
 
 
 class EnvFactory(ABC):
@@ -40,15 +40,15 @@ class Worker(ABC):
     Attributes:
         indices: Its envs.
         requests: Those that it has not answered, oldest first.
-        rebuilds: The orders that go with each request until one is answered.
+        last_output: After `kill`, what its envs printed that no result has carried.
     """
 
-    def __init__(self, indices: Sequence[int]) -> None:
+    last_output: Sequence[Any] = ()
+
+    def __init__(self, indices: range) -> None:
         self.indices = indices
         self.requests: deque[Request] = deque()
-        self.rebuilds: dict[int, Rebuild] = {}
-        self._last_seen: Any = None
-        self._stalled = 0.0
+        self._watched: tuple[Activity | None, float, float] = None, 0.0, 0.0
 
     @abstractmethod
     def send(self, request: Request) -> None:
@@ -59,8 +59,8 @@ class Worker(ABC):
         """The next result, if there is one, with its rows in the buffers. May raise `WorkerLost`."""
 
     @abstractmethod
-    def activity(self) -> tuple[int, Phase]:
-        """The env that the shard is running and in which phase, or the last that it posted before it was lost."""
+    def activity(self) -> Activity:
+        """What the shard is doing, or the last that it posted before it was lost. Any thread may ask."""
 
     @abstractmethod
     def kill(self) -> None:
@@ -70,26 +70,32 @@ class Worker(ABC):
         """The Python lines that the shard is in, if it can be made to say."""
         return ""
 
-    def stalled(self, elapsed: float) -> float:
-        """How long the shard has been doing one thing, given the seconds since this was last asked."""
-        seen = self.requests[0].ticket if self.requests else None, self.activity()
-        self._stalled, self._last_seen = self._stalled + elapsed if seen == self._last_seen else 0.0, seen
-        return self._stalled
+    def watch(self, longest_gap: float) -> float:
+        """For how long the shard has been seen doing one thing. A long gap counts little: the job was suspended."""
+        (before, looked, seconds), seen, now = self._watched, self.activity(), time.monotonic()
+        seconds = seconds + min(now - looked, longest_gap) if seen == before else 0.0
+        self._watched = seen, now, seconds
+        return seconds
+
+    def stalled(self, watched: float) -> float:
+        """For how long the shard has been doing one thing, given what `watch` says."""
+        return watched
 
 
 class Backend(ABC):
-    """Starts workers, gives them memory and waits for them.
+    """Starts workers, gives them memory, wakes them and waits for them.
 
     Attributes:
-        broadcasts: Whether `broadcast` and `join` can do a step with no message.
-        lends: Whether it pays to have shards fill slabs. See `envkit.vec.lending`.
+        states: The envs' states, if the shards can see them. Then `flag` and `join` do steps, with no message.
+            Otherwise a `Step` names the envs that are to go, and its `Result` those that are done.
+        lends: Whether it pays to have shards fill slabs. See `lending`.
+        shares_objects: Whether every shard has the caller's own `Buffers`, and so the actions that are no arrays.
+        hint: Advice to go with an env's error, if that comes before any step has worked.
     """
 
-    broadcasts = lends = survives_fork = False
-
-    def prepare(self, factories: Sequence[Factory]) -> list[Factory]:
-        """The env functions in the form in which they are sent. Raises `Unpicklable` before anything has started."""
-        return list(factories)
+    states: States | None = None
+    lends = shares_objects = survives_fork = False
+    hint = ""
 
     @abstractmethod
     def start(self, number: int, shard: ShardSpec) -> Worker:
@@ -99,17 +105,20 @@ class Backend(ABC):
         """The caller's buffers, zeroed. Called once, before any shard attaches."""
         return Buffers(spec, np.zeros(size, np.uint8))
 
-    def broadcast(self, ticket: int, dtypes: str, slab: int) -> None:
-        """Have every shard do `Shard.step_all`."""
+    def flag(self, envs: Envs) -> None:
+        """Set these envs' states to GO, and wake their shards."""
         raise NotImplementedError
 
-    def join(self, seconds: float) -> bool:
-        """Wait for that step. If not every shard finished with nothing to say, each result comes through `poll`."""
+    def join(self, seconds: float) -> int:
+        """Wait for `States.news`, and return it."""
         raise NotImplementedError
 
     @abstractmethod
     def wait(self, workers: Sequence[Worker], seconds: float) -> None:
-        """Return when one of these busy workers may have something for `poll`, or after `seconds`."""
+        """Return when one of these busy workers may have something for `poll`, at `States.enough`, or in `seconds`."""
+
+    def replay(self, output: Sequence[Any]) -> None:  # noqa: B027
+        """Pass on what envs in other processes printed, logged and warned."""
 
     def note_caller_away(self) -> None:  # noqa: B027
         """The caller has its results, and goes back to its own work."""

@@ -1,4 +1,4 @@
-"""The states of a vector env or a pool, and the guard that keeps two calls from running at once."""
+"""Where a vector env or a pool stands in the order of calls, and the guard against two at once."""
 
 from __future__ import annotations
 

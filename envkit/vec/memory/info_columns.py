@@ -2,7 +2,7 @@
 
 An info's *layout* is its keys and the types of its values. Each row holds the layout as JSON and then the values as a
 C struct, and `ids` holds a hash of the layout. So rows describe themselves, and a layout may change at any step.
-An info with no such layout (text, lists, objects) is pickled into its row. One too large for that goes in a message.
+An info with no such layout (text, lists, objects) is pickled into its row. One too large for that is kept as an object.
 """
 
 from __future__ import annotations
@@ -18,20 +18,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envkit.vec.commands import unpack_from
-from envkit.vec.infos import NUMBERS, batch_infos
-from envkit.vec.observations import Allocate
-from envkit.vec.serialization import Packed, pack
+from envkit.errors import EnvError
+from envkit.vec.memory.infos import NUMBERS, batch_infos
+from envkit.vec.memory.observations import Allocate
+from envkit.vec.serialization import Packed, pack, unpack
 
 ROW_BYTES = 1984
-EMPTY, SENT, PICKLED = 0, -(2**12), -(2**13)  # Ids with a meaning of their own. A layout's is positive.
+EMPTY, OBJECT, PICKLED = 0, -(2**12), -(2**13)  # Ids with a meaning of their own. A layout's is positive.
 USED_BYTES = 2**12 - 1  # The bits of an id that count its row's bytes.
 _TYPES: dict[str, Any] = {f"{kind.__module__}.{kind.__name__}": kind for kind in (*NUMBERS, np.bool_)}
 _NAMES = {kind: name for name, kind in _TYPES.items()}
 _STRUCT_CODES = {np.dtype(code).str: code for code in "?bBhHiIqQefd"}
 _BOOL_OBJECTS = np.empty(2, object)
 _BOOL_OBJECTS[0], _BOOL_OBJECTS[1] = np.False_, np.True_
-_MOST_LAYOUTS = 256
+_NESTED: Any = object()
+_Writer = tuple[int, bytes, Callable[..., None]]  # A layout's id, its header, and its struct's `pack_into`.
 
 
 class _Field(NamedTuple):
@@ -58,16 +59,18 @@ class InfoColumns:
     Attributes:
         ids: Each row's layout.
         table: Each row's bytes.
-        objects: The infos of the rows whose id is `SENT`.
+        objects: The infos of the rows whose id is `OBJECT`.
     """
 
     def __init__(self, n: int, allocate: Allocate, rows_per_env: int) -> None:
         self.ids = allocate((n,), np.int64)
         self.table = allocate((n, ROW_BYTES), np.uint8)
         self.objects: dict[int, Packed] = {}
-        self._rows_per_env = rows_per_env
+        self._rows_per_env, self._most = rows_per_env, 256 + 2 * n  # The size at which each cache is emptied.
         self._ids, self._bytes = self.ids.data, self.table.reshape(-1).data
-        self._fields: dict[int, dict[str, Any]] = {}
+        self._seen: set[int] = set()
+        self._writers: dict[tuple[Any, ...], _Writer | None] = {}
+        self._readers: dict[int, tuple[Callable[..., tuple[Any, ...]], Any]] = {}
         self._plans: dict[tuple[int, ...], list[_Key] | None] = {}
         self._everyone, self._all_empty = np.ones(len(self.ids), np.bool_), bytes(self.ids.nbytes)
 
@@ -79,12 +82,13 @@ class InfoColumns:
         if not isinstance(info, dict):
             raise TypeError(f"The info must be a dict, but it is {info!r:.80}.")
         values: Any = info.values()
-        layout = _layout(*info, *map(type, values))
-        if layout is _NESTED:
+        writer = self._writers.get(layout := (*info, *map(type, values)), False)
+        if writer is _NESTED or (writer is False and (writer := self._new_writer(layout)) is _NESTED):
             values = []
-            layout = _layout(*_flatten(info, values))
-        if layout is not None:
-            self._ids[row], header, pack_into = layout
+            if (writer := self._writers.get(layout := _flatten(info, values), False)) is False:
+                writer = self._new_writer(layout)
+        if writer:
+            self._ids[row], header, pack_into = writer
             try:
                 pack_into(self._bytes, row * ROW_BYTES, header, *values)
                 return
@@ -94,103 +98,105 @@ class InfoColumns:
         if len(data := pickle.dumps(packed, pickle.HIGHEST_PROTOCOL)) <= ROW_BYTES:
             self._ids[row], self._bytes[row * ROW_BYTES : row * ROW_BYTES + len(data)] = PICKLED | len(data), data
         else:
-            self._ids[row], self.objects[row] = SENT, packed
+            self._ids[row], self.objects[row] = OBJECT, packed
 
     def batch(self, rows: np.ndarray | None = None, only: np.ndarray | None = None) -> dict[str, Any]:
         """The infos of `rows`, by default all, in Gymnasium's layout. `only` masks those to include."""
-        if rows is None and self._ids.tobytes() == self._all_empty:
-            return {}
         ids = self.ids if rows is None else self.ids[rows]
         if only is not None:
             ids = ids * only
-        raw = ids.tobytes()
+        if self._all_empty.startswith(raw := ids.tobytes()):
+            return {}
         alike = raw == raw[:8] * len(ids)
         layouts = (ids.item(0),) if alike else tuple(dict.fromkeys(ids.tolist()))
-        places = range(len(ids)) if rows is None else rows.tolist()
-        if layouts not in self._plans and min(layouts) >= EMPTY:
-            self._plan(layouts, [places[(ids == layout).argmax()] for layout in layouts])
+        if layouts not in self._plans and min(layouts) >= EMPTY and len(layouts) <= 3 + len(ids) // 32:
+            firsts = [(ids == layout).argmax() for layout in layouts]
+            self._plan(layouts, firsts if rows is None else rows[firsts].tolist())
         if (plan := self._plans.get(layouts)) is not None:
-            if alike and rows is None:
-                return self._copy_columns(plan)
+            if alike:
+                return _copy_columns(plan, rows, self._everyone if rows is None else self._everyone[: len(rows)])
             try:
                 return _merge_columns(plan, {(layout,): ids == layout for layout in layouts if layout}, rows)
             except OverflowError:
                 pass
-        filled = ids.nonzero()[0].tolist()
+        filled, places = ids.nonzero()[0].tolist(), range(len(ids)) if rows is None else rows.tolist()
         del ids  # A traceback from here must not keep the shared memory alive.
         return batch_infos([(at, self._read(places[at])) for at in filled], len(places))
 
-    def batch_few(self, rows: list[int], only: np.ndarray) -> dict[str, Any]:
-        """The same as `batch(None, only)`, where `only` marks `rows`. It is quicker for a few rows that are alike."""
-        layouts = tuple({self._ids[row] for row in rows})
-        if len(rows) > 8 or len(layouts) > 1 or layouts[0] < EMPTY:
-            return self.batch(None, only)
-        plan = self._plans[layouts] if layouts in self._plans else self._plan(layouts, rows[:1])
-        return self.batch(None, only) if plan is None else _copy_rows(plan, rows, only)
+    def batch_few(self, rows: np.ndarray | None, only: np.ndarray, places: list[int], few: list[int]) -> dict[str, Any]:
+        """The same as `batch`, but quicker for a few rows that are alike. `only` marks `places`, the rows `few`."""
+        layouts = tuple({self._ids[row] for row in few[:9]})
+        if len(few) > 8 or len(layouts) > 1 or layouts[0] < EMPTY:
+            return self.batch(rows, only)
+        plan = self._plans[layouts] if layouts in self._plans else self._plan(layouts, few[:1])
+        return self.batch(rows, only) if plan is None else _copy_rows(plan, list(zip(places, few, strict=True)), only)
 
-    def _copy_columns(self, plan: list[_Key]) -> dict[str, Any]:
-        infos: dict[str, Any] = {}
-        for name, mask_name, _, columns, nested, dtype in plan:
-            if nested is not None:
-                infos[name] = self._copy_columns(nested)
-            else:
-                infos[name] = _BOOL_OBJECTS[columns[0].view(np.uint8)] if dtype is object else columns[0].copy()
-            infos[mask_name] = self._everyone.copy()
-        return infos
+    def _new_writer(self, layout: tuple[Any, ...]) -> _Writer | None:
+        """None at a layout's first use: if an env's keys keep changing, pickling is quicker."""
+        nested = dict in layout or np.ndarray in layout
+        if len(self._seen) > self._most:
+            self._seen.clear()
+        if not nested and hash(layout) not in self._seen:
+            self._seen.add(hash(layout))
+            return None
+        return self._keep(self._writers, layout, _NESTED if nested else _writer(layout))
 
-    def _plan(self, layouts: tuple[int, ...], rows: list[int]) -> list[_Key] | None:
+    def _keep(self, cache: dict[Any, Any], key: Any, value: Any) -> Any:
+        if len(cache) > self._most:
+            cache.clear()
+        cache[key] = value
+        return value
+
+    def _plan(self, layouts: tuple[int, ...], rows: Sequence[Any]) -> list[_Key] | None:
         """How to batch rows with these layouts, or None if they disagree, so that it must be done row by row.
 
         Each layout is read from its entry in `rows`, which is in the batch. In a pool, others may be half written.
         """
-        if len(self._plans) > _MOST_LAYOUTS or len(self._fields) > _MOST_LAYOUTS:
-            self._plans, self._fields = {}, {}
-        found = {layout: row for layout, row in zip(layouts, rows, strict=True) if layout != EMPTY}
-        plan = _merge({layout: self._fields_of(row) for layout, row in found.items()})
-        self._plans[layouts] = plan
-        return plan
+        fields = {layout: self._fields(row) for layout, row in zip(layouts, rows, strict=True) if layout != EMPTY}
+        return self._keep(self._plans, layouts, _merge(fields))
 
-    def _fields_of(self, row: int) -> dict[str, Any]:
+    def _header(self, row: int) -> bytes:
+        return self.table[row].tobytes().partition(b"\0")[0]
+
+    def _fields(self, row: int) -> dict[str, Any]:
         """The `_Field`s of a row's layout, nested as its info is."""
-        if (layout := self._ids[row]) not in self._fields:
-            header = self.table[row].tobytes().partition(b"\0")[0]
-            offset = len(header) + 1
+        offset = len(header := self._header(row)) + 1
 
-            def fields(description: Any) -> Any:
-                nonlocal offset
-                if isinstance(description, dict):
-                    return {key: fields(part) for key, part in description.items()}
-                kind, dtype, shape = _parse(description)
-                start, offset = offset, offset + dtype.itemsize * math.prod(shape)
-                return _Field(kind, self.table[:, start:offset].view(dtype).reshape(len(self.table), *shape))
+        def fields(description: Any) -> Any:
+            nonlocal offset
+            if isinstance(description, dict):
+                return {key: fields(part) for key, part in description.items()}
+            kind, dtype, shape = _parse(description)
+            start, offset = offset, offset + dtype.itemsize * math.prod(shape)
+            return _Field(kind, self.table[:, start:offset].view(dtype).reshape(len(self.table), *shape))
 
-            self._fields[layout] = fields(json.loads(header))
-        return self._fields[layout]
+        return fields(json.loads(header))
 
     def _read(self, row: int) -> dict[str, Any]:
         """One row's info, as its env returned it."""
-        if (layout := self._ids[row]) < EMPTY:
-            data = self._bytes[row * ROW_BYTES : row * ROW_BYTES + (layout & USED_BYTES)].tobytes()
-            return unpack_from(row // self._rows_per_env, self.objects[row] if layout == SENT else pickle.loads(data))
-
-        def values(part: Any) -> Any:
-            if isinstance(part, dict):
-                return {key: values(item) for key, item in part.items()}
-            return part.column[row, ...].copy() if part.kind is np.ndarray else part.kind(part.column[row])
-
-        return values(self._fields_of(row))
-
-
-_NESTED: Any = object()
+        layout, start = self._ids[row], row * ROW_BYTES
+        if layout < EMPTY:
+            data = self._bytes[start : start + (layout & USED_BYTES)].tobytes()
+            return unpack_from(row // self._rows_per_env, self.objects[row] if layout == OBJECT else pickle.loads(data))
+        if (reader := self._readers.get(layout)) is None:
+            description = json.loads(header := self._header(row))
+            unpacker = struct.Struct(f"={len(header) + 1}x" + "".join(_struct_codes(description)))
+            reader = self._keep(self._readers, layout, (unpacker.unpack_from, description))
+        return _rebuild(reader[1], iter(reader[0](self._bytes, start)))
 
 
-@functools.lru_cache(maxsize=_MOST_LAYOUTS)
-def _layout(*keys_then_kinds: Any) -> tuple[int, bytes, Callable[..., None]] | None:
-    """A layout's id, header and writer. `_NESTED` if it needs `_flatten` first, and None if there is no such layout."""
-    if dict in keys_then_kinds or np.ndarray in keys_then_kinds:
-        return _NESTED
+def unpack_from(index: int, packed: Packed) -> Any:
+    """A value from env `index`. If it cannot be loaded here, the `EnvError` names that env."""
     try:
-        description = _describe(keys_then_kinds)
+        return unpack(packed)
+    except Exception as error:
+        raise EnvError(f"Env {index} returned a value that cannot be unpickled: {error!r}", index) from error
+
+
+def _writer(layout: tuple[Any, ...]) -> _Writer | None:
+    """None if an info with these keys and kinds has no columns."""
+    try:
+        description = _describe(layout)
     except KeyError:
         return None
     header = json.dumps(description, separators=(",", ":")).encode() + b"\0"
@@ -212,7 +218,7 @@ def _flatten(info: dict[str, Any], values: list[Any]) -> tuple[Any, ...]:
             kinds.append(kind)
             values.append(value)
         elif value.nbytes <= ROW_BYTES and value.dtype.kind in "biufc":
-            kinds.append((np.ndarray, value.dtype.str, value.shape))
+            kinds.append((np.ndarray, value.dtype, value.shape))
             values.append(value.tobytes())
         else:
             kinds.append(None)
@@ -224,11 +230,24 @@ def _describe(kind: Any) -> Any:
     if type(kind) is not tuple:
         return _NAMES[kind]
     if len(kind) % 2:
-        return kind[1:]
+        return kind[1].str, kind[2]
     keys, kinds = kind[: len(kind) // 2], kind[len(kind) // 2 :]
     if "final_obs" in keys or not all(type(key) is str for key in keys):
         raise KeyError
     return dict(zip(keys, map(_describe, kinds), strict=True))
+
+
+def _rebuild(description: dict[str, Any], values: Iterator[Any]) -> dict[str, Any]:
+    """The inverse of `_flatten`."""
+    info = {}
+    for key, part in description.items():
+        if type(part) is str:
+            info[key] = _TYPES[part](next(values))
+        elif type(part) is dict:
+            info[key] = _rebuild(part, values)
+        else:
+            info[key] = np.frombuffer(next(values), part[0]).reshape(part[1]).copy()
+    return info
 
 
 def _parse(description: Any) -> tuple[type, np.dtype[Any], Sequence[int]]:
@@ -265,16 +284,29 @@ def _merge(layouts: dict[int, dict[str, Any]]) -> list[_Key] | None:
     return plan
 
 
-def _copy_rows(plan: list[_Key], rows: list[int], mask: np.ndarray) -> dict[str, Any]:
+def _copy_columns(plan: list[_Key], rows: np.ndarray | None, mask: np.ndarray) -> dict[str, Any]:
     infos: dict[str, Any] = {}
     for name, mask_name, _, columns, nested, dtype in plan:
         if nested is not None:
-            infos[name] = _copy_rows(nested, rows, mask)
+            infos[name] = _copy_columns(nested, rows, mask)
+        else:
+            batch = columns[0].copy() if rows is None else columns[0][rows]
+            infos[name] = _BOOL_OBJECTS[batch.view(np.uint8)] if dtype is object else batch
+        infos[mask_name] = mask.copy()
+    return infos
+
+
+def _copy_rows(plan: list[_Key], pairs: list[tuple[int, int]], mask: np.ndarray) -> dict[str, Any]:
+    infos: dict[str, Any] = {}
+    for name, mask_name, _, columns, nested, dtype in plan:
+        if nested is not None:
+            infos[name] = _copy_rows(nested, pairs, mask)
         else:
             column = columns[0]
-            infos[name] = batch = (np.empty if dtype is object else np.zeros)(column.shape, dtype)
-            for row in rows:
-                batch[row] = column[row]
+            shape = len(mask) if column.ndim == 1 else (len(mask), *column.shape[1:])
+            infos[name] = batch = (np.empty if dtype is object else np.zeros)(shape, dtype)
+            for place, row in pairs:
+                batch[place] = column[row]
         infos[mask_name] = mask.copy()
     return infos
 

@@ -11,22 +11,26 @@ import ctypes
 import mmap
 import os
 import weakref
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from envkit.vec.buffers import Buffers
+from envkit.vec.memory.buffers import Buffers
 
 SLABS = 3
 LEND_FROM_BYTES = 100_000  # A smaller batch is copied faster than it is lent.
 
 
 class _Slab:
-    retired = False
+    """`loan` gives the array that every view of the slab keeps alive. It has no callback: that would swallow Ctrl-C."""
+
+    def __init__(self) -> None:
+        self.retired = False
+        self.loan: Callable[[], np.ndarray | None] = lambda: None
 
 
-# Every view of a loan keeps one array alive, which is the value here.
-_loans: weakref.WeakValueDictionary[_Slab, np.ndarray] = weakref.WeakValueDictionary()
+_slabs: list[tuple[weakref.ref[Lender], _Slab]] = []  # Those that are lent or could be, in the whole process.
 
 
 class Lender:
@@ -35,23 +39,26 @@ class Lender:
     def __init__(self, buffers: Buffers) -> None:
         self._buffers = buffers
         self._slabs = {number + 1: _Slab() for number in range(len(buffers.slabs))}
+        _slabs[:] = [(owner, slab) for owner, slab in _slabs if owner() is not None or slab.loan() is not None]
+        _slabs.extend((weakref.ref(self), slab) for slab in self._slabs.values())
 
     def free_slab(self) -> int:
         for number, slab in self._slabs.items():
-            if not slab.retired and slab not in _loans:
+            if not slab.retired and slab.loan() is None:
                 return number
         return 0
 
     def lend(self, number: int) -> Any:
         """The batch that the shards have put in a slab."""
-        _loans[self._slabs[number]] = loan = np.frombuffer(self._buffers.slabs[number - 1].data, np.uint8)
+        loan = np.frombuffer(self._buffers.slabs[number - 1].data, np.uint8)
+        self._slabs[number].loan = weakref.ref(loan)
         return self._buffers.observations.nest(self._buffers.slab_arrays(loan))
 
 
 def _make_loans_private() -> None:
     """Swap the pages of each lent slab for private ones, so that a forked child's batch is its own, as a copy is."""
-    for slab, loan in list(_loans.items()):
-        if not slab.retired:
+    for _, slab in _slabs:
+        if not slab.retired and (loan := slab.loan()) is not None:
             slab.retired = True
             libc, size = ctypes.CDLL(None), ctypes.c_size_t(loan.nbytes)
             libc.mmap.restype = libc.mremap.restype = ctypes.c_void_p

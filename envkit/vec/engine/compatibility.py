@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -11,7 +12,8 @@ from gymnasium import Space
 from gymnasium.spaces.utils import is_space_dtype_shape_equiv
 
 from envkit.multi.rows import ParallelRows
-from envkit.vec.buffers import BufferSpec
+from envkit.spaces import is_array, leaves
+from envkit.vec.memory.buffers import BufferSpec
 
 
 class Description(NamedTuple):
@@ -54,7 +56,7 @@ def check_together(found: Sequence[Description], observations_like: Space[Any] |
                 first = observations_like
                 if _same_form(ours, first):
                     continue
-            elif index == 0 or ours == first:
+            elif index == 0 or ours == first or (name == "observation_space" and _same_arrays(ours, first)):
                 continue
             elif name == "observation_space" and _same_form(ours, first):
                 advice = " If only the bounds differ, give observation_mode='different'."
@@ -72,16 +74,21 @@ def bad_step(step: Any, error: Exception) -> TypeError:
     """The error for what an env's `step` returned, which raised `error` when it was stored."""
     if isinstance(step, tuple) and len(step) == 5 and isinstance(step[1], np.ndarray | list | tuple):
         return TypeError(
-            f"The reward must be one number, but it is the vector {step[1]!r:.80}. "
-            "Reduce it with a wrapper, such as mo_gymnasium.wrappers.LinearReward."
+            f"The reward must be one number, but it is {step[1]!r:.80}, of shape {np.shape(step[1])}. Return "
+            "reward.item(), or reduce several with a wrapper such as mo_gymnasium.wrappers.LinearReward."
         )
     return TypeError(
         f"step must return five values: an observation, a number as the reward, two bools and an info ({error})."
     )
 
 
+def _same_arrays(first: Space[Any], second: Space[Any], same: Callable[[Any, Any], bool] = operator.eq) -> bool:
+    """Parts that are no arrays, such as a mission's text, are passed through, so they need only be of one kind."""
+    ours, theirs = dict(leaves(first)), dict(leaves(second))
+    return ours.keys() == theirs.keys() and all(
+        same(leaf, theirs[path]) if is_array(leaf) else type(leaf) is type(theirs[path]) for path, leaf in ours.items()
+    )
+
+
 def _same_form(first: Space[Any], second: Space[Any]) -> bool:
-    try:
-        return first == second or is_space_dtype_shape_equiv(first, second)
-    except NotImplementedError:
-        return False
+    return _same_arrays(first, second, is_space_dtype_shape_equiv)

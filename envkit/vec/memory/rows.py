@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from envkit.vec.buffers import Buffers
+from envkit.vec.memory.buffers import Buffers
 
 
 class Rows:
@@ -39,9 +39,8 @@ class AgentRows(Rows):
         self.rewards, self.terminated, self.truncated, self.info_ids = (array.reshape(-1, count) for array in arrays)
         self.vectors, self.no_info = None, [{"alive": False}] * count
 
-        def read_actions(indices: Sequence[int], dtypes: str, objects: dict[int, Any] | None) -> Any:
-            by_row = objects and {row: objects[row // count][row % count] for row in spec.rows(indices)}
-            actions = buffers.actions.read(spec.rows(indices), dtypes, by_row)
+        def read_actions(indices: Sequence[int]) -> Any:
+            actions = buffers.actions.read(spec.rows(indices))
             return [actions[start : start + count] for start in range(0, len(actions), count)]
 
         def for_each_agent(write: Any) -> Any:

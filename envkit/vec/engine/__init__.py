@@ -1,0 +1,1 @@
+"""Running envs, wherever they are: the shard that steps them, and the supervisor that starts shards and waits."""

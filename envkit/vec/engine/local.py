@@ -1,0 +1,83 @@
+"""A shard in the caller's own thread."""
+
+from __future__ import annotations
+
+import contextlib
+from collections import deque
+from collections.abc import Callable, Mapping, Sequence
+
+from envkit.vec.engine.backend import Backend, Worker
+from envkit.vec.engine.commands import Activity, Close, Phase, Request, Result
+from envkit.vec.engine.shard import Factory, Link, Shard, ShardSpec
+from envkit.vec.memory.buffers import Buffers, BufferSpec
+from envkit.vec.memory.states import GO, Envs, States
+from envkit.vec.serialization import Packed
+
+
+class LocalWorker(Worker):
+    """Does its work when the caller comes to wait, by which time the other workers have been given theirs."""
+
+    def __init__(
+        self,
+        spec: ShardSpec,
+        factories: Mapping[int, Factory],
+        open_buffers: Callable[[Packed], Buffers],
+        states: States | None,
+    ) -> None:
+        super().__init__(spec.indices)
+        self._states = states
+        self._queue: deque[Request] = deque()
+        self._results: deque[Result] = deque()
+        self.shard = Shard(spec, factories, Link([0, 0, 0], open_buffers, self._results.append, states, in_caller=True))
+
+    def step_flagged(self) -> None:
+        if self._states and (envs := self._states.flagged(self.indices)):
+            self.shard.step_flagged(envs)
+
+    def send(self, request: Request) -> None:
+        if type(request.command) is Close:
+            self._queue.clear()
+        self._queue.append(request)
+
+    def poll(self) -> Result | None:
+        if not self._results:
+            if self._queue:
+                self.shard.run(self._queue.popleft())
+            else:
+                self.step_flagged()
+        return self._results.popleft() if self._results else None
+
+    def activity(self) -> Activity:
+        return Activity(self.indices[0], Phase.IDLE)
+
+    def kill(self) -> None:
+        with contextlib.suppress(Exception):
+            self.shard.run(Request(0, Close(self.indices)))
+
+
+class LocalBackend(Backend):
+    """Every env in the caller."""
+
+    states: States
+    shares_objects = survives_fork = True
+
+    def __init__(self, factories: Sequence[Factory]) -> None:
+        self._factories, self.states = dict(enumerate(factories)), States(len(factories))
+
+    def start(self, number: int, shard: ShardSpec) -> Worker:
+        self.worker = LocalWorker(shard, self._factories, lambda spec: self._buffers, self.states)
+        return self.worker
+
+    def allocate(self, spec: BufferSpec, size: int) -> Buffers:
+        self._buffers = super().allocate(spec, size)
+        return self._buffers
+
+    def flag(self, envs: Envs) -> None:
+        self.states.set(envs, GO)
+
+    def join(self, seconds: float) -> int:
+        self.worker.step_flagged()
+        return self.states.news()
+
+    def wait(self, workers: Sequence[Worker], seconds: float) -> None:
+        """There is nobody to wait for."""

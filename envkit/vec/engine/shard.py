@@ -1,0 +1,424 @@
+"""The one stepping loop, and the only autoreset code. Every back end runs its envs in a `Shard`."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+import itertools
+import traceback
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import gymnasium
+import numpy as np
+from gymnasium.vector import AutoresetMode
+from numpy import ndarray
+
+from envkit import snapshots
+from envkit.logs import same_start
+from envkit.multi import rows as parallel
+from envkit.vec import isolation
+from envkit.vec.engine import calls, compatibility
+from envkit.vec.engine import commands as c
+from envkit.vec.engine.commands import Failure, Phase, Request, Result
+from envkit.vec.engine.idleness import IdleMeter
+from envkit.vec.memory.buffers import Buffers
+from envkit.vec.memory.rows import AgentRows, Rows
+from envkit.vec.memory.states import DONE, SENT, SLAB, States
+from envkit.vec.registry import identity
+from envkit.vec.serialization import Packed, pack, unpack, unpack_copy
+
+Env = gymnasium.Env[Any, Any]
+Factory = Callable[[], Any]
+INDEX, PHASE, COUNT = range(3)  # The words in which a shard posts its `Activity`.
+_IDLE, _STEP, _RESET, _CALL = map(int, (Phase.IDLE, Phase.STEP, Phase.RESET, Phase.CALL))
+
+
+@dataclass
+class ShardSpec:
+    """What a shard starts from. Each dict is by env.
+
+    Attributes:
+        seeds: For each env's next reset, unless that brings its own.
+        options: For every reset that brings none.
+        in_pool: Whether the caller may want one env's result before the others'.
+        restarts: Whether failed envs are replaced.
+        buffers: The packed `BufferSpec`, if that is known already. It is when a lost worker is replaced.
+        replacements: For the envs of a lost worker.
+    """
+
+    indices: range
+    mode: AutoresetMode
+    seeds: dict[int, int | None] = field(default_factory=dict)
+    options: dict[int, Packed] = field(default_factory=dict)
+    in_pool: bool = False
+    restarts: bool = False
+    buffers: Packed = None
+    replacements: dict[int, c.Replacement] = field(default_factory=dict)
+
+
+class Link(NamedTuple):
+    """How a shard reaches the caller.
+
+    Attributes:
+        activity: Three words that the caller can read.
+        open_buffers: Takes the packed `BufferSpec`.
+        send: Takes a result.
+        states: The envs' states, if steps are flagged.
+        wake: Called after envs are marked DONE, in case the caller waits for them.
+        mail: Containers. While one holds anything, a step is answered with a message.
+        in_caller: Whether Ctrl-C and the program's signal handlers can interrupt the shard.
+    """
+
+    activity: Any
+    open_buffers: Callable[[Packed], Buffers]
+    send: Callable[[Result], Any]
+    states: States | None = None
+    wake: Callable[[], Any] | None = None
+    mail: Sequence[Any] = ()
+    in_caller: bool = False
+
+
+class _RestartStep(NamedTuple):
+    """The step to report for a restarted env. If it is no placeholder, only its autoreset is left to do."""
+
+    step: tuple[Any, ...]
+    placeholder: bool
+
+
+class Shard:
+    """The envs of one process or thread, and the code that moves them."""
+
+    def __init__(self, spec: ShardSpec, factories: Mapping[int, Factory], link: Link) -> None:
+        self._spec, self._factories, self._link, self._activity = spec, factories, link, link.activity
+        self._mode = spec.mode
+        self._envs: dict[int, Env] = {}
+        self._seeds, self._options = dict(spec.seeds), dict(spec.options)
+        self._ended: set[int] = set()  # In next-step mode, the envs whose next step is a reset.
+        self._replacements: dict[int, c.Replacement] = {}
+        self._unreset: set[int] = set()  # The replacements of envs that had been reset, until they are too.
+        self._restart_steps: dict[int, _RestartStep] = {}
+        self._failed_autoresets: dict[int, tuple[Any, ...]] = {}
+        self._meter = IdleMeter() if len(spec.indices) > 1 and not spec.replacements else None
+        self._news: dict[str, Any] = {}  # The attributes of the next result.
+        self._published = 0
+        if spec.buffers is not None:
+            self._attach(spec.buffers)
+        for index, replacement in spec.replacements.items():
+            self._retire(index, replacement)
+
+    def step_flagged(self, indices: Sequence[int]) -> None:
+        """Step envs whose state is GO, and mark them DONE. If there is more to say, that goes in a message."""
+        _, _, _, states, wake, mail, _ = self._link
+        assert states is not None
+        self._published = 0
+        try:
+            self._step(indices, self._publish if self._spec.in_pool and wake else None)
+        except BaseException as error:
+            self._fail(error)
+        if self._published:
+            indices = indices[self._published :]
+        if indices and (self._news or any(mail)):
+            states.set(indices, SENT)  # First: once the caller has the result, it may flag the next step.
+            self._answer(0, c.Step(indices))
+            return
+        self._activity[PHASE] = _IDLE
+        if indices:
+            states.finish(indices)
+            if wake:
+                wake()
+
+    def run(self, request: Request) -> None:
+        """Do a command and answer it. Whatever an env raises goes into the result."""
+        ticket, command = request
+        activity = self._activity
+        activity[INDEX], activity[PHASE], activity[COUNT] = command.indices[0], _CALL, activity[COUNT] + 1
+        try:
+            self._do(command)
+        except BaseException as error:
+            self._fail(error)
+        self._answer(ticket, command)
+
+    def env(self, index: int) -> Env:
+        """One env, fit to be called.
+
+        A replacement is reset with the seed of its next episode. That episode starts with a reset of its own, so what
+        the caller steps is the same whether it called the env meanwhile or not.
+        """
+        if index in self._unreset:
+            self._reset_env(index, None, None, None)
+            self._activity[PHASE] = _CALL
+        return self._envs[index] if index in self._envs else self._built(index, _CALL)
+
+    def _step(self, indices: Sequence[int], publish: Callable[[int], None] | None) -> None:
+        envs, rows, activity = self._envs, self._rows, self._activity
+        rewards, terminations, truncations = rows.rewards, rows.terminated, rows.truncated
+        vectors, info_ids, write_observation, write_info = rows.vectors, rows.info_ids, *self._writers
+        unusual = self._ended | self._restart_steps.keys() if self._ended or self._restart_steps else ()
+        step: Any
+        activity[INDEX], activity[PHASE], activity[COUNT] = indices[0], _STEP, activity[COUNT] + 1
+        if self._meter:
+            self._meter.start()
+        for index, action in zip(indices, rows.read_actions(indices)):  # noqa: B905 (it costs time)
+            activity[INDEX] = index
+            if index not in unusual:
+                step = envs[index].step(action)
+            elif (step := self._unusual_step(index)) is None:
+                if publish:
+                    publish(index)
+                continue
+            try:
+                observation, reward, terminated, truncated, info = step
+                rewards[index], terminations[index], truncations[index] = reward, terminated, truncated
+            except (TypeError, ValueError) as error:
+                raise compatibility.bad_step(step, error) from None
+            if terminated or truncated:
+                if self._mode is _SAME_STEP:
+                    rows.write_final_observation(index, observation)
+                    rows.write_final_info(index, info)
+                    self._autoreset(index, step)
+                    if publish:
+                        publish(index)
+                    continue
+                if self._mode is _NEXT_STEP:
+                    self._ended.add(index)
+            if vectors is not None and type(observation) is ndarray:
+                try:
+                    vectors[index][:] = observation
+                except ValueError:
+                    write_observation(index, observation)
+            else:
+                write_observation(index, observation)
+            if info:
+                write_info(index, info)
+            elif info_ids[index]:
+                info_ids[index] = 0
+            if publish:
+                publish(index)
+        if self._slab_copies and (slab := self._link.states.words[SLAB]):  # type: ignore[union-attr]
+            for target, source in self._slab_copies[slab - 1]:
+                target[...] = source
+        if self._meter and (waits := self._meter.stop(len(indices))) is not None:
+            self._meter = None
+            if waits:
+                self._news["mostly_waits"] = True
+
+    def _publish(self, index: int) -> None:
+        """Hand one env of a pool over at once, unless a message must go with it."""
+        link: Any = self._link
+        if not (self._news or any(link.mail)):
+            self._published += 1
+            link.states.bytes[index] = DONE
+            link.wake()
+
+    def _unusual_step(self, index: int) -> tuple[Any, ...] | None:
+        """The step of an env that has ended or was restarted, or None if this has written its rows."""
+        if index in self._ended:
+            self._reset(index, None, None, None)
+            self._activity[PHASE] = _STEP
+            return None
+        step, placeholder = self._restart_steps[index]
+        if not placeholder:
+            self._rows.rewards[index], self._rows.terminated[index], self._rows.truncated[index] = step[1:4]
+            self._autoreset(index, step)
+        self._news.setdefault("restarted", {})[index] = self._restart_steps.pop(index).placeholder
+        return step if placeholder else None
+
+    def _autoreset(self, index: int, step: tuple[Any, ...]) -> None:
+        try:
+            self._start_episode(index, None, None, None)
+        except BaseException:  # The episode did end. If the env is restarted, that is still what to report.
+            if not self._news.get("restarted", {}).pop(index, False):
+                self._failed_autoresets[index] = step
+            raise
+        self._activity[PHASE] = _STEP
+
+    def _reset(self, index: int, seed: int | None, options: Packed, fallback: Packed) -> None:
+        self._failed_autoresets.pop(index, None)
+        self._start_episode(index, seed, options, fallback)
+        self._rows.rewards[index], self._rows.terminated[index], self._rows.truncated[index] = 0.0, False, False
+        self._ended.discard(index)
+        if self._restart_steps.pop(index, None):
+            self._news.setdefault("restarted", {})[index] = False
+
+    def _start_episode(self, index: int, seed: int | None, options: Packed, fallback: Packed) -> None:
+        observation, info = self._reset_env(index, seed, options, fallback)
+        self._seeds[index] = None  # Only now: if the reset had raised, the next one would still need it.
+        self._rows.write_observation(index, observation)
+        self._rows.write_info(index, info)
+
+    def _reset_env(self, index: int, seed: int | None, options: Packed, fallback: Packed) -> tuple[Any, Any]:
+        env = self._built(index, _RESET)
+        seed = self._seeds.get(index) if seed is None else seed
+        options = options or self._options.get(index) or fallback
+        if seed is None and options is None:
+            result = env.reset()
+        else:
+            result = env.reset(seed=seed, options=options and unpack_copy(options)[0])
+        self._unreset.discard(index)
+        return result
+
+    def _built(self, index: int, phase: int) -> Env:
+        """One env, about to be used in `phase`. It is built if it is new or was lost."""
+        self._activity[INDEX] = index
+        if index not in self._envs:
+            self._activity[PHASE] = Phase.BUILD
+            replacement = self._replacements.get(index)
+            with contextlib.nullcontext() if replacement is None else same_start():
+                env = parallel.as_env(self._factories[index]())
+            if replacement is not None:
+                compatibility.check_rebuilt(env, self._buffers.spec)
+                for name, value in replacement.attributes.items():
+                    env.set_wrapper_attr(name, unpack_copy(value)[0])
+                calls.put_statistics(env, unpack_copy(replacement.statistics))
+            self._envs[index] = env
+        self._activity[PHASE] = phase
+        return self._envs[index]
+
+    def _do(self, command: c.Command) -> None:
+        match command:
+            case c.Call():
+                self._call(command)
+            case c.Step(indices, objects):
+                for rows in (objects or {}).values():
+                    self._buffers.actions.objects.update(rows)
+                self._step(indices, None)
+            case c.Reset(indices, seeds, options, fallback):
+                for index in indices:
+                    self._reset(index, seeds[index], options[index], fallback)
+            case c.SetOptions(_, options):
+                self._options.update(options)
+            case c.SetMode(_, mode):
+                self._mode = mode
+            case c.Build(indices):
+                self._news["values"] = {index: self._describe(index) for index in indices}
+            case c.Attach(_, spec):
+                self._attach(spec)
+            case c.Snapshot(indices):
+                self._news["values"] = {index: pack(self._save(index), "The snapshot") for index in indices}
+            case c.Restore(indices, states, check_only):
+                for index in indices:
+                    self._load(index, unpack(states[index]), check_only)
+            case c.Rebuild(_, replacements):
+                for index, replacement in replacements.items():
+                    self._retire(index, replacement)
+            case c.Close():
+                for index in list(self._envs):
+                    self._discard(index)
+                for name in ("_buffers", "_rows", "_writers", "_slab_copies"):
+                    vars(self).pop(name, None)
+
+    def _call(self, command: c.Call) -> None:
+        function, activity, own = getattr(calls, command.function), self._activity, command.own
+        values = self._news["values"] = {}
+        for index in command.indices:  # Every env gets the call even if one raises, as envs in other workers do.
+            activity[INDEX] = index
+            env = self.env(index)
+            try:
+                arguments = unpack_copy(command.arguments) + (unpack_copy(own[index]) if own else ())
+                values[index] = pack(isolation.apply(env, function, *arguments), "The result")
+            except Exception as error:
+                self._fail(error)
+            if self._spec.restarts:
+                self._report_statistics(index)
+
+    def _report_statistics(self, index: int) -> None:
+        statistics = calls.frozen_statistics(self._envs[index])
+        self._news.setdefault("statistics", {})[index] = pack(statistics, "The statistics")
+
+    def _describe(self, index: int) -> Packed:
+        env = self._built(index, Phase.BUILD)
+        found = compatibility.describe(env, identity(parallel.inside(env), self._factories[index]))
+        return pack(found, "The env's spaces or metadata")
+
+    def _attach(self, spec: Packed) -> None:
+        self._buffers = buffers = self._link.open_buffers(spec)
+        self._rows = rows = Rows(buffers, self._spec.indices) if buffers.spec.agents is None else AgentRows(buffers)
+        self._writers = rows.write_observation, rows.write_info
+        own = buffers.spec.rows(self._spec.indices)
+        part, homes = slice(own[0], own[-1] + 1), buffers.observations.arrays
+        self._slab_copies = [
+            [(array[part], home[part]) for array, home in zip(buffers.slab_arrays(slab), homes, strict=True)]
+            for slab in buffers.slabs
+        ]
+
+    def _retire(self, index: int, replacement: c.Replacement) -> None:
+        """Give up an env. Its episode ends as truncated, and a new env is built when it is next needed."""
+        ending, row = self._failed_autoresets.get(index), unpack(replacement.row)
+        self._go_on_from(index, row, replacement.seed, replacement.options)
+        placeholder = (row and row[0], 0.0, False, True, self._rows.no_info)
+        self._restart_steps[index] = _RestartStep(ending or placeholder, placeholder=ending is None)
+        self._replacements[index] = replacement
+        if replacement.started:
+            self._unreset.add(index)
+        self._discard(index)
+
+    def _save(self, index: int) -> dict[str, Any]:
+        self._activity[INDEX], owed = index, self._restart_steps.get(index)
+        return {"env": snapshots.snapshot(self.env(index)), "seed": self._seeds.get(index), "owed": owed and owed.step}
+
+    def _load(self, index: int, state: dict[str, Any], check_only: bool) -> None:
+        if check_only:
+            snapshots.check_fit(self._built(index, _CALL), state["env"])
+            return
+        snapshots.restore(self._built(index, _CALL), state["env"])
+        self._go_on_from(index, state["row"], state["seed"], state["options"])
+        if state["owed"]:
+            self._restart_steps[index] = _RestartStep(copy.deepcopy(state["owed"]), placeholder=True)
+        if self._spec.restarts:
+            self._report_statistics(index)
+
+    def _go_on_from(self, index: int, row: Any, seed: int | None, options: Packed) -> None:
+        self._seeds[index], self._options[index] = seed, options
+        self._restart_steps.pop(index, None)
+        self._failed_autoresets.pop(index, None)
+        self._unreset.discard(index)
+        self._ended.discard(index)
+        if self._mode is _NEXT_STEP and row is not None and np.any(row[1:]):
+            self._ended.add(index)
+
+    def _discard(self, index: int) -> None:
+        if (env := self._envs.pop(index, None)) is not None:
+            self._activity[INDEX], self._activity[PHASE] = index, Phase.CLOSE
+            try:
+                env.close()
+            except Exception as error:
+                self._news.setdefault("warnings", []).append(f"Env {index} raised in close: {error!r}")
+
+    def _fail(self, error: BaseException) -> None:
+        """Blame the running env, unless the error interrupted it from outside."""
+        frames = [frame for frame, _ in traceback.walk_tb(error.__traceback__)]
+        from_outside = self._link.in_caller and (isinstance(error, KeyboardInterrupt) or _has_signal_handler(frames))
+        for frame in frames[1:]:
+            if frame.f_code is Shard._step.__code__:
+                frame.clear()  # A kept error must not keep the shared memory alive.
+                len(frame.f_locals)  # Before Python 3.13, this refreshes the frame's own copy of them.
+        if from_outside:
+            self._news.clear()
+            raise error
+        self._news.setdefault("failure", Failure.raised(self._activity[INDEX], Phase(self._activity[PHASE]), error))
+
+    def _answer(self, ticket: int, command: c.Command) -> None:
+        result, indices = Result(ticket, **self._news), command.indices
+        self._news.clear()
+        moves, failure = type(command) is c.Step or type(command) is c.Reset, result.failure
+        if failure is not None:
+            stop = indices.index(failure.index) if moves and failure.index in indices else 0
+            result.undone, indices = command.only(indices[stop:]), indices[:stop]
+        if moves:
+            result.done = indices
+        self._activity[PHASE] = _IDLE
+        self._link.send(result)
+
+
+_SAME_STEP, _NEXT_STEP = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP  # A look-up on the class costs time.
+
+
+def _has_signal_handler(frames: Sequence[Any]) -> bool:
+    """A handler is the only function that is given the very frame that it runs on top of."""
+    for outer, inner in itertools.pairwise(frames):
+        values = list(inner.f_locals.values())
+        if any(value is outer or (type(value) is tuple and any(item is outer for item in value)) for value in values):
+            return True
+    return False

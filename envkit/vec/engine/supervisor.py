@@ -1,0 +1,412 @@
+"""The workers of one vector env or pool: start their envs, wait for them, and deal with those that fail."""
+
+from __future__ import annotations
+
+import math
+import os
+import threading
+import time
+import warnings
+from collections.abc import Collection, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from gymnasium.vector import AutoresetMode
+
+from envkit.errors import LogError
+from envkit.system.resources import usable_memory
+from envkit.vec.engine import commands as c
+from envkit.vec.engine.backend import Backend, Worker, WorkerLost
+from envkit.vec.engine.closing import STUCK_SECONDS, close_workers
+from envkit.vec.engine.commands import Command, Failure, Phase, Request, Result, name_envs
+from envkit.vec.engine.restarts import RestartPolicy, Settings
+from envkit.vec.engine.shard import ShardSpec
+from envkit.vec.memory.buffers import Buffers, BufferSpec
+from envkit.vec.memory.lending import LEND_FROM_BYTES, SLABS
+from envkit.vec.memory.states import DONE, GO, HELD, NEVER, SENT, Envs, States
+from envkit.vec.serialization import Packed, pack
+
+START_SECONDS = 60.0  # Added to `timeout` for work that may import libraries: building, snapshots and rendering.
+_GRACE_SECONDS = 0.5  # After a failure, the wait for others, so that the lowest index is raised on every back end.
+_ONE_INSTANCE = " If its simulator allows only one instance in a process, use backend='subproc' with workers=n."
+_MOSTLY_WAITS = (
+    "These envs spend most of a step waiting, and those that share a process wait one after another. With "
+    "backend='thread' they all wait at once. If they are not thread-safe, give each a process with workers=n, here "
+    "backend='subproc', workers={n}."
+)
+
+
+class DeadlinePassed(Exception):
+    """`Supervisor.deadline` has passed. Waiting again goes on from there."""
+
+
+class Supervisor:
+    """Workers, with their envs' states and buffers.
+
+    Attributes:
+        restarts: None unless failed envs are replaced.
+        mode: The shards' autoreset mode.
+        deadline: When to stop waiting, by `time.monotonic`.
+    """
+
+    def __init__(self, backend: Backend, shards: list[ShardSpec], settings: Settings, timeout: float | None) -> None:
+        self.backend, self._shards, self.settings, self._timeout = backend, shards, settings, timeout
+        self.states = backend.states or States(len(settings.seeds))
+        self.workers: list[Worker] = []
+        self.buffers: Buffers = None  # type: ignore[assignment]
+        self.restarts: RestartPolicy | None = None
+        self.mode: AutoresetMode | None = shards[0].mode
+        self.deadline = math.inf
+        self._owners = {index: number for number, shard in enumerate(shards) for index in shard.indices}
+        self._by_flags, self._in_pool = False, shards[0].in_pool
+        self._behind: set[int] = set()  # The workers that may still be at something that nobody waits for.
+        self._called: Collection[int] = ()
+        self._values: dict[int, Packed] = {}
+        self._output: dict[int, list[Any]] = {}
+        self._failures: list[Failure] = []
+        self._fatal: Failure | None = None
+        self._ticket = self._steps = 0
+        self._advised = False
+        self._poll_seconds = 0.2 if timeout is None else min(timeout / 10, 0.1)
+        self._next_look = 0.0
+        self._closed = threading.Event()
+        self._pid = os.getpid()
+
+    def start(self, envs: Envs) -> None:
+        """Have these envs step with the actions in the buffers."""
+        if self._behind:
+            self._catch_up(range(len(self.workers)))
+        self._steps += 1
+        if not len(envs):
+            return
+        if self._by_flags:
+            self.backend.flag(envs)
+        else:
+            self._submit(self._step_command(envs.tolist() if isinstance(envs, np.ndarray) else envs))
+
+    def wait(self, count: int, among: range) -> None:
+        """Wait until `count` of the envs in `among` are DONE.
+
+        Raises:
+            EnvError: The failure with the lowest index.
+        """
+        if self._behind:
+            self._catch_up(range(len(self.workers)))
+        self.states.want(count, among)
+        if (
+            not self._by_flags
+            or self.backend.join(self._poll_seconds if self.deadline == math.inf else 0.0) != DONE
+            or self._failures
+            or (self._in_pool and time.monotonic() > self._next_look)  # Some may be stuck while others are ready.
+        ):
+            self._gather(range(len(self.workers)), stepping=True)
+            self._next_look = time.monotonic() + self._poll_seconds
+
+    def reset(self, command: c.Reset) -> None:
+        """Start a reset. `wait` waits for it as for a step."""
+        self._catch_up(range(len(self.workers)))
+        self.settings.note_reset(command.seeds)
+        if self.restarts is not None:
+            self.restarts.resetting.update(command.indices)
+        self._submit(command)
+
+    def start_call(self, command: Command) -> None:
+        """Send any other command. No step or reset may be under way, unless it was abandoned."""
+        shares = self._shares(command.indices)
+        if self._behind:
+            self._catch_up(shares)
+        self._behind.update(shares)  # Until `finish_call` ends well.
+        self._called, self._values, self._failures = shares, {}, []
+        self.backend.note_caller_back()
+        for number, share in shares.items():
+            self._send(self.workers[number], command.only(share))
+
+    def finish_call(self) -> dict[int, Packed]:
+        """Wait for that command, and return its values by env."""
+        self._gather(self._called, stepping=False)
+        self._behind.difference_update(self._called)
+        values, self._values = self._values, {}
+        return values
+
+    def call(self, command: Command) -> dict[int, Packed]:
+        self.start_call(command)
+        return self.finish_call()
+
+    def abandon(self) -> None:
+        """Stop waiting for what is under way, or what an error or Ctrl-C left behind. Its results will be dropped."""
+        self._behind.update(range(len(self.workers)))
+        self._failures = []
+        if self.restarts is not None:
+            self.restarts.unreported.clear()
+
+    def launch(self) -> None:
+        for number, shard in enumerate(self._shards):
+            self.workers.append(self.backend.start(number, shard))
+        if self._in_pool and self._timeout is not None:
+            threading.Thread(target=self._keep_watch, name="envkit-timeout", daemon=True).start()
+
+    def allocate(self, spec: BufferSpec, may_lend: bool) -> None:
+        """Allocate the buffers, or raise MemoryError before any memory is touched."""
+        sizes, room, backup = Buffers(spec, None), usable_memory(), self._shards[0].restarts
+        if may_lend and self.backend.lends and LEND_FROM_BYTES <= sizes.observation_bytes <= room / 50:
+            sizes = Buffers(spec := spec._replace(slabs=SLABS), None)
+        if (needed := sizes.size + sizes.observation_bytes * backup) > room:
+            raise MemoryError(
+                f"The buffers for n={spec.n} envs need {needed:,} bytes, but only {room:,} are available. "
+                "Use a smaller n or smaller observations."
+            )
+        self.buffers = self.backend.allocate(spec, sizes.size)
+
+    def attach(self) -> None:
+        """End the build: give the shards their buffers. Only failures after this are restarted."""
+        spec = pack(self.buffers.spec, "The spaces")
+        self.call(c.Attach(self.states.everyone, spec))
+        self._shards = [replace(shard, buffers=spec) for shard in self._shards]
+        reach = self.backend.shares_objects or self.buffers.actions.all_arrays
+        self._by_flags = self.backend.states is not None and reach
+        self.restarts = RestartPolicy(self.buffers) if self._shards[0].restarts else None
+
+    def set_mode(self, mode: AutoresetMode) -> None:
+        if mode is not self.mode:
+            self.mode, self._shards = None, [replace(shard, mode=mode) for shard in self._shards]
+            self.call(c.SetMode(self.states.everyone, mode))
+            self.mode = mode
+
+    def check_alive(self) -> None:
+        """Raise if a worker has been lost for good."""
+        if self._fatal is not None:
+            raise self._fatal.as_error(" Its envs are gone: close this and make a new one, or use on_error='restart'.")
+        if not self.backend.survives_fork and os.getpid() != self._pid:
+            raise RuntimeError("These envs belong to the process that made them. Make new ones after a fork.")
+
+    def close(self, seconds: float | None = None) -> None:
+        """Close the envs and end the workers, within `seconds` in all if that is given. Below 0, just end them."""
+        if os.getpid() != self._pid and not self.backend.survives_fork:
+            return
+        self._closed.set()
+        self.states.want(NEVER, range(0))
+        try:
+            workers, self.workers = self.workers, []
+            close_workers(self.backend, workers, seconds, built=self._shards[0].buffers is not None)
+        finally:  # Also after Ctrl-C.
+            if self.buffers is not None:
+                self.buffers.release()
+            self.states = States(0)
+            self.backend.close()
+
+    def _step_command(self, envs: Sequence[int]) -> c.Step:
+        objects, rows = self.buffers.actions.objects, self.buffers.spec.rows
+        return c.Step(
+            envs, {index: {row: objects[row] for row in rows([index])} for index in envs} if objects else None
+        )
+
+    def _shares(self, indices: Sequence[int]) -> dict[int, Sequence[int]]:
+        """Each worker's part of these envs, by its number."""
+        if indices == self.states.everyone:
+            return {number: shard.indices for number, shard in enumerate(self._shards)}
+        shares: dict[int, Any] = {}
+        for index in indices:
+            shares.setdefault(self._owners[index], []).append(index)
+        return shares
+
+    def _submit(self, command: c.Step | c.Reset) -> None:
+        self.states.set(command.indices, SENT)
+        self.backend.note_caller_back()
+        for number, share in self._shares(command.indices).items():
+            worker = self.workers[number]
+            # With at most half of its envs in one request, a pool's worker has more to do while results are taken.
+            most = max(len(worker.indices) // 2, 1) if self._in_pool else len(share)
+            for start in range(0, len(share), most):
+                self._send(worker, command.only(share[start : start + most]))
+
+    def _send(self, worker: Worker, command: Command) -> None:
+        self._ticket += 1
+        worker.requests.append(request := Request(self._ticket, command))
+        worker.send(request)
+
+    def _catch_up(self, numbers: Collection[int]) -> None:
+        """Wait until none of these workers is behind. Then no late result can be taken for a new one."""
+        if behind := sorted(self._behind.intersection(numbers)):
+            self._failures = []
+            for number in behind:
+                self.workers[number].requests.clear()
+                self._send(self.workers[number], c.CatchUp(self.workers[number].indices))
+            self._gather(behind, stepping=False, patience=STUCK_SECONDS)
+            self._behind.difference_update(behind)
+
+    def _gather(self, numbers: Collection[int], stepping: bool, patience: float = math.inf) -> None:
+        """Take these workers' results: if `stepping`, until enough envs are done, and else until all are in."""
+        states, workers = self.states, self.workers
+        give_up, speak_up = math.inf, time.monotonic() + patience
+        if not stepping:
+            states.want(NEVER, states.everyone)
+        try:
+            while True:
+                busy = [workers[number] for number in numbers if self._poll(number, stepping)]
+                if self._failures:
+                    states.want(NEVER, states.everyone)
+                    if self._fatal or any(failure.phase is not Phase.CALL for failure in self._failures):
+                        give_up = min(give_up, time.monotonic() + _GRACE_SECONDS)  # After a mere call, all finish.
+                    if not busy or (stepping and self._in_pool) or time.monotonic() > give_up:
+                        raise self._error()
+                if self._timeout is not None and self._end_stuck(busy, self._timeout):
+                    continue
+                if not busy or states.enough():
+                    self.backend.note_caller_away()
+                    return
+                now = time.monotonic()
+                if now > self.deadline:
+                    raise DeadlinePassed
+                if now > speak_up:
+                    speak_up = math.inf
+                    _say_who_is_behind(busy)
+                self.backend.wait(busy, min(0.005 if self._failures else self._poll_seconds, self.deadline - now))
+        finally:
+            while self._output:
+                self.backend.replay(self._output.pop(min(self._output)))
+
+    def _poll(self, number: int, stepping: bool) -> bool:
+        """Take every result that a worker has ready. Returns whether it owes more."""
+        while (requests := (worker := self.workers[number]).requests) or (stepping and self._is_stepping(worker)):
+            try:
+                result = worker.poll()
+            except WorkerLost as lost:
+                self._lose(number, self._blame(worker, f"its worker {lost}."))
+                continue
+            if result is None:
+                return bool(requests) or self._is_stepping(worker)
+            if result.output:
+                self._output.setdefault(number, []).extend(result.output)
+            if requests and requests[0].ticket == result.ticket:
+                requests.popleft()
+                self._take(worker, result)
+            elif stepping:  # It is that of flagged envs. Any other is from before a `CatchUp`.
+                self._take(worker, result)
+            for text in result.warnings:
+                warnings.warn(text, RuntimeWarning, stacklevel=1)
+        return False
+
+    def _is_stepping(self, worker: Worker) -> bool:
+        return GO in (states := self.states.of(worker.indices)) or SENT in states
+
+    def _take(self, worker: Worker, result: Result) -> None:
+        if result.values:
+            self._values.update(result.values)
+        if result.objects:
+            self.buffers.put_objects(result.objects)
+        if result.statistics:
+            self.settings.statistics.update(result.statistics)
+        if result.restarted and self.restarts is not None:
+            self.restarts.unreported.update(result.restarted)
+        if result.done:
+            self.states.set(result.done, DONE)
+        if (failure := result.failure) is not None:  # The worker is sound, and has not touched the envs after that one.
+            assert result.undone is not None
+            if failure.phase is not Phase.CALL and self._may_restart(worker, failure, [failure.index]):
+                self._send(worker, c.Rebuild([failure.index], self._replacements([failure.index])))
+                self._redo(worker, [result.undone], failure)
+            else:
+                self._failures.append(failure)
+                if type(result.undone) in (c.Step, c.Reset):
+                    self.states.set(result.undone.indices, HELD)
+        if result.mostly_waits and not self._advised:
+            self._advised = True
+            warnings.warn(_MOSTLY_WAITS.format(n=len(self._owners)), RuntimeWarning, stacklevel=1)
+
+    def _lose(self, number: int, failure: Failure) -> None:
+        """A worker died or hung, and all of its envs are lost."""
+        worker = self.workers[number]
+        worker.kill()
+        if worker.last_output:
+            self._output.setdefault(number, []).extend(worker.last_output)
+            worker.last_output = ()
+        running = self.states.running(worker.indices)
+        if not self._may_restart(worker, failure, worker.indices):
+            self._failures.append(failure)
+            self._fatal = failure
+            worker.requests.clear()
+            self.states.set(running, HELD)
+            return
+        self.states.set(running, SENT)
+        commands = [request.command for request in worker.requests if type(request.command) is not c.Rebuild]
+        asked = {index for command in commands for index in command.indices}
+        if number not in self._behind and (flagged := [index for index in running if index not in asked]):
+            commands.append(c.Step(flagged))
+        spec = replace(self._shards[number], replacements=self._replacements(worker.indices))
+        replacement = self.backend.start(number, spec)
+        try:
+            self.workers[number] = replacement
+        finally:
+            if self.workers[number] is not replacement:  # After Ctrl-C. It would answer the flags of the next one.
+                replacement.kill()
+        self._redo(replacement, commands, failure)
+
+    def _may_restart(self, worker: Worker, failure: Failure, lost: Sequence[int]) -> bool:
+        if not failure.restartable:
+            return False
+        if not self._steps and failure.phase in (Phase.BUILD, Phase.RESET) and failure.index != worker.indices[0]:
+            failure.summary += _ONE_INSTANCE
+        if self._steps <= 1 and failure.error is not None and self.backend.hint:
+            failure.summary += f" {self.backend.hint.strip()}"
+        return self.restarts is not None and self.restarts.allow(failure, lost)
+
+    def _replacements(self, lost: Sequence[int]) -> dict[int, c.Replacement]:
+        assert self.restarts is not None
+        self.restarts.roll_back([index for index in lost if self.states.bytes[index] != DONE])
+        return {index: self.settings.replacement(index, self.buffers) for index in lost}
+
+    def _redo(self, worker: Worker, commands: Sequence[Command], failure: Failure) -> None:
+        for command in commands:
+            if type(command) is c.Reset and failure.phase is Phase.RESET:  # That seed may be what made it fail.
+                command = replace(command, seeds={**command.seeds, failure.index: None})
+            self._send(worker, command)
+
+    def _keep_watch(self) -> None:
+        """Time a pool's envs while the caller is away. An idle worker may only be waiting for the caller."""
+        while not self._closed.wait(self._poll_seconds):
+            for worker in self.workers:
+                if worker.activity().phase:
+                    worker.watch(2 * self._poll_seconds)
+
+    def _end_stuck(self, busy: Sequence[Worker], timeout: float) -> bool:
+        """End a worker that has been on one step, reset or call of one env for too long."""
+        for worker in busy:
+            _, phase, count = worker.activity()
+            slow = phase is Phase.BUILD or not count or (bool(worker.requests) and worker.requests[0].command.slow)
+            limit = timeout + START_SECONDS * slow
+            if worker.stalled(worker.watch(2 * self._poll_seconds)) > limit:
+                failure = self._blame(worker, f"it did not return within the timeout of {limit:g} s.")
+                self._lose(self.workers.index(worker), replace(failure, timed_out=True, details=worker.stack()))
+                return True
+        return False
+
+    def _blame(self, worker: Worker, what: str) -> Failure:
+        index, phase, _ = worker.activity()
+        if phase:
+            return Failure(index, phase, f"failed in {phase.describe()}: {what}")
+        waiting = worker.requests[0].command.indices if worker.requests else self.states.running(worker.indices)
+        index = (waiting or worker.indices)[0]
+        return Failure(index, Phase.IDLE, f"failed: {what} That worker held {name_envs(worker.indices)}.")
+
+    def _error(self) -> BaseException:
+        failure = min(self._failures, key=lambda failure: failure.index)
+        self._failures = []
+        original = failure.original()
+        if isinstance(original, Exception if failure.phase is Phase.CALL else LogError):
+            original.__cause__ = replace(failure, error=None).as_error()
+            return original  # With its own type, so that `except AttributeError` works.
+        return failure.as_error()
+
+
+def _say_who_is_behind(workers: Sequence[Worker]) -> None:
+    doing = [
+        f"env {index} is still in {phase.describe()}" for index, phase, _ in (w.activity() for w in workers) if phase
+    ]
+    if doing:
+        warnings.warn(
+            f"Waiting for work that an error or an interrupt cut short: {', '.join(doing)}. If it is stuck, interrupt "
+            "again and close() the envs. timeout= ends stuck workers.",
+            RuntimeWarning,
+            stacklevel=1,
+        )

@@ -1,0 +1,114 @@
+"""Shards in threads of the caller, one for each env, for envs that mostly wait."""
+
+from __future__ import annotations
+
+import contextlib
+import contextvars
+import threading
+from collections import deque
+from collections.abc import Sequence
+from queue import Empty, SimpleQueue
+
+from envkit.vec.engine.backend import Backend, Worker
+from envkit.vec.engine.commands import Activity, Close, Phase, Request, Result
+from envkit.vec.engine.shard import COUNT, INDEX, PHASE, Factory, Link, Shard, ShardSpec
+from envkit.vec.memory.buffers import Buffers, BufferSpec
+from envkit.vec.memory.states import GO, Envs, States
+
+
+class ThreadWorker(Worker):
+    """One thread. It is a daemon, so that a stuck env cannot keep the program from ending.
+
+    Attributes:
+        inbox: Requests, and None for each step that is flagged.
+    """
+
+    def __init__(self, spec: ShardSpec, backend: ThreadBackend) -> None:
+        super().__init__(spec.indices)
+        self.inbox: SimpleQueue[Request | None] = SimpleQueue()
+        self._backend, self._activity = backend, [spec.indices[0], 0, 0]
+        self._results: deque[Result] = deque()
+        link = Link(self._activity, lambda _: backend.buffers, self._answer, backend.states, backend.wake_if_enough)
+        self._thread = threading.Thread(  # The context holds settings such as np.seterr's.
+            target=contextvars.copy_context().run,
+            args=(self._serve, Shard(spec, backend.factories, link)),
+            name=f"envkit-env-{spec.indices[0]}",
+            daemon=True,
+        )
+        self._thread.start()
+
+    def send(self, request: Request) -> None:
+        self.inbox.put(request)
+
+    def poll(self) -> Result | None:
+        return self._results.popleft() if self._results else None
+
+    def activity(self) -> Activity:
+        return Activity(self._activity[INDEX], Phase(self._activity[PHASE]), self._activity[COUNT])
+
+    def kill(self) -> None:
+        """A thread cannot be killed. A busy one closes its env when that returns."""
+        self.inbox.put(Request(0, Close(self.indices)))
+        if not self.requests and not self._activity[PHASE]:
+            self._thread.join(0.1)
+
+    def _serve(self, shard: Shard) -> None:
+        while True:
+            if (request := self.inbox.get()) is None:
+                shard.step_flagged(self.indices)
+                continue
+            shard.run(request)
+            if type(request.command) is Close:
+                return
+
+    def _answer(self, result: Result) -> None:
+        self._results.append(result)
+        self._backend.wake()
+
+
+class ThreadBackend(Backend):
+    """Every env in a thread of its own, over the caller's own buffers."""
+
+    states: States
+    shares_objects = True
+
+    def __init__(self, factories: Sequence[Factory]) -> None:
+        self.factories, self.states = dict(enumerate(factories)), States(len(factories))
+        self._inboxes: dict[int, SimpleQueue[Request | None]] = {}
+        self._bell: SimpleQueue[None] = SimpleQueue()
+
+    def start(self, number: int, shard: ShardSpec) -> Worker:
+        worker = ThreadWorker(shard, self)
+        self._inboxes[shard.indices[0]] = worker.inbox
+        return worker
+
+    def allocate(self, spec: BufferSpec, size: int) -> Buffers:
+        self.buffers = super().allocate(spec, size)
+        return self.buffers
+
+    def flag(self, envs: Envs) -> None:
+        self.states.set(envs, GO)
+        for index in envs:
+            self._inboxes[index].put(None)
+
+    def join(self, seconds: float) -> int:
+        while not (news := self.states.news()) and self._sleep(seconds):
+            pass
+        return news
+
+    def wait(self, workers: Sequence[Worker], seconds: float) -> None:
+        self._sleep(seconds)
+
+    def wake(self) -> None:
+        if self._bell.empty():
+            self._bell.put(None)
+
+    def wake_if_enough(self) -> None:
+        if self.states.enough():
+            self.wake()
+
+    def _sleep(self, seconds: float) -> bool:
+        with contextlib.suppress(Empty):
+            self._bell.get(timeout=seconds)
+            return True
+        return False
