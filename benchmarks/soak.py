@@ -1,6 +1,6 @@
 """Step for ten minutes while killing our own workers at random, then check for leaks and audit the logs. Needs Linux.
 
-    python benchmarks/soak.py [--id CartPole-v1] [--minutes 10]
+    python benchmarks/soak.py [--id CartPole-v1] [--minutes 10] [--start-method spawn]
 
 Every episode that the caller saw finish must be in the log exactly once. The log may hold a few more: an episode
 that ended in the very step in which its worker was killed is whole and logged, but its result never arrived. The
@@ -27,11 +27,12 @@ import envkit
 N = 8
 
 
-def kill_at_random(stop: threading.Event, kills: list[int]) -> None:
+def kill_at_random(stop: threading.Event, kills: list[int], template: set[int]) -> None:
     chance = random.Random(0)
     while not stop.wait(chance.uniform(1, 5)):
+        workers = [each for each in psutil.Process().children(recursive=True) if each.pid not in template]
         with contextlib.suppress(psutil.NoSuchProcess, IndexError):
-            victim = chance.choice(psutil.Process().children())
+            victim = chance.choice(workers)
             victim.send_signal(signal.SIGKILL)
             kills.append(victim.pid)
 
@@ -39,7 +40,7 @@ def kill_at_random(stop: threading.Event, kills: list[int]) -> None:
 def usage() -> tuple[float, int, int]:
     """The caller's own memory in MiB, its descriptors, and its children."""
     me = psutil.Process()
-    return me.memory_full_info().uss / 2**20, me.num_fds(), len(me.children())
+    return me.memory_full_info().uss / 2**20, me.num_fds(), len(me.children(recursive=True))
 
 
 def audit(events: np.ndarray, log: Path) -> int:
@@ -61,16 +62,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--id", default="CartPole-v1")
     parser.add_argument("--minutes", type=float, default=10)
+    parser.add_argument("--start-method")
     args = parser.parse_args()
     warnings.filterwarnings("ignore", "Restarting")
     stop, kills, samples, steps, lengths = threading.Event(), [], [], 0, np.zeros(N)
     with tempfile.TemporaryDirectory() as name:
         folder = Path(name)
         options = {"workers": 2, "on_error": "restart", "timeout": 30, "atari": "gymnasium"}
+        options["start_method"] = args.start_method
         # Events go to disk, so that this script's own memory stays flat.
         with envkit.make_vec(args.id, N, 0, folder, **options) as envs, (folder / "events").open("wb") as events:
             envs.reset()
-            threading.Thread(target=kill_at_random, args=(stop, kills), daemon=True).start()
+            template = {each.pid for each in psutil.Process().children() if each.children()}
+            threading.Thread(target=kill_at_random, args=(stop, kills, template), daemon=True).start()
             start = time.monotonic()
             while (elapsed := time.monotonic() - start) < args.minutes * 60:
                 *_, terminated, truncated, infos = envs.step(envs.action_space.sample())
@@ -88,7 +92,7 @@ def main() -> None:
     early, late = (tuple(map(statistics.median, zip(*part, strict=True))) for part in (samples[10:30], samples[-20:]))
     print(f"{steps:,} steps, {len(kills)} kills, {np.isfinite(seen[:, 1]).sum():,} episodes, each logged once.")
     print(f"{unseen} more were logged in a step whose worker was then killed.")
-    for label, before, after in zip(("MiB", "descriptors", "workers"), early, late, strict=True):
+    for label, before, after in zip(("MiB", "descriptors", "processes"), early, late, strict=True):
         print(f"{label}: {before:.1f} early, {after:.1f} late")
     if late[0] > early[0] + 2 or late[1:] > early[1:] or psutil.Process(os.getpid()).children():
         raise SystemExit("Something leaks.")

@@ -1,57 +1,25 @@
 """How workers start and end, seen from real scripts."""
 
 import gc
+import gzip
 import os
 import signal
 import subprocess
 import sys
-import textwrap
+import threading
 import time
-from pathlib import Path
 
+import gymnasium
 import psutil
 import pytest
 
+import envkit
 from envkit.system.resources import usable_cpus, usable_memory
 from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv, SubprocVecEnv
 from tests.vec.conftest import held
 from tests.vec.envs import Faulty, pid
-
-PREAMBLE = f"""
-import os, signal, sys, time
-signal.signal(signal.SIGINT, signal.default_int_handler)  # A background job starts with it ignored.
-sys.path.append({str(Path(__file__).parents[2])!r})
-import gymnasium, envkit
-from envkit.vec import SubprocVecEnv
-from tests.vec.envs import Count, Faulty, pid
-"""
-
-
-def start(code, tmp_path=None):
-    """Run code from a file with no `__main__` guard, or with `python -c`."""
-    code = PREAMBLE + textwrap.dedent(code)
-    if tmp_path:
-        (tmp_path / "script.py").write_text(code)
-    command = [sys.executable, *([tmp_path / "script.py"] if tmp_path else ["-c", code])]
-    return subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True, start_new_session=True)
-
-
-def assert_end(pids):
-    for _ in range(600):
-        try:
-            pids = [each for each in pids if psutil.pid_exists(each) and psutil.Process(each).status() != "zombie"]
-        except psutil.NoSuchProcess:
-            continue
-        if not pids:
-            return
-        time.sleep(0.05)
-    raise AssertionError(f"still running: {pids}")
-
-
-def wait_for(path):
-    while not path.exists():
-        time.sleep(0.02)
+from tests.vec.projects import Project, assert_end, linux, restart, start, wait_for
 
 
 @pytest.mark.parametrize("from_file", [True, False])
@@ -86,6 +54,7 @@ def test_workers_start_after_torch_and_threads_and_import_neither_it_nor_the_scr
     assert start(code, tmp_path).communicate() == ("(set(),)\n", "")
 
 
+@linux
 def test_ctrl_c_reaches_the_caller_alone(tmp_path):
     script = start(f"""
         envs = SubprocVecEnv([Faulty, lambda: Faulty("hang", 1, {str(tmp_path / "stuck")!r})], workers=2)
@@ -107,6 +76,7 @@ def test_ctrl_c_reaches_the_caller_alone(tmp_path):
 
 
 @pytest.mark.parametrize("backend_name", ["dummy", "subproc", "mixed"])
+@linux
 def test_an_interrupt_at_any_moment_leaves_envs_that_reset(backend_name):
     script = start(f"""
         envs = envkit.make_vec(Count, 4, backend={backend_name!r}, workers=2, env_kwargs={{"length": 10**6}})
@@ -128,6 +98,7 @@ def test_an_interrupt_at_any_moment_leaves_envs_that_reset(backend_name):
     assert script.communicate() == ("fine\n", "")
 
 
+@linux
 def test_stuck_workers_end_when_the_caller_is_killed(tmp_path):
     script = start(f"""
         envs = SubprocVecEnv([Faulty, lambda: Faulty("hang with the GIL", 1, {str(tmp_path / "stuck")!r})], workers=2)
@@ -148,6 +119,7 @@ def test_stuck_workers_end_when_the_caller_is_killed(tmp_path):
         script.communicate()
 
 
+@linux
 def test_envs_are_closed_at_exit_and_a_forked_child_leaves_them_alone():
     script = start("""
         class Polite(Count):
@@ -169,6 +141,138 @@ def test_envs_are_closed_at_exit_and_a_forked_child_leaves_them_alone():
     assert_end([int(result.split()[1])])
 
 
+def parents(envs):
+    return {psutil.Process(each).ppid() for each in envs.apply(pid)}
+
+
+@linux
+@pytest.mark.parametrize(
+    ("left", "forked"),
+    [
+        ("import numpy; numpy.ones((300, 300)) @ numpy.ones((300, 300)); open(__file__).read()", True),
+        ("import threading, time; threading.Thread(target=time.sleep, args=(99,), daemon=True).start()", False),
+        ("import _thread, time; _thread.start_new_thread(time.sleep, (99,))", False),
+        ("DATA = open(__file__)", False),
+        ("import socket; PAIR = socket.socketpair()", False),
+    ],
+)
+def test_workers_are_forked_from_a_template_only_if_the_imports_left_it_safe(tmp_path, monkeypatch, left, forked):
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    Project(tmp_path).write(user_leaves=left)
+    spec = gymnasium.envs.registration.EnvSpec("Leaves-v0", "user_leaves:Count")
+    with envkit.make_vec(spec, 2, workers=2, on_error="restart") as envs:
+        (parent,) = parents(envs)
+        restart(envs)
+        assert parents(envs) == {parent} and (parent != os.getpid()) == forked
+
+
+@linux
+@pytest.mark.parametrize("how", [getattr(signal, "SIGKILL", 0), getattr(signal, "SIGSTOP", 0)])
+def test_losing_the_template_loses_no_env_and_restarts_go_on(vec, monkeypatch, how):
+    monkeypatch.setattr("envkit.vec.process.launcher._FORK_SECONDS", 1.0)
+    envs = vec([Count] * 2, "subproc", on_error="restart")
+    envs.reset()
+    os.kill(*parents(envs), how)
+    assert envs.step([0, 0])[0].tolist() == [[1], [1]]
+    workers = envs.apply(pid)
+    restart(envs)
+    assert envs.step([0, 0])[0].tolist() == [[1], [1]] and envs.apply(pid)[1] == workers[1]
+    envs.close()
+    assert_end(workers)
+
+
+@pytest.mark.parametrize(
+    ("line", "error", "text"),
+    [("os._exit(7)", envkit.EnvError, "code 7"), ("raise KeyError(7)", envkit.EnvError, "KeyError: 7")],
+)
+def test_an_import_that_fails_in_a_worker_is_reported(vec, tmp_path, monkeypatch, line, error, text):
+    monkeypatch.syspath_prepend(tmp_path)
+    Project(tmp_path).write(user_fails=f"import os; {line}")
+    spec = gymnasium.envs.registration.EnvSpec("Fails-v0", "user_fails:Count")
+    with pytest.raises(error, match=text):
+        vec([lambda: gymnasium.make(spec)], "subproc")
+
+
+@linux
+def test_the_template_ends_with_a_caller_that_is_killed_during_the_imports(tmp_path):
+    stuck = tmp_path / "stuck"
+    Project(tmp_path).write(user_slow=f"import time; open({str(stuck)!r}, 'w').close(); time.sleep(200)")
+    script = start("gymnasium.register('Slow-v0', 'user_slow:Count'); envkit.make_vec('Slow-v0', timeout=99)", tmp_path)
+    wait_for(stuck)
+    (template,) = psutil.Process(script.pid).children()
+    script.kill()
+    assert_end([template.pid])
+    script.communicate()
+
+
+@pytest.mark.parametrize("method", [None, "spawn"])
+def test_close_waits_for_what_an_env_left_to_finish(tmp_path, method, recwarn):
+    class Saves(Count):
+        def close(self):
+            import atexit
+            import multiprocessing
+
+            threading.Thread(target=lambda: (time.sleep(0.5), (tmp_path / "thread").touch())).start()
+            later = f"import time; time.sleep(1); open({str(tmp_path / 'child')!r}, 'w')"
+            sys.left_open = [
+                subprocess.Popen([sys.executable, "-c", later]),
+                multiprocessing.get_context("spawn").Lock(),
+            ]
+            atexit.register((tmp_path / "atexit").touch)
+            sys.left_open += [open(tmp_path / "plain", "w"), gzip.open(tmp_path / "zipped", "wt")]  # noqa: SIM115
+            for file in sys.left_open[2:]:
+                file.write("saved")
+
+    SubprocVecEnv([Saves], start_method=method).close()
+    assert {path.name for path in tmp_path.iterdir()} == {"thread", "child", "atexit", "plain", "zipped"}
+    assert (tmp_path / "plain").read_bytes() == gzip.decompress((tmp_path / "zipped").read_bytes()) == b"saved"
+    assert not recwarn.list
+
+
+def test_a_child_that_does_not_end_is_killed_with_a_warning():
+    def serve(env):
+        env.server = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(200)"])
+        return env.server.pid
+
+    envs = SubprocVecEnv([Count])
+    servers = envs.apply(serve)
+    with pytest.warns(RuntimeWarning, match="still running 3 s after"):
+        envs.close()
+    assert_end(servers)
+
+
+@linux
+def test_a_reset_after_ctrl_c_says_which_env_it_waits_for():
+    script = start("""
+        class Slow(Count):
+            def step(self, action):
+                os.kill(caller, signal.SIGINT)
+                time.sleep(4)
+                return super().step(action)
+        caller = os.getpid()
+        envs = SubprocVecEnv([Count, Slow], workers=2)
+        envs.reset()
+        try:
+            envs.step([0, 0])
+        except KeyboardInterrupt:
+            print(envs.reset()[0].tolist())
+    """)
+    output, errors = script.communicate()
+    assert output == "[[0.0], [0.0]]\n" and "env 1" in errors.lower()
+
+
+def test_slurms_page_cache_in_a_group_below_counts_as_free(tmp_path):
+    files = {"limit_in_bytes": "1000", "usage_in_bytes": "990", "stat": "inactive_file 0\ntotal_inactive_file 700"}
+    (group := tmp_path / "sys/fs/cgroup/memory/job").mkdir(parents=True)
+    for name, text in files.items():
+        (group / f"memory.{name}").write_text(text)
+    (tmp_path / "proc/self").mkdir(parents=True)
+    (tmp_path / "proc/self/cgroup").write_text("5:memory:/job/step")
+    assert usable_memory(tmp_path) == 710
+
+
+@linux
 def test_idle_workers_sleep(vec):
     envs = vec([Count] * 2, "auto")
     envs.reset()
@@ -195,6 +299,7 @@ def test_who_runs_where(vec):
     assert in_caller("auto", 1, on_error="restart") == [False, False]
 
 
+@linux
 def test_cycles_leave_nothing_even_without_close():
     gc.collect()
     before = held()
@@ -215,6 +320,7 @@ def test_cycles_leave_nothing_even_without_close():
         | {"sys/fs/cgroup/cpu/cpu.cfs_period_us": "100", "sys/fs/cgroup/memory/x/memory.limit_in_bytes": "4096"},
     ],
 )
+@linux
 def test_cgroup_limits(tmp_path, files):
     assert usable_cpus(tmp_path) == len(os.sched_getaffinity(0))
     for name, text in (files | {"proc/meminfo": "MemTotal: 99 kB\nMemAvailable: 50 kB"}).items():
