@@ -11,27 +11,20 @@ import secrets
 import sys
 import types
 import warnings
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from envkit.vec import module_settings, serialization
+from envkit.vec import serialization
 
 _THIS_RUN = secrets.token_hex(8)
 _OURS = ("envkit.", "gymnasium.core", "__main__")
 
 
-class Unpicklable(TypeError):
-    """An env function cannot be sent to a worker."""
-
-
-class World(NamedTuple):
-    """What a new interpreter needs of the caller's program, as it was when the envs were built."""
-
-    registry: bytes
-    settings: bytes
+class WorkersDiffer(TypeError):
+    """Workers cannot be made to run what the caller would run. The message names the difference."""
 
 
 class PickledFactory:
@@ -53,7 +46,10 @@ class PickledFactory:
 
     def __call__(self, **kwargs: Any) -> Any:
         unpickler = serialization.Unpickler(io.BytesIO(self.payload))
-        factory, self.captured = unpickler.load(), unpickler.load()
+        try:
+            factory, self.captured = unpickler.load(), unpickler.load()
+        except Exception as error:
+            raise WorkersDiffer(f"The env's function or arguments cannot be loaded in a worker: {error!r}") from error
         return factory(**kwargs)
 
 
@@ -84,25 +80,6 @@ class _NotingPickler(serialization.Pickler):
             if kind is not types.FunctionType and issubclass(obj, gymnasium.Env):
                 homes = {base.__module__ for base in obj.__mro__ if issubclass(base, gymnasium.Env)}
                 self.env_modules |= {name for name in homes if not name.startswith(_OURS)}
-
-
-def export_world(factories: Sequence[Callable[[], Any]], first: int, mixed: bool) -> tuple[list[Any], World]:
-    """Pickle the functions of the envs from index `first` on, with all that they may depend on.
-
-    If the back end is `mixed`, the caller's envs see any change that was made to Gymnasium's own env modules, so the
-    settings of those are carried too.
-    """
-    pickled = []
-    for index, factory in enumerate(factories, first):
-        try:
-            pickled.append(PickledFactory(factory))
-        except Exception as error:
-            raise Unpicklable(
-                f"Env {index}'s function or arguments cannot be pickled for a worker ({error}). Create such objects "
-                "inside the env's constructor, or use backend='dummy' or start_method='fork'."
-            ) from error
-    registry = export_registry()
-    return pickled, World(registry, module_settings.capture([each.payload for each in pickled], registry, mixed))
 
 
 def identity(env: gymnasium.Env[Any, Any], factory: Any = None) -> tuple[str, int, int]:

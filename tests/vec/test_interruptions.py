@@ -15,7 +15,7 @@ import envkit
 from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv, SubprocVecEnv
 from tests.vec.envs import Faulty, Says, pid
-from tests.vec.test_processes import start, wait_for
+from tests.vec.projects import start, wait_for
 
 
 class Signals(Count):

@@ -276,9 +276,16 @@ def change_a_module_that_the_constructor_imports(project):
     return project.load(user_game=PAYS.format("self.late.HOOK is not None") + init).Game, r"user_late\.HOOK"
 
 
+def pass_what_cannot_be_loaded(project):
+    game = project.load(user_game=PAYS.format(True) + "\nclass Odd:\n    def __reduce__(self): return int, ('odd',)")
+    odd = game.Odd()
+    return lambda: odd and game.Game(), "cannot be loaded in a worker.*odd"
+
+
 @pytest.mark.parametrize(
     "change",
     [
+        pass_what_cannot_be_loaded,
         change_a_hook,
         change_beside_a_lock,
         edit_an_enum,
@@ -291,7 +298,7 @@ def test_a_difference_keeps_auto_in_the_caller_and_stops_a_named_back_end(projec
     env, difference = change(project)
     with pytest.warns(Warning, match=difference), envkit.make_vec(env, 2, workers=2) as envs:
         assert envs.backend == "dummy" and envs.call("view") == (True, True)
-    with pytest.raises(TypeError, match=difference):
+    with pytest.raises((TypeError, envkit.EnvError), match=difference):
         envkit.make_vec(env, 2, backend="subproc")
 
 
@@ -313,7 +320,6 @@ def test_a_large_value_is_carried_and_is_looked_at_only_if_the_env_imports_its_m
 
 def test_what_modules_commonly_hold_is_no_difference(project):
     source = """
-        from __future__ import annotations
         import abc, collections, contextlib, ctypes, dataclasses, enum, functools, logging, os, pathlib, queue, re, sys
         import threading, time, typing
         from os import environ

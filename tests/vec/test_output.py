@@ -131,7 +131,7 @@ def test_a_logged_exception_keeps_its_traceback(caplog):
 
 def test_a_debugger_in_a_worker_points_to_dummy():
     with SubprocVecEnv([Count]) as envs:
-        for stop in (lambda env: breakpoint(), lambda env: input(), lambda env: __import__("pdb").Pdb().cmdloop()):
+        for stop in (lambda env: breakpoint(), lambda env: input(), lambda env: __import__("pdb").set_trace()):
             with pytest.raises(OSError, match="backend='dummy'"):
                 envs.apply(stop)
 

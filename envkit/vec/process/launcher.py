@@ -25,9 +25,9 @@ from envkit.errors import EnvError, EnvTimeout
 from envkit.system.resources import OPENMP_BINDING, is_running, job_cpus
 from envkit.vec.process import output, template
 from envkit.vec.process.child import LOST, Child, Command, receive, send
-from envkit.vec.process.modules import WorkersDiffer
 from envkit.vec.process.program import Code, Program
 from envkit.vec.process.template import Load, Main, Report, Work
+from envkit.vec.registry import WorkersDiffer
 
 START_METHODS = ("forkserver", "spawn", "fork")
 WorkerEnv = Mapping[str, Any] | Callable[[int], Mapping[str, Any]] | None

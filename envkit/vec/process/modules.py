@@ -28,6 +28,7 @@ from typing import Any, NamedTuple
 from envkit.vec import serialization
 from envkit.vec.process import output
 from envkit.vec.process.fingerprint import ATOMS, Fingerprints, Name, attributes, home, look_up
+from envkit.vec.registry import WorkersDiffer
 
 MOST_BYTES, SMALL_BYTES = 64 << 20, 1 << 20  # Once the pickles pass the first, only those under the second are kept.
 _SMALL_STEPS = 20_000  # Of a fingerprint. A larger value is described only when its module is asked for.
@@ -35,10 +36,6 @@ _ROUNDS = 8  # Each round repairs the aliases that the last one broke. Only a cy
 _INSTALLED = (*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")), site.getusersitepackages())
 _MISSING = object()
 _LATE = "To avoid that, import its module at the top of the env's file."
-
-
-class WorkersDiffer(TypeError):
-    """Workers cannot be made to run what the caller would run. The message names the difference."""
 
 
 class Value(NamedTuple):

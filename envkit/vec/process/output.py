@@ -107,9 +107,12 @@ class Listener(NamedTuple):
             if not _collecting():
                 return handle(logger, record)
             if self.is_news():
-                handled = any(handler is not CALLERS_HANDLERS for handler in _handlers(logger))
-                _add("log", _log_fields(record), handled)
-                if handled:  # By a handler that the env added here.
+                chain = list(_chain(logger))
+                handlers = {handler for each in chain for handler in each.handlers}
+                handled = bool(handlers - {CALLERS_HANDLERS})  # By one that the env added here.
+                if not handled or CALLERS_HANDLERS in handlers or chain[-1] is logging.root:
+                    _add("log", _log_fields(record), handled)
+                if handled:
                     handle(logger, record)
 
         def show(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
@@ -211,9 +214,9 @@ def _frames() -> Iterator[types.FrameType]:
         frame = frame.f_back
 
 
-def _handlers(logger: logging.Logger | None) -> Iterator[logging.Handler]:
+def _chain(logger: logging.Logger | None) -> Iterator[logging.Logger]:
     while logger is not None:
-        yield from logger.handlers
+        yield logger
         logger = logger.parent if logger.propagate else None
 
 

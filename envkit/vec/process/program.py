@@ -14,8 +14,9 @@ from typing import Any, NamedTuple
 from envkit.vec import registry, serialization
 from envkit.vec.process import modules
 from envkit.vec.process.fingerprint import Name
-from envkit.vec.process.modules import Modules, WorkersDiffer
+from envkit.vec.process.modules import Modules
 from envkit.vec.process.settings import Settings
+from envkit.vec.registry import WorkersDiffer
 
 Factory = Callable[[], Any]
 

@@ -25,8 +25,8 @@ import numpy as np
 from envkit.vec.process import output, shutdown
 from envkit.vec.process.child import STACK_SIGNAL, receive, send
 from envkit.vec.process.fingerprint import Name
-from envkit.vec.process.modules import WorkersDiffer
 from envkit.vec.process.program import Code, Factory
+from envkit.vec.registry import WorkersDiffer
 
 Main = Callable[[socket.socket, dict[int, Factory], list[Any], Any], object]
 
