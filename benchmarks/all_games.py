@@ -40,6 +40,7 @@ def checks(game, scale):
         yield "gymnasium", partial(references.play_against_gymnasium, game, "gymnasium", long * 2 // 3, **cut(240))
     detour_at = None if game == "MiniatureGolf" else short // 2  # Snapshots refuse that game.
     yield "machado", partial(references.play_against_gymnasium, game, "machado", short, detour_at=detour_at, **cut(400))
+    yield "seeded resets", partial(references.play_from_seeds, game, "deepmind", short)
     if gymnasium.spec(f"ALE/{game}-v5").kwargs["game"] in SAME_START:
         yield "restored starts", partial(same_start, game)
 

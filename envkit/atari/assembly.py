@@ -102,9 +102,11 @@ def build(
 def _fused_frames(console: Callable[[], gymnasium.Env], config: AtariConfig) -> gymnasium.Env:
     """Make a console with the fused layer on it, or with the plain wrappers where that does not apply."""
     env: Any = console()
+    version = import_ale().__version__
+    patched = any(method.__globals__["__name__"] != "ale_py.env" for method in (env.step, env.reset, env._get_obs))
     # A limit of a few frames may have been spent on choosing the mode, and the console will then not run.
     if config.observation != "grayscale" or env.render_mode == "human" or env.ale.game_over():
-        return _frames(env, config)
+        return _frames(env, config, new_console=_exact_on.get(version, False) and not patched)
 
     def fuse(env: gymnasium.Env) -> FusedFrames:
         skip = config.frame_skip or 1
@@ -112,8 +114,7 @@ def _fused_frames(console: Callable[[], gymnasium.Env], config: AtariConfig) -> 
 
     opencv()  # The plain wrappers need it too, so its absence is no reason to fall back.
     try:
-        version = import_ale().__version__
-        if any(method.__globals__["__name__"] != "ale_py.env" for method in (env.step, env.reset, env._get_obs)):
+        if patched:
             raise RuntimeError("AtariEnv has been patched.")
         if version not in _exact_on:
             _exact_on[version] = _rehearsal(fuse(console())) == _rehearsal(_frames(console(), config))
@@ -126,9 +127,9 @@ def _fused_frames(console: Callable[[], gymnasium.Env], config: AtariConfig) -> 
 
 
 def _rehearsal(env: gymnasium.Env) -> list[Any]:
-    """Play the starts of two games, and return all that an agent would see."""
+    """Play the starts of three games, and return all that an agent would see."""
     seen = []
-    for seed in (0, None):
+    for seed in (0, None, 1):
         results: list[Any] = [env.reset(seed=seed)]
         results[0][1].pop("seeds", None)
         results += [env.step(step % env.action_space.n) for step in range(20)]  # type: ignore[attr-defined]
@@ -140,10 +141,10 @@ def _noop_max(env: gymnasium.Env, config: AtariConfig) -> int:
     return config.noop_max if "NOOP" in env.unwrapped.get_action_meanings() else 0  # type: ignore[attr-defined]
 
 
-def _frames(env: gymnasium.Env, config: AtariConfig) -> gymnasium.Env:
+def _frames(env: gymnasium.Env, config: AtariConfig, new_console: bool = False) -> gymnasium.Env:
     """Add the wrappers that work frame by frame. These are what the fused path replaces."""
     pictures = config.observation in ("grayscale", "rgb")
-    env = Scoreboard(env)
+    env = Scoreboard(env, new_console)
     if noop_max := _noop_max(env, config):
         env = NoopReset(env, noop_max)
     if config.frame_skip is not None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import warnings
 from collections import deque
 from operator import attrgetter
-from typing import Any, ClassVar, SupportsFloat
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
@@ -14,8 +14,9 @@ from gymnasium import spaces
 from envkit.atari.games import Scoreboard
 from envkit.atari.kernel import shrinker_for
 from envkit.atari.screens import grey_table
-from envkit.atari.starts import FirstLoad, Starts, starts_for, starts_the_same
+from envkit.atari.starts import remember_load, seed_console, starts_for
 from envkit.preprocessing.stacking import FrameStacker
+from envkit.snapshots.ale_screens import forget_screens
 from envkit.snapshots.ale_state import cartridge, serialized
 from envkit.wrappers._base import Wrapper
 from envkit.wrappers._console import button
@@ -24,7 +25,7 @@ from envkit.wrappers.noop_reset import NoopReset
 from envkit.wrappers.warp_frame import WarpFrame
 
 # What the fused step stands in for, or takes for granted, in ALE's env.
-_CONSOLE_PARTS = attrgetter("step", "reset", "_get_obs", "ale", "_game", "_frameskip", "_obs_type", "continuous")
+_CONSOLE_PARTS = attrgetter("step", "reset", "_get_obs", "_game", "_frameskip", "_obs_type", "continuous")
 
 
 class FusedFrames(Wrapper):
@@ -51,13 +52,12 @@ class FusedFrames(Wrapper):
         self.noop_max, self.frame_skip = noop_max, skip
         self.game_score = 0.0
         self.final_scores: list[float] = []
-        self._console, self._ale = env, env.ale
+        self._console = env  # Its emulator is not held here, or every restore would have to paint the screen.
         self._noop = button(env, "NOOP", 0) if noop_max else 0
         self._idle = env._action_set[self._noop]
         table = grey_table(env.ale, env._game, grayscale)
         self._shrinker = shrinker_for(table, env.ale.getScreenDims(), (height, width))
-        self._first_load: FirstLoad | None = FirstLoad(env)
-        self._starts: Starts | None = starts_for(env)
+        remember_load(env)
         self._parts, self._cartridge = _CONSOLE_PARTS(env), _cartridge(env.ale)
         self._frame_number = env.ale.getFrameNumber()  # As this layer left it.
         self._chain: tuple[gymnasium.Env, Scoreboard] | None = None
@@ -65,22 +65,24 @@ class FusedFrames(Wrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if self._was_changed():
             return self._on_chain("reset", seed=seed, options=options)
-        ale, first_load, self._first_load = self._ale, self._first_load, None
+        console = self._console
+        forget_screens(console)
         if seed is not None:
-            self._seed(seed, first_load)
+            seed_console(console, seed)
+        ale, idle = console.ale, console._action_set[self._noop]  # NOOP, unless someone has changed the actions.
         noops = int(self.np_random.integers(1, self.noop_max + 1)) if self.noop_max else 0
-        idle = self._console._action_set[self._noop]  # NOOP, unless someone has changed the actions.
-        starts, done, self.game_score = self._starts if idle == self._idle else None, 0, 0.0
-        if starts is None or not noops:
+        starts, done, self.game_score = starts_for(console) if noops and idle == self._idle else None, 0, 0.0
+        if starts is None:
             ale.reset_game()
         else:
-            done, self.game_score = starts.begin(ale, noops, played=seed is None and first_load is None)
+            played = seed is None and ale.getEpisodeFrameNumber() > 0
+            done, self.game_score = starts.begin(ale, noops, "play" if played else "load")
         for count in range(done + 1, noops + 1):
             self.game_score += ale.act(idle, 1.0)
             if ale.game_over():
                 self.final_scores.append(self.game_score)
                 if seed is not None:
-                    self._seed(seed, None)
+                    seed_console(console, seed)
                 ale.reset_game()
                 starts, self.game_score = None, 0.0
             elif starts is not None:
@@ -88,10 +90,11 @@ class FusedFrames(Wrapper):
         for screen in self._shrinker.scratch.screens:
             ale.getScreen(screen)
         self._frame_number = ale.getFrameNumber()
-        return self._shrinker.shrink(), self._console._get_info()
+        return self._shrinker.shrink(), console._get_info()
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        ale, console = self._ale, self._console
+        console = self._console
+        ale = console.ale
         # Loading a cartridge sets the frame number to 0, and restoring a state changes it too.
         untouched = 0 < ale.getFrameNumber() == self._frame_number and _CONSOLE_PARTS(console) == self._parts
         if not (untouched and self.env is console) and self._was_changed():
@@ -122,18 +125,16 @@ class FusedFrames(Wrapper):
     def envkit_restore(self, state: dict[str, Any]) -> None:
         """Take over the saved scores."""
         self.game_score, self.final_scores = state["game_score"], state["final_scores"]
-        self._first_load = None
         if self._chain is None:
-            self._starts, self._frame_number = starts_for(self._console), self._ale.getFrameNumber()
+            self._frame_number = self._console.ale.getFrameNumber()
 
     def _was_changed(self) -> bool:
-        """Look closely at the console, give up the shortcuts that no longer hold, and say if the chain must run."""
-        console, ale = self._console, self._ale
+        """Look closely at the console, and say whether the chain must run."""
+        console = self._console
         if self._chain is not None:
             return True
-        if self.env is console and _CONSOLE_PARTS(console) == self._parts and _cartridge(ale) == self._cartridge:
-            if ale.getFrameNumber() != self._frame_number or not starts_the_same(console):
-                self._starts = None
+        same_parts = self.env is console and _CONSOLE_PARTS(console) == self._parts
+        if same_parts and _cartridge(console.ale) == self._cartridge:
             return False
         warnings.warn(
             "This Atari env was changed after its build, so it now uses the slower, plain wrappers.", stacklevel=2
@@ -154,15 +155,6 @@ class FusedFrames(Wrapper):
         self.game_score = board.game_score
         return result
 
-    def _seed(self, seed: int, first_load: FirstLoad | None) -> None:
-        """Do what `AtariEnv.reset` does with a seed before it resets the game."""
-        console = self._console
-        gymnasium.Env.reset(console, seed=seed)
-        console.seed_game(seed)
-        if first_load is None or not first_load.reseed():
-            console.load_game()
-            self._starts = starts_for(console)  # A load is when changed settings take effect.
-
 
 def _cartridge(ale: Any) -> tuple[bytes, str]:
     """What the table of greys depends on."""
@@ -171,8 +163,6 @@ def _cartridge(ale: Any) -> tuple[bytes, str]:
 
 class FusedStack(Wrapper):
     """Gives the results of `FrameStack(env, k, padding=padding)` for frames that are known to be uint8 arrays."""
-
-    _envkit_state: ClassVar[dict[str, str]] = {"frames": "_stored_frames"}
 
     def __init__(self, env: gymnasium.Env, k: int, padding: str) -> None:
         super().__init__(env, k=k, padding=padding)
@@ -190,13 +180,13 @@ class FusedStack(Wrapper):
         frame, reward, terminated, truncated, info = self.env.step(action)
         return self._push(frame), reward, terminated, truncated, info
 
-    @property
-    def _stored_frames(self) -> list[bytes]:
-        return list(self._frames)
+    def envkit_snapshot(self) -> dict[str, list[bytes]]:
+        """Save the frames."""
+        return {"frames": list(self._frames)}
 
-    @_stored_frames.setter
-    def _stored_frames(self, frames: list[bytes]) -> None:
-        self._frames = deque(frames, self._frames.maxlen)
+    def envkit_restore(self, state: dict[str, list[bytes]]) -> None:
+        """Go on from the saved frames."""
+        self._frames = deque(state["frames"], self._frames.maxlen)
 
     def _push(self, frame: np.ndarray) -> np.ndarray:
         self._frames.append(frame.tobytes())

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import operator
-from typing import Any, ClassVar, SupportsFloat
+from typing import Any, SupportsFloat
 
 import gymnasium
 from gymnasium import spaces
 from gymnasium.error import ResetNeeded
 
 from envkit.atari.config import AtariConfig
+from envkit.atari.starts import remember_load, seed_console
 from envkit.introspection.games import abandon_game, resumes_game
 from envkit.wrappers._base import Wrapper
 
@@ -17,21 +18,32 @@ from envkit.wrappers._base import Wrapper
 class Scoreboard(Wrapper):
     """The innermost layer: it sees every frame's true reward, those inside resets included.
 
+    Args:
+        env: An Atari env.
+        new_console: Whether `env` is a new, bare `ale_py.AtariEnv`. A seeded reset then need not load its cartridge.
+
     Attributes:
         game_score: The score of the game on the console.
         final_scores: The scores of the games that have ended, until `WholeGames` takes them away.
     """
 
-    _envkit_state: ClassVar[dict[str, str]] = {"game_score": "game_score", "final_scores": "final_scores"}
+    envkit_ignores = ("_console",)
 
-    def __init__(self, env: gymnasium.Env) -> None:
+    def __init__(self, env: gymnasium.Env, new_console: bool = False) -> None:
         super().__init__(env)
         self.game_score = 0.0
         self.final_scores: list[float] = []
+        self._console = env if new_console else None
+        if new_console:
+            remember_load(env)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         self.game_score = 0.0
-        return self.env.reset(seed=seed, options=options)
+        if seed is None or self.env is not self._console or "reset" in vars(self.env):
+            return self.env.reset(seed=seed, options=options)
+        seeds = seed_console(self.env, seed)
+        observation, info = self.env.reset(options=options)
+        return observation, {**info, "seeds": seeds}
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)
@@ -52,8 +64,6 @@ class WholeGames(Wrapper):
     Attributes:
         finished_game: The (score, steps) of a game that ended in the latest step or reset, else None.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {"steps": "_steps", "finished_game": "finished_game"}
 
     def __init__(self, env: gymnasium.Env, config: dict[str, Any], max_episode_steps: int | None = None) -> None:
         super().__init__(env, config=config, max_episode_steps=max_episode_steps)

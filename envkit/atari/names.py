@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import json
 import re
+import sys
 from dataclasses import dataclass, replace
 from functools import cache
 from importlib import import_module
@@ -88,7 +89,11 @@ def import_ale() -> Any:
     except ModuleNotFoundError as error:
         if error.name not in ("ale_py", None):
             raise
-        message = "Atari games need ale-py, which is not installed: pip install ale-py"
+        message = (
+            "Atari games need ale-py, which is not installed. It serves Python 3.10 to 3.14, and this is Python "
+            f"{sys.version_info.major}.{sys.version_info.minor}. On one of those, run pip install ale-py, or install "
+            "envkit-rl with its 'atari' extra."
+        )
         raise ModuleNotFoundError(message, name="ale_py") from None
 
 

@@ -4,17 +4,24 @@ from __future__ import annotations
 
 import atexit
 from functools import lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from envkit.snapshots import ale_settings, twister
+import gymnasium
+import numpy as np
+
+from envkit.errors import SnapshotError
+from envkit.snapshots import ale_screens, ale_settings, twister
 from envkit.snapshots.ale_state import (
     comparable,
     console_generator,
+    deserialized,
     serialized,
     with_console_generator,
     with_frame_number,
     with_generator,
+    without_generator,
 )
+from envkit.snapshots.stella import Probe
 
 # A reset keeps the console's RAM and draws a random timer. These cartridges start the same whatever both hold, in
 # their default mode and difficulty. `python benchmarks/all_games.py` checks each of them.
@@ -29,60 +36,92 @@ SAME_START = {
 REPAINT = 2  # A state holds no picture, so this many frames are always emulated: one for each frame buffer.
 _MOST_STATES = 32
 _RECORDING = ("display_screen", "sound", "sound_obs", "record_screen_dir", "record_sound_filename")
+_OFF = ("", "0", "false")
 
 
-class FirstLoad:
-    """Stands in for the second load of a cartridge, which ALE's env makes at its first seeded reset.
+class _Load(NamedTuple):
+    """The console just after its cartridge was loaded, which takes as long as some hundred steps."""
 
-    A load depends on the seed only through the sticky-action generator, so seeding that generator is enough, if
-    nothing has happened to the emulator since.
-    """
+    choices: tuple[Any, ...]
+    state: bytes  # Without the sticky-action generator.
+    draws: int  # How many numbers the load drew from that.
+    mid_frame: bool
 
-    def __init__(self, console: Any) -> None:
-        self._console, self._seed = console, console.ale.getInt("random_seed")
-        self._loaded = self._describe()
 
-    def reseed(self) -> bool:
-        """Take over the emulator's `random_seed` setting, or return False if only a real load will do."""
-        ale, now = self._console.ale, self._describe()
-        seed = ale.getInt("random_seed")  # -1 would mean the clock.
-        # In a few games the load itself draws numbers. The generator is then no longer as it was seeded.
-        state = ale.cloneState()
-        words = twister.seeded(self._seed)
-        unused = [with_generator(serialized(state), text) for text in (words, words.rpartition(b" ")[0])]
-        if now != self._loaded or now[0] not in unused or seed == -1:
-            return False
-        ale.restoreState(type(state)(with_generator(serialized(state), twister.seeded(seed))))
-        return True
+def remember_load(console: Any) -> None:
+    """Keep the state of an `AtariEnv` that has just loaded its cartridge, if any other seed would give it too."""
+    ale, choices = console.ale, _choices(console)
+    if choices is None or ale.game_over():
+        return
+    ale_settings.since_load(console)["in force"] = ale_settings.reported(ale)
+    try:
+        probe = Probe(ale)
+    except SnapshotError:
+        return
+    state, generator = without_generator(serialized(ale.cloneState(include_rng=True)))
+    draws = twister.draws_between(twister.seeded(ale.getInt("random_seed")), generator or b"")
+    # The seed reaches a load only through sticky actions, and only in the few games that act while they load.
+    if draws == 0 or (draws and not ale.getFloat(ale_settings.STICKY)):
+        ale_settings.since_load(console)["load"] = _Load(choices, state, draws, probe.mid_frame)
 
-    def _describe(self) -> tuple[Any, ...]:
-        console, ale = self._console, self._console.ale
-        settings = ale_settings.reported(ale), *map(ale.getString, _RECORDING)
-        return serialized(ale.cloneState(include_rng=True)), settings, console._game_mode, console._game_difficulty
+
+def seed_console(console: Any, seed: int) -> tuple[int, int]:
+    """Do what `AtariEnv.reset` does with a seed, and return its `info["seeds"]`. A reset of the game must follow."""
+    ale_screens.forget_screens(console)
+    gymnasium.Env.reset(console, seed=seed)
+    seeds, ale, load = console.seed_game(seed), console.ale, _last_load(console)
+    if load is None or ale.getInt("random_seed") == -1:  # That means the clock.
+        console.load_game()
+        remember_load(console)
+        return seeds
+    generator = twister.seeded(ale.getInt("random_seed"))
+    state = with_generator(load.state, twister.advanced(generator, load.draws) if load.draws else generator)
+    probe = Probe.ready(ale, state)
+    if load.mid_frame:  # Of what a state leaves out, only this outlasts a reset.
+        probe.hang_frame(np.empty(0))
+    ale.restoreState(deserialized(state))
+    return seeds
+
+
+def _last_load(console: Any) -> _Load | None:
+    """Return the load that the console runs on, if it is remembered and another would give the same."""
+    load = ale_settings.since_load(console).get("load")
+    return load if load is not None and load.choices == _choices(console) else None
+
+
+def _choices(console: Any) -> tuple[Any, ...] | None:
+    """Return what decides the next load, or None if the emulator records or has other settings than at the build."""
+    settings = ale_settings.reported(console.ale)
+    if settings != ale_settings.as_built(console) or any(
+        console.ale.getString(name) not in _OFF for name in _RECORDING
+    ):
+        return None
+    return console._game, console._game_mode, console._game_difficulty, *settings.values()
 
 
 class Starts:
     """The states of one game after a reset and each no-op, shared by a process's envs.
 
-    Nothing is restored until a real reset after real play has given the recorded state again, and never once one
-    has given another.
+    Nothing is restored until a real reset has given the recorded state again, and never once one has given another.
+    A reset after real play vouches for all resets, and one after a load for those that follow a load.
     """
 
     def __init__(self, variant: tuple[int, int]) -> None:
         self._variant = variant
         self._states: list[tuple[Any, float]] = []  # With the score so far, by the number of no-ops.
-        self._confirmed = self._refuted = False
+        self._confirmed: set[str] = set()
+        self._refuted = False
 
-    def begin(self, ale: Any, noops: int, played: bool) -> tuple[int, float]:
-        """Reset the game, and return how many of the `noops` are already behind it, and their score."""
+    def begin(self, ale: Any, noops: int, after: str) -> tuple[int, float]:
+        """Reset the game `after` a "load" or "play". Return how many of the `noops` are behind it, and their score."""
         now, done = ale.cloneState(), min(noops - REPAINT, len(self._states) - 1)
         self._refuted |= _variant(now) != self._variant  # Someone has called setMode or setDifficulty.
         # A reset draws one number. These games ignore it, but a mode that is chosen later may not ignore the next.
         generator = twister.advanced(console_generator(serialized(now)))
-        if self._confirmed and not self._refuted and done >= 0:
+        if self._confirmed & {after, "play"} and not self._refuted and done >= 0:
             state, score = self._states[done]
             data = with_frame_number(serialized(state), now.getFrameNumber() + state.getEpisodeFrameNumber())
-            ale.restoreState(type(state)(with_console_generator(data, generator)))
+            ale.restoreState(deserialized(with_console_generator(data, generator)))
             return done, score
         ale.reset_game()
         real = serialized(ale.cloneState())
@@ -90,8 +129,8 @@ class Starts:
             self.record(ale, 0, 0.0)
         elif comparable(real) != comparable(serialized(self._states[0][0])):
             self._refuted = True
-        elif played and generator.startswith(console_generator(real)):
-            self._confirmed = True
+        elif generator.startswith(console_generator(real)):
+            self._confirmed.add(after)
         return 0, 0.0
 
     def record(self, ale: Any, noops: int, score: float) -> None:
@@ -102,22 +141,16 @@ class Starts:
 
 def starts_for(console: Any) -> Starts | None:
     """Return the shared starts that suit this `AtariEnv`, or None if its resets must be real."""
-    if not starts_the_same(console):
-        return None
-    return _shared(_variant(console.ale.cloneState()), console._game, *ale_settings.reported(console.ale).values())
-
-
-def starts_the_same(console: Any) -> bool:
-    """Whether this `AtariEnv` has a game, a mode and settings under which every start is the same."""
     if console._game not in SAME_START or console._game_mode is not None or console._game_difficulty is not None:
-        return False
-    settings = ale_settings.reported(console.ale)
-    sticky = float(settings[ale_settings.STICKY])  # Sticky actions draw numbers during the no-ops.
-    return not sticky and settings == ale_settings.as_built(console) and not console.ale.getString("record_screen_dir")
+        return None
+    load = _last_load(console)
+    if load is None or console.ale.getFloat(ale_settings.STICKY):  # Sticky actions draw numbers during the no-ops.
+        return None
+    return _shared(_variant(deserialized(load.state)), *load.choices)
 
 
 @lru_cache(maxsize=16)
-def _shared(variant: tuple[int, int], *key: str) -> Starts:
+def _shared(variant: tuple[int, int], *key: Any) -> Starts:
     return Starts(variant)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -41,7 +41,7 @@ class ParallelRows(gymnasium.Env[Any, Any]):
         row_agents: Each row's agent.
     """
 
-    _envkit_state: ClassVar[dict[str, str]] = {"exits": "_exits"}
+    envkit_ignores = ("_zeros", "_reports", "_known", "_own_keys")
 
     def __init__(self, env: Any, reports: Callable[[], Mapping[Any, Info]] | None = None) -> None:
         self.parallel_env = env

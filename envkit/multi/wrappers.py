@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable
 from operator import attrgetter
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, TypeAlias
 
 import gymnasium
 from pettingzoo import ParallelEnv
@@ -36,8 +36,6 @@ class _Wrapper(BaseParallelWrapper[Any, Any, Any]):
 
 class ParallelTimeLimit(_Wrapper):
     """Truncates the agents that are left after `max_episode_steps` steps."""
-
-    _envkit_state: ClassVar[dict[str, str]] = {"steps": "_steps"}
 
     def __init__(self, env: Parallel, max_episode_steps: int) -> None:
         super().__init__(env)
@@ -72,13 +70,7 @@ class ParallelMonitor(_Wrapper):
     """
 
     reports_episodes = True
-    _envkit_state: ClassVar[dict[str, str]] = {
-        "alive": "_alive",
-        "returns": "_returns",
-        "lengths": "_lengths",
-        "last_infos": "_last_infos",
-        "reports": "_reports",
-    }
+    envkit_ignores = ("_order", "_keywords", "_writer")
 
     def __init__(
         self, env: Parallel, open_log: Callable[[tuple[str, ...]], LogWriter], info_keywords: tuple[str, ...]
@@ -130,7 +122,7 @@ class ParallelMonitor(_Wrapper):
 class Shortcut(BaseWrapper[Any, Any, Any]):
     """Reads a turn-based env's bookkeeping from the env itself. Its methods still run through the layers between."""
 
-    _envkit_state: ClassVar[dict[str, str]] = {}
+    envkit_ignores = ("_game",)
 
     def __init__(self, env: Any, game: Any) -> None:
         super().__init__(env)

@@ -7,12 +7,15 @@ and plays by the old one.
 from __future__ import annotations
 
 import math
+import os
+import sys
 from functools import lru_cache
 from typing import Any
 
 import numpy as np
 
-from envkit.snapshots.ale_state import EPISODE_FRAME_NUMBER, serialized, with_frame_number
+from envkit.snapshots.ale_state import EPISODE_FRAME_NUMBER, deserialized, serialized, with_frame_number
+from envkit.snapshots.notes import notes_on
 from envkit.snapshots.stella import Probe
 
 STICKY, FRAME_LIMIT = "repeat_action_probability", "max_num_frames_per_episode"
@@ -33,18 +36,27 @@ def reported(ale: Any) -> Settings:
 def as_built(env: Any) -> Settings:
     """Return what `reported` gave when this `AtariEnv` was new."""
     arguments = env._ezpickle_kwargs
-    interface: Any = type(env.ale)
-    settings = _as_built(interface, arguments.get(STICKY, 0.25), arguments.get(FRAME_LIMIT))
+    settings = _as_built(arguments.get(STICKY, 0.25), arguments.get(FRAME_LIMIT))
     return settings | _SET_BY_GAME.get(env._game, {})
 
 
 @lru_cache(maxsize=16)
-def _as_built(interface: Any, sticky: float, limit: int | None) -> Settings:
-    ale = interface()
+def _as_built(sticky: float, limit: int | None) -> Settings:
+    ale = sys.modules["ale_py"].ALEInterface()
     ale.setFloat(STICKY, sticky)
     if limit is not None:
         ale.setInt(FRAME_LIMIT, limit)
     return reported(ale)
+
+
+def since_load(env: Any) -> dict[str, Any]:
+    """Return a dict for notes on an `AtariEnv`, which is emptied whenever anyone loads a cartridge."""
+    # Each load writes the cartridge's path into this setting, and so wipes out another spelling of the same path.
+    notes, (folder, name) = notes_on(env), os.path.split(env.ale.getString("rom_file"))
+    if os.path.basename(folder) != "." or "since load" not in notes:
+        notes["since load"] = {}
+        env.ale.setString("rom_file", name and os.path.join(folder, ".", name))
+    return notes["since load"]
 
 
 def apply(ale: Any, settings: Settings) -> None:
@@ -65,7 +77,7 @@ def in_force(ale: Any, settings: Settings) -> bool:
     sticky = all(probe.obeys(draw) == (draw == least) for draw in (least - 1, least) if 0 <= draw < 2**32)
 
     def truncates(frames: int) -> bool:
-        ale.restoreState(type(state)(with_frame_number(serialized(state), frames, EPISODE_FRAME_NUMBER)))
+        ale.restoreState(deserialized(with_frame_number(serialized(state), frames, EPISODE_FRAME_NUMBER)))
         return ale.game_truncated()
 
     limit = int(settings[FRAME_LIMIT])

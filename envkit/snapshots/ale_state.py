@@ -1,13 +1,14 @@
 """The bytes of ALE's saved states.
 
 A state is a row of little-endian words and length-prefixed strings. ALE trusts what it is given, and may abort the
-interpreter on anything else, so `check_layout` must pass before an edited state is restored.
+interpreter on anything else, so `known_outline` must pass before an edited state is restored.
 """
 
 from __future__ import annotations
 
 import re
 import struct
+import sys
 from typing import Any
 
 from envkit.errors import SnapshotError
@@ -16,12 +17,13 @@ from envkit.snapshots import twister
 TRUE, FALSE = b"\xb2\xfa\xb1\xfa", b"\xd2\xba\xd1\xba"
 PADDLE, FRAME_NUMBER, EPISODE_FRAME_NUMBER = 0, 2, 3  # Words of the header.
 _HEADER, _FOOTER = 28, 8
-_LANDMARK = re.compile(b"System|M6502Low|M6532|TIASound|(?<=\3\0\0\0)TIA|Cartridge|" + TRUE + b"|" + FALSE)
+_LANDMARK = re.compile(b"System|M6502Low|M6532|TIASound|\3\0\0\0TIA|Cartridge|" + TRUE + b"|" + FALSE)
 # Where the chips' names and their flags stand in ale-py 0.10 to 0.12, up to the cartridge, whose part varies by game.
 _CONSOLE = (
     *(68, 86, *range(118, 143, 4), 154, 691),
-    *(707, 786, 790, *range(814, 827, 4), *range(850, 867, 4), 906, 910, 918, 930, 970),
+    *(703, 786, 790, *range(814, 827, 4), *range(850, 867, 4), 906, 910, 918, 930, 970),
 )
+_OUTLINES: dict[bytes, tuple[int, ...]] = {}
 
 
 def serialized(state: Any) -> bytes:
@@ -32,15 +34,23 @@ def serialized(state: Any) -> bytes:
         return state.__getstate__()[0]
 
 
+def deserialized(state: bytes) -> Any:
+    """The reverse of `serialized`."""
+    return sys.modules["ale_py"].ALEState(state)
+
+
 def cartridge(state: bytes) -> bytes:
     """Return the checksum of the game that a state is of."""
     return state[_HEADER : _HEADER + 36]
 
 
-def check_layout(state: bytes) -> None:
-    """Raise `SnapshotError` unless this state, cloned without the sticky-action generator, can be edited."""
-    if outline(state)[: len(_CONSOLE)] != _CONSOLE or not state[:-_FOOTER].endswith(FALSE):
-        raise SnapshotError("envkit does not know how this version of ale-py lays out its states.")
+def known_outline(state: bytes) -> tuple[int, ...]:
+    """Return the `outline` of a state that this process cloned, or raise `SnapshotError` if it cannot be edited."""
+    if cartridge(state) not in _OUTLINES:
+        if (found := outline(state))[: len(_CONSOLE)] != _CONSOLE:
+            raise SnapshotError("envkit does not know how this version of ale-py lays out its states.")
+        _OUTLINES[cartridge(state)] = found
+    return _OUTLINES[cartridge(state)]
 
 
 def outline(state: bytes) -> tuple[int, ...]:
@@ -49,7 +59,7 @@ def outline(state: bytes) -> tuple[int, ...]:
     The result is empty for bytes that are not a whole state.
     """
     try:
-        bare, sticky = _without_generator(state)
+        bare, sticky = without_generator(state)
         generators = [console_generator(state), *([] if sticky is None else [sticky])]
         if _sized(state) != state or not all(map(twister.is_readable, generators)):
             return ()
@@ -64,7 +74,7 @@ def for_this_system(state: bytes, local: bytes) -> bytes:
     console = console_generator(state)
     if twister.has_position(console) == twister.has_position(console_generator(local)):
         return state
-    bare, sticky = _without_generator(with_console_generator(state, twister.portable(console)))
+    bare, sticky = without_generator(with_console_generator(state, twister.portable(console)))
     return bare if sticky is None else with_generator(bare, twister.portable(sticky))
 
 
@@ -101,7 +111,8 @@ def after(state: bytes, name: bytes) -> int:
     return state.index(_string(name)) + 4 + len(name)
 
 
-def _without_generator(state: bytes) -> tuple[bytes, bytes | None]:
+def without_generator(state: bytes) -> tuple[bytes, bytes | None]:
+    """Split a state into what is cloned without the sticky-action generator, and the text of that, if it has it."""
     body = state[:-_FOOTER]
     if body.endswith(FALSE):
         return state, None

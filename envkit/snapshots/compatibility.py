@@ -9,6 +9,7 @@ import dataclasses
 import hashlib
 import os
 import warnings
+import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from enum import Enum
@@ -24,14 +25,39 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from envkit.checks import signature
 from envkit.errors import SnapshotError
 from envkit.snapshots import inspection
+from envkit.snapshots.notes import notes_on
 from envkit.snapshots.savers import Saver
 
 _LONGEST = 200
 _NEVER_COMPARED = {"env", "render_mode", "seed"}
+_SIZES = frozenset({"low", "high", "n", "nvec", "start"})
 
 
 def describe_layer(saver: Saver) -> dict[str, Any]:
     """A layer's class, and everything about it that must be equal in the env that is restored."""
+    if isinstance(saver.layer, VectorEnv):
+        return _describe(saver)
+    notes, sources = notes_on(saver.layer), _sources(saver)
+    if "description" not in notes or notes["description"][0] != sources:
+        notes["description"] = sources, _describe(saver)
+    return notes["description"][1]
+
+
+def _sources(saver: Saver) -> list[Any]:
+    """What a description was made from, in a form that is quick to compare."""
+    own = vars(saver.layer)
+    found = [saver.rules, saver.facts(), id(own.get("spec")), *map(id, own.get("_saved_kwargs", {}).values())]
+    for space in saver.parts:
+        found.append(weakref.ref(space))
+        for name in _SIZES.intersection(vars(space)):  # They may be changed in place.
+            size = getattr(space, name)
+            if isinstance(size, np.ndarray):
+                size = size.tobytes() if size.size <= 4096 else id(size)  # Not the bounds of a whole picture.
+            found.append(size)
+    return found
+
+
+def _describe(saver: Saver) -> dict[str, Any]:
     layer, kind = saver.layer, type(saver.layer)
     name, origin = saver.name, inspection.origin(kind)
     facts: dict[str, Any] = {}
@@ -57,6 +83,8 @@ def describe_layer(saver: Saver) -> dict[str, Any]:
 
 def compare(saved: list[dict[str, Any]], found: list[dict[str, Any]]) -> None:
     """Raise an error that names the innermost difference, if there is one."""
+    if saved == found:
+        return
     advice = "Build the env as it was built when the snapshot was taken."
     if [layer["name"] for layer in saved] != [layer["name"] for layer in found]:
         raise SnapshotError(
@@ -80,9 +108,10 @@ def compare(saved: list[dict[str, Any]], found: list[dict[str, Any]]) -> None:
                 )
 
 
-def versions(packages: set[str], savers: list[Saver]) -> dict[str, str]:
-    """The versions of those of `packages` that are installed and may be simulators."""
-    ours = {"envkit"} if inspection.package(type(savers[-1].layer)) == "gymnasium" else {"envkit", "gymnasium"}
+@cache
+def versions(packages: frozenset[str], innermost: str) -> dict[str, str]:
+    """The versions of those of `packages` that are installed and may be simulators, given the env's own package."""
+    ours = {"envkit"} if innermost == "gymnasium" else {"envkit", "gymnasium"}
     found = {package: _version(package) for package in sorted(packages - inspection.TRUSTED - ours)}
     return {package: version for package, version in found.items() if version}
 
@@ -128,7 +157,7 @@ def _arguments(saver: Saver) -> dict[str, Any]:
     return {
         key: value
         for key, value in given.items()
-        if key not in _NEVER_COMPARED | saver.ignored and _spell(value) != defaults.get(key)
+        if key not in _NEVER_COMPARED | saver.rules.ignored and _spell(value) != defaults.get(key)
     }
 
 

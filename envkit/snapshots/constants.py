@@ -7,10 +7,14 @@ together with a key under which the env's code finds it. A restore looks that ke
 from __future__ import annotations
 
 import copyreg
+import gc
+import operator
 import random
+import sys
 from collections import deque
-from collections.abc import Container, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from enum import Enum
+from functools import lru_cache
 from types import FunctionType, MethodType, ModuleType
 from typing import Any
 
@@ -29,54 +33,139 @@ _GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _CONTAINERS = (list, dict, set, deque, np.ndarray)
 
 
-def table(roots: Iterable[Any], held: Container[int]) -> list[tuple[Any, Key, Any]]:
-    """The constants of these classes and functions whose ids are in `held`, each with a root and its key there."""
-    seen: dict[int, Any] = {}  # Most roots have none, and they share much of their code.
-    found: dict[int, tuple[Any, Key, Any]] = {}
-    for root in roots:
-        if _is_users(root, root) and [key for key, thing in _walk(root, seen) if id(thing) in held]:
+def table(kinds: tuple[type, ...], code: list[Any], held: Callable[[], set[int]]) -> list[tuple[Any, Key, Any]]:
+    """The constants that a pickle holds, each with a class or a function that leads to it, and its key there.
+
+    Args:
+        kinds: The types of the layers and of the objects in the pickle.
+        code: The classes and functions in the pickle.
+        held: Returns the ids of all that is in it.
+    """
+    classes = _users_classes((*kinds, *(thing for thing in code if isinstance(thing, type))))
+    functions = tuple(thing for thing in code if not isinstance(thing, type) and _is_users(thing, thing))
+    if not classes and not functions:
+        return []
+    ids, found = held(), {}
+    # A function is not remembered, since its closure may hold the env.
+    for survey in (_remembered(classes).refreshed(), _Survey(functions)):
+        for root in survey.roots if not ids.isdisjoint(survey.ids) else ():
             for key, thing in named_by(root).items():
-                if id(thing) in held:
+                if id(thing) in ids:
                     found.setdefault(id(thing), (root, key, thing))
     return list(found.values())
 
 
 def named_by(root: Any) -> dict[Key, Any]:
     """The objects that the code of a class or a function names, and those inside them."""
-    found: dict[Key, Any] = {}
-    ambiguous = {key for key, thing in _walk(root, {}) if found.setdefault(key, thing) is not thing}
-    return {key: thing for key, thing in found.items() if key not in ambiguous}
+    return (_remembered((root,)).refreshed() if isinstance(root, type) else _Survey((root,))).by_key
 
 
-def _walk(root: Any, seen: dict[int, Any]) -> Iterator[tuple[Key, Any]]:
-    queue: deque[tuple[Key, Any]] = deque([((), root)])
-    while queue:
-        key, thing = queue.popleft()
-        if isinstance(thing, (staticmethod, classmethod, MethodType)):
-            thing = thing.__func__
-        if isinstance(thing, (*_PASSED_OVER, *_GENERATORS, ModuleType)):
-            continue
-        is_code = isinstance(thing, (type, FunctionType))
-        if not is_code:
-            yield key, thing
-        if id(thing) in seen:
-            continue
-        seen[id(thing)] = thing
-        if isinstance(thing, type):
-            queue.extend(_named_by_class(thing) if _is_users(thing, root) else ())
-            queue.extend(((), base) for base in thing.__bases__)
-        elif is_code:
-            queue.extend(_named_by_function(thing, key) if _is_users(thing, root) else ())
-        else:
-            queue.append(((), type(thing)))
-            queue.extend(((*key, step), part) for step, part in (_parts(thing) if len(key) < _LONGEST_KEY else ()))
+@lru_cache(maxsize=256)
+def words(kind: type) -> dict[int, str]:
+    """The interned strings among the constants of a class, by id. Interning them again keeps their identity."""
+    things = named_by(kind).values()
+    return {id(word): word for word in things if type(word) is str and word.isidentifier() and sys.intern(word) is word}
+
+
+class _Survey:
+    """The objects that the code of `roots` leads to. Finding them is slow, and checking that they are there is not.
+
+    Attributes:
+        ids: Theirs.
+        by_key: Those that have a key of their own.
+    """
+
+    def __init__(self, roots: tuple[Any, ...]) -> None:
+        self.roots = roots
+        self._holders: list[Any] = []  # The containers, cells and classes that were looked into.
+        self._spaces: dict[str, dict[str, Any]] = {}  # The same for modules, of which only some names matter.
+        self._globals: dict[tuple[str, str], dict[str, Any]] = {}
+        self._seen: dict[int, Any] = {}
+        pairs = [pair for root in roots for pair in self._walk(root)]
+        first: dict[Key, Any] = {}
+        ambiguous = {key for key, thing in pairs if first.setdefault(key, thing) is not thing}
+        self.by_key = {key: thing for key, thing in first.items() if key not in ambiguous}
+        self.ids = {id(thing) for _, thing in pairs}
+        self._contents = self._read()
+
+    def refreshed(self) -> _Survey:
+        """Look again if anything but a number has been replaced, added or removed, and return this survey."""
+        before, now = self._contents, self._read()
+        alike = all(map(operator.is_, before[0], now[0])) or all(map(_is_unchanged, before[0], now[0]))
+        if not alike or before[1:] != now[1:]:
+            vars(self).update(vars(_Survey(self.roots)))
+        return self
+
+    def _read(self) -> tuple[list[Any], int, list[int]]:
+        things = gc.get_referents(*self._holders) + [space.get(name) for (_, name), space in self._globals.items()]
+        return things, len(things), list(map(len, self._spaces.values()))
+
+    def _walk(self, root: Any) -> Iterator[tuple[Key, Any]]:
+        queue: deque[tuple[Key, Any]] = deque([((), root)])
+        while queue:
+            key, thing = queue.popleft()
+            if isinstance(thing, (staticmethod, classmethod, MethodType)):
+                thing = thing.__func__
+            if isinstance(thing, (*_PASSED_OVER, *_GENERATORS, ModuleType)):
+                continue
+            is_code = isinstance(thing, (type, FunctionType))
+            if not is_code:
+                yield key, thing
+            if id(thing) in self._seen:
+                continue
+            self._seen[id(thing)] = thing
+            if isinstance(thing, type):
+                if _is_users(thing, root):
+                    self._holders += gc.get_referents(vars(thing))
+                    queue.extend(_named_by_class(thing))
+                queue.extend(((), base) for base in thing.__bases__)
+            elif is_code:
+                queue.extend(self._named_by_function(thing, key) if _is_users(thing, root) else ())
+            else:
+                queue.append(((), type(thing)))
+                if len(key) < _LONGEST_KEY and (parts := _parts(thing)) is not None:
+                    self._holders += (thing, inspection.own_attribute(thing, "__dict__", None))
+                    queue.extend(((*key, step), part) for step, part in parts)
+
+    def _named_by_function(self, function: FunctionType, key: Key) -> Iterator[tuple[Key, Any]]:
+        names = inspection.names(function.__code__)
+        own = inspection.closed_over(function) | (function.__kwdefaults__ or {})
+        own |= {str(index): value for index, value in enumerate(function.__defaults__ or ())}
+        # A root that a snapshot holds is saved with its closure, and a constructor's arguments become the object's own.
+        if key and function.__name__ != "__init__":
+            self._holders += function.__closure__ or ()
+            yield from (((*key, name), value) for name, value in own.items())
+        spaces = [(inspection.module_of(function), function.__globals__)]
+        modules = [value for value in (*own.values(), *inspection.imported(function)) if isinstance(value, ModuleType)]
+        spaces += [(module.__name__, vars(module)) for module in modules if _may_hold_constants(module)]
+        for module, space in spaces:  # The list grows, for names such as `game.tiles.WALL`.
+            self._spaces[module] = space
+            for name in filter(space.__contains__, names):
+                value = space[name]
+                if not isinstance(value, ModuleType):
+                    self._globals[module, name] = space
+                    yield (module, name), value
+                elif _may_hold_constants(value) and all(vars(value) is not known for _, known in spaces):
+                    spaces.append((value.__name__, vars(value)))
+
+
+_remembered = lru_cache(maxsize=256)(_Survey)
+
+
+@lru_cache(maxsize=256)
+def _users_classes(kinds: tuple[type, ...]) -> tuple[type, ...]:
+    return tuple(kind for kind in dict.fromkeys(kinds) if _is_users(kind, kind))
+
+
+def _is_unchanged(before: Any, now: Any) -> bool:
+    return before is now or (isinstance(before, (int, float)) and isinstance(now, (int, float)))
 
 
 def _is_users(thing: Any, root: Any) -> bool:
     """Whether a class or a function is code of the env: the user's own, or of the same package as `root`."""
     module = inspection.module_of(thing)
     package = module.partition(".")[0]
-    if package in inspection.TRUSTED or package in ("envkit", "gymnasium"):
+    if package in inspection.TRUSTED or package in ("envkit", "gymnasium", "ale_py"):
         return False
     return package == inspection.package(root) or not inspection.is_installed(module)
 
@@ -127,28 +216,9 @@ def _named_by_class(kind: type) -> Iterator[tuple[Key, Any]]:
             yield (f"{inspection.module_of(kind)}:{kind.__qualname__}", name), value
 
 
-def _named_by_function(function: FunctionType, key: Key) -> Iterator[tuple[Key, Any]]:
-    names = inspection.names(function.__code__)
-    own = inspection.closed_over(function) | (function.__kwdefaults__ or {})
-    own |= {str(index): value for index, value in enumerate(function.__defaults__ or ())}
-    # A root that a snapshot holds is saved with its closure, and what a constructor is given becomes the object's own.
-    if key and function.__name__ != "__init__":
-        yield from (((*key, name), value) for name, value in own.items())
-    spaces = [(inspection.module_of(function), function.__globals__)]
-    modules = [value for value in (*own.values(), *inspection.imported(function)) if isinstance(value, ModuleType)]
-    spaces += [(module.__name__, vars(module)) for module in modules if _may_hold_constants(module)]
-    for module, space in spaces:  # The list grows, for names such as `game.tiles.WALL`.
-        for name in filter(space.__contains__, names):
-            value = space[name]
-            if not isinstance(value, ModuleType):
-                yield (module, name), value
-            elif _may_hold_constants(value) and all(vars(value) is not known for _, known in spaces):
-                spaces.append((value.__name__, vars(value)))
-
-
-def _parts(thing: Any) -> Iterable[tuple[Any, Any]]:
+def _parts(thing: Any) -> Iterable[tuple[Any, Any]] | None:
     if isinstance(thing, (list, tuple, dict, set, frozenset)) and len(thing) > _WIDEST:
-        return ()
+        return None
     if isinstance(thing, (list, tuple)):
         return list(enumerate(thing))
     if isinstance(thing, (set, frozenset)):  # Its order is no key, so each member goes by what it holds.
@@ -159,7 +229,7 @@ def _parts(thing: Any) -> Iterable[tuple[Any, Any]]:
     if inspection.package(type(thing)) == "functools":  # A partial, or a cached function.
         return [(name, getattr(thing, name, None)) for name in ("__wrapped__", "func", "args", "keywords")]
     plain = inspection.package(type(thing)) not in inspection.TRUSTED or type(thing).__name__.endswith("Namespace")
-    return _attributes(thing).items() if plain else ()
+    return _attributes(thing).items() if plain else None
 
 
 def _attributes(thing: Any) -> dict[str, Any]:

@@ -16,18 +16,15 @@ def is_display(value: Any, surfaces: bool) -> bool:
         value: An attribute.
         surfaces: Whether any pygame surface counts. Otherwise only the window does, since an env may observe the rest.
     """
+    if "pygame" not in sys.modules and "matplotlib" not in sys.modules:
+        return False
     if isinstance(value, (list, tuple, dict)):
         items = value.values() if isinstance(value, dict) else value
         return len(value) > 0 and all(is_display(item, surfaces) for item in items)
-    if is_surface(value):
+    package, name = inspection.package(type(value)), type(value).__name__
+    if package == "pygame" and name == "Surface":
         return surfaces or value is sys.modules["pygame"].display.get_surface()
-    package = inspection.package(type(value))
-    return package == "matplotlib" or (package == "pygame" and type(value).__name__ in ("Clock", "Font", "Window"))
-
-
-def is_surface(value: Any) -> bool:
-    """Whether `value` is a pygame surface."""
-    return type(value).__name__ == "Surface" and inspection.package(type(value)) == "pygame"
+    return package == "matplotlib" or (package == "pygame" and name in ("Clock", "Font", "Window"))
 
 
 def save_surface(surface: Any) -> dict[str, Any]:

@@ -50,6 +50,11 @@ def is_a(thing: Any, module: str, name: str) -> bool:
     return isinstance(thing, getattr(sys.modules.get(module), name, ()))
 
 
+def derives(kind: type, module: str, name: str) -> bool:
+    """The same for `issubclass`."""
+    return issubclass(kind, getattr(sys.modules.get(module), name, ()))
+
+
 def origin(kind: type) -> str:
     """Where a class comes from. A library may move its classes between modules."""
     return package(kind) if from_library(kind) else module_of(kind)

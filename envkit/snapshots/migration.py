@@ -1,14 +1,18 @@
-"""Reading what earlier releases stored."""
+"""Reading the snapshots of earlier releases: formats 1 and 2. The samples in tests/samples hold this to account."""
 
 from __future__ import annotations
 
 import pickle
+from collections.abc import Callable
 from typing import Any
 
+from envkit.snapshots import inspection
 from envkit.snapshots.savers import Saver
 
-# The modules of release 0.1.0 that a pickle can name, and where their classes and functions are now.
-_MOVED = {
+Layer = dict[str, Any]
+
+# The modules that a stored pickle can name, and where their classes and functions are.
+MOVED = {
     "envkit.common.checks": "envkit.checks",
     "envkit.common.errors": "envkit.errors",
     "envkit.common.freezing": "envkit.introspection.freezing",
@@ -22,6 +26,17 @@ _MOVED = {
     "envkit.vec.parallel": "envkit.multi.rows",
     "envkit.vec.parcels": "envkit.vec.serialization",
 }
+# The stored name of a layer, and its class's.
+RENAMED: dict[str, str] = {}
+# By a layer's stored name, a function that changes its state in place: its "attributes", or its hooks' "own".
+UPGRADES: dict[str, Callable[[Layer], None]] = {}
+
+_ISOLATING = ("IsolateRNG", "ParallelIsolateRNG")
+# Format 1 has all the private attributes of envkit's layers. These are state, and the rest follow from arguments.
+_STATE_IN_FORMAT_1 = {
+    "_actions", "_frames", "_func", "_held", "_lives", "_observations", "_owed", "_penalty", "_pending", "_postponed",
+    "_random", "_rewards", "_scale", "_steps",
+}  # fmt: skip
 
 
 class Unpickler(pickle.Unpickler):
@@ -30,32 +45,61 @@ class Unpickler(pickle.Unpickler):
     def find_class(self, module: str, name: str) -> Any:
         try:
             return super().find_class(module, name)
-        except ImportError:
-            if module not in _MOVED:
+        except (ImportError, AttributeError):
+            if module not in MOVED:
                 raise
-            return super().find_class(_MOVED[module], name)
+            return self.find_class(MOVED[module], name)
 
 
-def layers_from_version_1(saved: list[dict[str, Any]], found: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """The descriptions of format 1, less SnapshotStart's `starts`: the same starts, taken again, have other bytes."""
-    key = "argument starts"
-    return [
-        {**old, "facts": {**old["facts"], key: new["facts"][key]}}
-        if old["name"] == new["name"] == "SnapshotStart" and key in new["facts"]
-        else old
-        for old, new in zip(saved, found, strict=False)
-    ] + saved[len(found) :]
+def layers(saved: list[Layer], found: list[Layer]) -> list[Layer]:
+    """Return the stored descriptions as they would be made today, given those of the env that is restored."""
+    saved = [old for old in saved if not _isolates(old)]
+    saved = [old | {"name": RENAMED.get(old["name"], old["name"])} if _is_ours(old) else old for old in saved]
+    key = "argument starts"  # The same starts, taken again, have other bytes.
+    for old, new in zip(saved, found, strict=False):
+        if _is_ours(old) and key in old["facts"] and key in new["facts"]:
+            old["facts"] = old["facts"] | {key: new["facts"][key]}
+    return saved
 
 
-def state_from_version_1(saver: Saver, saved: dict[str, Any]) -> dict[str, Any]:
-    """Convert one layer's state from format 1, in which envkit's layers stored every attribute under its own name.
+def by_old_depth(snapshot: dict[str, Any], savers: list[Saver]) -> list[Saver]:
+    """Return the saver for each stored layer. A reference to an isolating layer leads to the one inside it."""
+    stored = snapshot["layers"]
+    return [savers[depth - sum(map(_isolates, stored[:depth]))] for depth in range(len(stored))]
 
-    A key of `_envkit_state` is that name without its leading underscore.
-    """
-    attributes, state = dict(saved["attributes"]), {}
-    for key, attribute in saver.declared.items():
-        if found := [name for name in (attribute, f"_{key}", key) if name in attributes]:
-            state[key] = attributes.pop(found[0])
-    for name in [name for name in attributes if saver.is_internal(name)]:
-        state.setdefault(name.lstrip("_"), attributes.pop(name))  # `_envkit_upgrade` may want it.
-    return {**saved, "attributes": attributes, "state": state, "version": 1}
+
+def states(snapshot: dict[str, Any], loaded: list[Layer], savers: list[Saver]) -> tuple[list[Layer], list[Any]]:
+    """Return the state for each saver, and those of the isolated generators, as the current format has them."""
+    pairs = list(zip(snapshot["layers"], loaded, strict=True))
+    kept = [(layer, saved) for layer, saved in pairs if not _isolates(layer)]
+    for saver, (layer, saved) in zip(savers, kept, strict=True):
+        if _is_ours(layer) and snapshot["version"] == 1:
+            private = {name: saved["attributes"].pop(name) for name in list(saved["attributes"]) if name[0] == "_"}
+            saved["state"] = {name[1:]: value for name, value in private.items() if name in _STATE_IN_FORMAT_1}
+            saved["attributes"] |= {name: value for name, value in private.items() if name.startswith("_np_random")}
+        _take_over_declared(saver, saved)
+        if _is_ours(layer) and layer["name"] in UPGRADES:
+            UPGRADES[layer["name"]](saved)
+    generators = [saved["state"]["generators"] for layer, saved in pairs if _isolates(layer)]
+    return [saved for _, saved in kept], snapshot.get("generators", generators)
+
+
+def _take_over_declared(saver: Saver, saved: Layer) -> None:
+    """envkit's layers stored some attributes under "state", without their underscores, and other private ones not."""
+    state, only = saved.pop("state", {}), saver.rules.only
+    assigned = inspection.assigned(tuple(b for b in type(saver.layer).__mro__ if inspection.package(b) == "envkit"))
+    saved["left_out"] = [*saved["left_out"], *(assigned - {"_cut_short"})]
+    for key, value in state.items():
+        name = key if key in assigned and f"_{key}" not in assigned else f"_{key}"
+        if name in (assigned if only is None else only):
+            saved["attributes"][name] = value
+    if only is not None and saved["own"] is None and state:
+        saved["own"] = state
+
+
+def _is_ours(layer: Layer) -> bool:
+    return layer["origin"] == "envkit"
+
+
+def _isolates(layer: Layer) -> bool:
+    return _is_ours(layer) and layer["name"] in _ISOLATING

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 import copy
+import ctypes
 import pickle
 import zlib
+from functools import cache
+from pathlib import Path
 from typing import Any
 
 import mujoco
 import numpy as np
 
 from envkit.errors import SnapshotError
-from envkit.snapshots import memory
+from envkit.snapshots import memory, sparse
+from envkit.snapshots.notes import notes_on
 from envkit.snapshots.savers import Saver
 
 _VISUAL = ("global_", "quality", "headlight", "map", "scale", "rgba")
@@ -22,15 +26,21 @@ class MujocoSaver(Saver):
 
     MuJoCo's integration state is not enough. Envs read derived values, such as Ant's body position, that are left
     from before the last integration and cannot be computed again. The model may have been randomised.
+
+    What is stored is MuJoCo's own serialisation, which starts with the model. That part is mostly texture, and is
+    compressed again only when it changes. The rest is mostly zeros, which are left out.
     """
 
     resources: tuple[str, ...] = ("model", "data", "mujoco_renderer")
+    ignores: tuple[str, ...] = (
+        *("fullpath", "width", "height", "camera_id", "camera_name"),
+        *("default_camera_config", "max_geom", "visual_options"),
+    )
 
     def __init__(self, layer: Any) -> None:
         super().__init__(layer)
-        self.ignored |= {"fullpath", "width", "height", "camera_id", "camera_name"}
-        self.ignored |= {"default_camera_config", "max_geom", "visual_options"}
         self._model, self._data = (getattr(part, "ptr", part) for part in (layer.model, layer.data))
+        self._notes = notes_on(self._data)
 
     def facts(self) -> dict[str, Any]:
         model = self._model
@@ -47,7 +57,21 @@ class MujocoSaver(Saver):
         return super().anchors() | {"MjModel": self._model, "MjData": self._data}
 
     def check(self, saved: dict[str, Any]) -> None:
-        saved["own"] = data = pickle.loads(zlib.decompress(saved["own"]))
+        own, notes = saved["own"], self._notes
+        if isinstance(own, bytes):  # Formats 1 and 2.
+            data = pickle.loads(zlib.decompress(own))
+        else:
+            if own["model"] != notes.get("compressed"):
+                notes.update(compressed=own["model"], model=zlib.decompress(own["model"]))
+            same_model = notes["model"].endswith(_binary(self._model))
+            if not (same_model and own == notes.get("latest")):
+                data = mujoco.MjData.__new__(mujoco.MjData)
+                data.__setstate__(notes["model"] + sparse.unpack(own["data"]).data)
+                if same_model:
+                    self._keep(own, data)
+            if same_model:
+                saved["own"] = None, notes["spare"]
+                return
         if _differing(self._model, data.model):
             _copy_model(trial := copy.copy(self._model), data.model)
             if names := _differing(trial, data.model):
@@ -55,25 +79,63 @@ class MujocoSaver(Saver):
                     f"The snapshot's MuJoCo model has another {names[0]}, which cannot be set. Build the env as it "
                     "was built when the snapshot was taken."
                 )
+        saved["own"] = data.model, data
 
-    def _save_own(self) -> bytes:
-        super()._save_own()
-        return zlib.compress(pickle.dumps(self._data, 4), 1)  # It includes its model, which is mostly texture.
+    def _save_own(self) -> dict[str, Any]:
+        whole, notes = self._data.__getstate__(), self._notes
+        if "model" not in notes or not whole.startswith(notes["model"]):
+            model = _binary(self._model)
+            start = whole[: whole.find(model) + len(model)]
+            notes.update(model=start, compressed=zlib.compress(start, 1))
+        own = {
+            "model": notes["compressed"],
+            "data": sparse.pack(np.frombuffer(whole, np.uint8, offset=len(notes["model"]))),
+        }
+        self._keep(own, self._data)
+        return own
 
-    def _restore_own(self, own: Any) -> None:
-        # In place, because renderers and wrappers hold on to the model and the data.
-        _copy_model(self._model, own.model)
-        mujoco.mj_copyData(self._data, self._model, own)
+    def _restore_own(self, own: tuple[Any, Any]) -> None:
+        model, data = own  # Both are copied in place, because renderers and wrappers hold on to them.
+        if model is not None:
+            _copy_model(self._model, model)
+        copy_data(self._data, self._model, data)
+
+    def _keep(self, own: dict[str, Any], data: Any) -> None:
+        """Keep a copy of the latest state. A search goes back to it many times, and MuJoCo is slow to parse one."""
+        if "spare" not in self._notes:
+            self._notes["spare"] = mujoco.MjData(self._model)
+        self._notes["latest"] = None
+        copy_data(self._notes["spare"], self._model, data)
+        self._notes["latest"] = own
 
 
 class PhysicsSaver(MujocoSaver):
     """The same for dm_control's `Physics`."""
 
     resources = ("model", "data", "_data", "_named", "_contexts", "_contexts_lock", "_warnings")
+    ignores = (*MujocoSaver.ignores, "_warnings_before", "_new_warnings")  # Scratch space.
 
-    def __init__(self, layer: Any) -> None:
-        super().__init__(layer)
-        self.ignored |= {"_warnings_before", "_new_warnings"}  # Scratch space.
+
+def copy_data(target: Any, model: Any, source: Any) -> None:
+    """Call `mj_copyData`, which some releases of MuJoCo have in their C library alone."""
+    if hasattr(mujoco, "mj_copyData"):
+        mujoco.mj_copyData(target, model, source)
+    else:
+        _library().mj_copyData(*(ctypes.c_void_p(struct._address) for struct in (target, model, source)))
+
+
+@cache
+def _library() -> ctypes.CDLL:
+    folder = Path(mujoco.__file__).parent
+    for path in (*folder.glob("libmujoco*"), *folder.glob("mujoco.dll")):
+        return ctypes.CDLL(str(path))
+    raise SnapshotError(f"This install of MuJoCo {mujoco.__version__} has no mj_copyData. Upgrade it.")
+
+
+def _binary(model: Any) -> Any:
+    buffer = np.empty(mujoco.mj_sizeModel(model), np.uint8)
+    mujoco.mj_saveModel(model, None, buffer)
+    return buffer.data
 
 
 def _copy_model(model: Any, source: Any) -> None:

@@ -12,38 +12,29 @@ from typing import Any
 import numpy as np
 
 from envkit.errors import SnapshotError
-from envkit.seeding import named_generators
+from envkit.seeding import Streams, named_generators
 from envkit.snapshots import displays, inspection, memory, migration
 from envkit.snapshots.savers import Saver
 
 
 class Unpickler(migration.Unpickler):
-    """Loads what `serialization` dumps. The names of the builders are part of the stored format."""
+    """Loads what `serialization` dumps. The names of the builders, here and in `_BUILDERS`, are stored."""
 
-    def __init__(self, data: bytes, savers: list[Saver], originals: Sequence[Any] = ()) -> None:
+    def __init__(self, data: bytes, savers: list[Saver], streams: list[Streams], originals: Sequence[Any] = ()) -> None:
         super().__init__(io.BytesIO(data))
-        self._savers, self._originals = savers, originals
+        self._savers, self._streams, self._originals = savers, streams, originals
 
     def persistent_load(self, pid: Any) -> Any:
+        if isinstance(pid, str):
+            return sys.intern(pid)
         if isinstance(pid, int):
             return self._originals[pid]
         if pid[0] == "anchor":
             return self._savers[pid[1]].anchors()[pid[2]]
-        builders: dict[str, Callable[..., Any]] = {
-            "class": self._class,
-            "function": self._function,
-            "view": self._view,
-            "part": memory.view,
-            "subclass": _subclass,
-            "tensor": lambda array: __import__("torch").from_numpy(array),
-            "MjData": _mujoco_data,
-            "surface": displays.load_surface,
-            "generator": lambda name: named_generators(s.streams for s in self._savers if s.streams)[name],
-            "cell": CellType,
-            "fill": lambda cell, contents: setattr(cell, "cell_contents", *contents),
-            "module": lambda name: __import__(name) and sys.modules[name],
-        }
-        return builders[pid[1]]
+        return _BUILDERS.get(pid[1]) or getattr(self, f"_{pid[1]}")
+
+    def _generator(self, name: str) -> Any:
+        return named_generators(self._streams)[name]
 
     def _class(self, module: str, qualname: str) -> type:
         for found in self._candidates(module, qualname):
@@ -91,8 +82,34 @@ def _subclass(array: np.ndarray, kind: type[np.ndarray], attributes: dict[str, A
 
 
 def _mujoco_data(model: Any, pickled: bytes) -> Any:
-    import mujoco
+    from envkit.snapshots.physics import copy_data, mujoco  # It imports MuJoCo.
 
     data = mujoco.MjData(model)
-    mujoco.mj_copyData(data, model, pickle.loads(pickled))
+    copy_data(data, model, pickle.loads(pickled))
     return data
+
+
+def _pcg64(seeds: np.random.SeedSequence, *numbers: int) -> np.random.PCG64:
+    bits, (state, increment, has_word, word) = np.random.PCG64(seeds), numbers
+    stream = {"state": state, "inc": increment}
+    bits.state = {"bit_generator": "PCG64", "state": stream, "has_uint32": has_word, "uinteger": word}  # type: ignore[typeddict-item]
+    return bits
+
+
+def _seed_sequence(entropy: Any, key: tuple[int, ...], pool_size: int, spawned: int) -> np.random.SeedSequence:
+    return np.random.SeedSequence(entropy, spawn_key=key, pool_size=pool_size, n_children_spawned=spawned)
+
+
+_BUILDERS: dict[str, Callable[..., Any]] = {
+    "Generator": np.random.Generator,
+    "PCG64": _pcg64,
+    "SeedSequence": _seed_sequence,
+    "part": memory.view,
+    "subclass": _subclass,
+    "tensor": lambda array: __import__("torch").from_numpy(array),
+    "MjData": _mujoco_data,
+    "surface": displays.load_surface,
+    "cell": CellType,
+    "fill": lambda cell, contents: setattr(cell, "cell_contents", *contents),
+    "module": lambda name: __import__(name) and sys.modules[name],
+}

@@ -4,13 +4,14 @@ A snapshot is a dict of built-in types, so reading its version and checking its 
 
     format, version   What this is.
     layers            A description of each layer, outermost first, made by `compatibility.describe_layer`.
-    versions          Those of the packages that the env is made of. Format 1 has none.
+    versions          Those of the packages that the env is made of.
+    generators        The state of each `IsolateRNG`, outermost first. It is no layer here, since it comes and goes.
     states            One pickle of every layer's state, so that what layers share stays shared.
 """
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+import sys
 from typing import Any
 
 import gymnasium
@@ -19,13 +20,15 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from envkit.errors import SnapshotError
 from envkit.introspection.layers import layers
 from envkit.seeding import Streams
-from envkit.snapshots import ale, compatibility, constants, inspection, migration, serialization
-from envkit.snapshots.savers import HookedSaver, Saver
+from envkit.snapshots import ale, ale_screens, compatibility, constants, inspection, migration, serialization
+from envkit.snapshots.savers import WRAPPERS, HookedSaver, Saver
 
 _FORMAT = "envkit.snapshot"
-_VERSION = 2
+_VERSION = 3
 _PHYSICS = ("dm_control.mujoco.engine", "Physics")
 _HELD = (("pettingzoo", "AECEnv"), ("pettingzoo", "ParallelEnv"), ("dm_control.rl.control", "Environment"), _PHYSICS)
+# These have no bearing on results. `gymnasium.make` adds some of them for some render modes.
+_WATCHERS = ("PassiveEnvChecker", "RenderCollection", "HumanRendering", "RecordVideo")
 
 
 def snapshot(env: gymnasium.Env | VectorEnv) -> dict[str, Any]:
@@ -36,17 +39,15 @@ def snapshot(env: gymnasium.Env | VectorEnv) -> dict[str, Any]:
     Raises:
         SnapshotError: Some part cannot be saved exactly.
     """
-    savers, states = _savers(env, held=True), []
-    for saver in savers:
-        states.append(saver.save())
-    data, packages = serialization.dump(states, savers)
+    savers, streams = _savers(env, held=True)
+    data, packages = serialization.dump([saver.save() for saver in savers], savers, streams)
     return {
         "format": _FORMAT,
         "version": _VERSION,
         "layers": [compatibility.describe_layer(saver) for saver in savers],
-        "versions": compatibility.versions(packages, savers),
+        "versions": dict(compatibility.versions(packages, inspection.package(type(savers[-1].layer)))),
+        "generators": [each.get_state() for each in streams],
         "states": data,
-        "generators": [streams.get_state() for streams in _streams(env)],
     }
 
 
@@ -59,14 +60,14 @@ def restore(env: gymnasium.Env | VectorEnv, state: dict[str, Any]) -> None:
     Raises:
         SnapshotError: The snapshot does not fit `env`, which is then unchanged.
     """
-    pairs, refills = _checked(env, state)
+    pairs, generators, refills = _checked(env, state)
     compatibility.warn_of_other_versions(state.get("versions", {}))
     for thing, contents in refills:
         constants.refill(thing, contents)
     for saver, saved in pairs:
         saver.restore(saved)
-    for streams, generators in zip(_streams(env)[::-1], state.get("generators", [])[::-1], strict=False):
-        streams.set_state(generators)
+    for streams, saved in generators:
+        streams.set_state(saved)
     for layer in layers(env):
         if isinstance(layer, gymnasium.wrappers.PassiveEnvChecker):
             # It would compare the next step with a reset that it never saw.
@@ -78,10 +79,9 @@ def check_fit(env: gymnasium.Env | VectorEnv, state: dict[str, Any]) -> None:
     _checked(env, state)
 
 
-def _checked(env: Any, state: Any) -> tuple[list[tuple[Saver, Any]], serialization.Refills]:
-    """Each layer's saver with a fresh copy of its state, innermost first, and the module-level objects to put back."""
-    old = isinstance(state, dict) and state.get("version") == 1
-    savers = _savers(env, held=not old)
+def _checked(env: Any, state: Any) -> tuple[list[tuple[Saver, Any]], list[tuple[Streams, Any]], serialization.Refills]:
+    """Savers and streams, innermost first, each with a fresh copy of its state, and the constants to put back."""
+    savers, streams = _savers(env, held=not (isinstance(state, dict) and state.get("version") == 1))
     if not isinstance(state, dict) or state.get("format") != _FORMAT:
         raise SnapshotError(f"This {type(state).__name__} is no snapshot. Give what envkit.snapshot(env) returned.")
     if state.get("version") not in range(1, _VERSION + 1):
@@ -92,62 +92,92 @@ def _checked(env: Any, state: Any) -> tuple[list[tuple[Saver, Any]], serializati
     if not isinstance(state.get("layers"), list) or not isinstance(state.get("states"), bytes):
         raise SnapshotError("The snapshot is damaged: a part of it is missing.")
     found = [compatibility.describe_layer(saver) for saver in savers]
-    compatibility.compare(migration.layers_from_version_1(state["layers"], found) if old else state["layers"], found)
-    states, refills = serialization.load(state["states"], savers)
-    if old:
-        states = list(map(migration.state_from_version_1, savers, states))
-    pairs = [(saver, saver.upgraded(saved)) for saver, saved in zip(savers, states, strict=True)][::-1]
+    if state["version"] == _VERSION:
+        compatibility.compare(state["layers"], found)
+        (states, refills), generators = serialization.load(state["states"], savers, streams), state["generators"]
+    else:
+        compatibility.compare(migration.layers(state["layers"], found), found)
+        states, refills = serialization.load(state["states"], migration.by_old_depth(state, savers), streams)
+        states, generators = migration.states(state, states, savers)
+    if any(saved.get("drawn", True) for saved in generators[::-1][len(streams) :]):
+        raise SnapshotError(
+            "The snapshot does not fit: its env had global random generators of its own, and this env has none. "
+            "Build it with isolate_rng=True."
+        )
+    pairs = list(zip(savers, states, strict=True))[::-1]
     for saver, saved in pairs:
         saver.check(saved)
-    return pairs, refills
+    return pairs, list(zip(streams[::-1], generators[::-1], strict=False)), refills
 
 
-def _savers(env: Any, held: bool) -> list[Saver]:
-    """A saver for each layer, outermost first. With `held`, each is followed by those of the envs that it holds."""
+def _savers(env: Any, held: bool) -> tuple[list[Saver], list[Streams]]:
+    """A saver for each layer, outermost first, and the streams among the layers.
+
+    With `held`, each saver is followed by those of other libraries' envs that the layer holds for its whole life.
+    These are restored in place, as layers are.
+    """
     if not isinstance(env, (gymnasium.Env, VectorEnv)):
         raise TypeError(f"env must be a gymnasium.Env or a gymnasium.vector.VectorEnv, not {type(env).__name__}.")
+    kinds = tuple(getattr(sys.modules[module], name) for module, name in _HELD if held and module in sys.modules)
     found: dict[int, Saver] = {}
-
-    def add(layer: Any, streams: Streams | None) -> None:
-        if id(layer) not in found:
+    streams: list[Streams] = []
+    waiting = layers(env)[::-1]
+    while waiting:
+        layer = waiting.pop()
+        if isinstance(own := vars(layer).get("streams"), Streams):
+            streams.append(own)
+        elif id(layer) not in found and not _only_watches(type(layer)):
             saver = found[id(layer)] = _saver_for(layer)
-            saver.streams = streams
-            for part in _held(saver) if held else ():
-                add(part, _streams_inside(layer, streams))
-
-    streams = None
-    for layer in layers(env):
-        if not _only_watches(layer):
-            add(layer, streams)
-        streams = _streams_inside(layer, streams)
-    return list(found.values())
+            saver.streams = streams[-1] if streams else None
+            if kinds and any(isinstance(value, kinds) for value in vars(layer).values()):
+                replaced = inspection.assigned(type(layer).__mro__, "__init__")
+                attributes = reversed(saver.attributes()[0].items())
+                waiting += [value for name, value in attributes if isinstance(value, kinds) and name not in replaced]
+    return list(found.values()), streams
 
 
-def _streams(env: Any) -> list[Streams]:
-    return [own for layer in layers(env) if (own := _streams_inside(layer, None))]
+def _only_watches(kind: type) -> bool:
+    return hasattr(kind, "_envkit_watches") or (kind.__name__ in _WATCHERS and inspection.from_library(kind))
 
 
-def _streams_inside(layer: Any, around: Streams | None) -> Streams | None:
-    own = getattr(layer, "__dict__", {}).get("streams")
-    return own if isinstance(own, Streams) else around
+def _saver_for(layer: Any) -> Saver:
+    """The saver for this kind of layer."""
+    if isinstance(layer, VectorEnv) and layer.closed:
+        raise SnapshotError("The vector env is closed.")
+    saves, restores = hasattr(type(layer), "envkit_snapshot"), hasattr(type(layer), "envkit_restore")
+    if saves != restores:
+        raise SnapshotError(f"{type(layer).__name__} must define both envkit_snapshot and envkit_restore, or neither.")
+    if saves:
+        return HookedSaver(layer)
+    if isinstance(layer, WRAPPERS):
+        return Saver(layer)
+    if isinstance(layer, SyncVectorEnv):
+        return _SyncSaver(layer)
+    if isinstance(layer, AsyncVectorEnv):
+        raise SnapshotError(
+            "Gymnasium's AsyncVectorEnv keeps state in its workers that cannot be reached. "
+            "Use envkit.make_vec or envkit.vec.SubprocVecEnv."
+        )
+    if inspection.is_a(layer, "ale_py.env", "AtariEnv"):
+        return _AtariSaver(layer)
+    is_physics = inspection.is_a(layer, *_PHYSICS)
+    if is_physics or inspection.is_a(layer, "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv"):
+        from envkit.snapshots import physics  # It imports MuJoCo.
 
-
-def _held(saver: Saver) -> Iterator[Any]:
-    """Other libraries' envs that a layer holds for its whole life. They are restored in place, as layers are."""
-    for name, value in saver.values().items():
-        is_env = type(value).__module__ != "builtins" and any(inspection.is_a(value, *kind) for kind in _HELD)
-        if is_env and name not in inspection.assigned(type(saver.layer).__mro__, "__init__"):
-            yield value
+        return (physics.PhysicsSaver if is_physics else physics.MujocoSaver)(layer)
+    return Saver(layer)
 
 
 class _AtariSaver(Saver):
     resources = ("ale", "_action_set")
 
+    def anchors(self) -> dict[str, Any]:
+        return super().anchors() | {"ale": ale_screens.emulator(self.layer)}
+
     def check(self, saved: dict[str, Any]) -> None:
         ale.check(self.layer, saved["own"])
 
     def _save_own(self) -> Any:
-        super()._save_own()
         return ale.save(self.layer)
 
     def _restore_own(self, own: Any) -> None:
@@ -156,10 +186,7 @@ class _AtariSaver(Saver):
 
 class _SyncSaver(Saver):
     resources = ("envs", "env_fns")
-
-    def __init__(self, layer: Any) -> None:
-        super().__init__(layer)
-        self.ignored |= {"copy", "observation_mode"}
+    ignores = ("copy", "observation_mode")
 
     def check(self, saved: dict[str, Any]) -> None:
         for index, (env, state) in enumerate(zip(self.layer.envs, saved["own"], strict=True)):
@@ -174,37 +201,3 @@ class _SyncSaver(Saver):
     def _restore_own(self, own: Any) -> None:
         for env, state in zip(self.layer.envs, own, strict=True):
             restore(env, state)
-
-
-def _saver_for(layer: Any) -> Saver:
-    """The saver for this kind of layer."""
-    if isinstance(layer, VectorEnv) and layer.closed:
-        raise SnapshotError("The vector env is closed.")
-    if hasattr(type(layer), "envkit_snapshot") or hasattr(type(layer), "envkit_restore"):
-        return HookedSaver(layer)
-    if isinstance(layer, SyncVectorEnv):
-        return _SyncSaver(layer)
-    if isinstance(layer, AsyncVectorEnv):
-        raise SnapshotError(
-            "Gymnasium's AsyncVectorEnv keeps state in its workers that cannot be reached. "
-            "Use envkit.make_vec or envkit.vec.SubprocVecEnv."
-        )
-    if inspection.is_a(layer, "ale_py.env", "AtariEnv"):
-        return _AtariSaver(layer)
-    if inspection.is_a(layer, "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv"):
-        from envkit.snapshots.physics import MujocoSaver  # It imports MuJoCo.
-
-        return MujocoSaver(layer)
-    if inspection.is_a(layer, *_PHYSICS):
-        from envkit.snapshots.physics import PhysicsSaver
-
-        return PhysicsSaver(layer)
-    return Saver(layer)
-
-
-def _only_watches(layer: Any) -> bool:
-    """Whether a wrapper has no bearing on results. `gymnasium.make` adds some of these for some render modes."""
-    watchers = ("PassiveEnvChecker", "RenderCollection", "HumanRendering", "RecordVideo")
-    if hasattr(type(layer), "_envkit_watches") or _streams_inside(layer, None):
-        return True
-    return type(layer).__module__.startswith("gymnasium.") and type(layer).__name__ in watchers

@@ -18,7 +18,7 @@ import numpy as np
 
 from envkit.errors import SnapshotError
 from envkit.snapshots import ale_state, twister
-from envkit.snapshots.ale_state import FALSE, PADDLE, after, serialized
+from envkit.snapshots.ale_state import FALSE, PADDLE, after, deserialized, serialized
 
 # Words in the processor's part of a state, and then in the video chip's.
 _A, _X, _Y, _PC = 0, 1, 2, 5
@@ -41,23 +41,23 @@ _PADDLE_MIDDLE, _PADDLE_STRIDE = 300_000, 23_000
 _STICK, _OBEY = twister.about_to_draw(0), twister.about_to_draw(2**32 - 1)
 
 Controls = tuple[int, int, int, int]
+_LAST_READ_AS: dict[tuple[int, ...], int] = {}  # The action to try first for some controls.
 
 
 class Probe:
-    """Runs small programs on the emulator `ale`, starting from the state that it is in now.
+    """Runs small programs on the emulator `ale`, starting from the state that it is in now, or from `data`.
 
     The game must not be over, because the emulator then refuses to run. Unless it says otherwise, a method leaves
-    the hidden parts as it found them.
+    the hidden parts as it found them. That includes the last action only if `sticky`, since keeping it takes time.
 
     Raises:
         SnapshotError: This version of ale-py lays out its states in another way.
     """
 
-    def __init__(self, ale: Any) -> None:
-        self._ale = ale
-        state = ale.cloneState()
-        self._new_state, data = type(state), serialized(state)
-        ale_state.check_layout(data)
+    def __init__(self, ale: Any, data: bytes | None = None, sticky: bool = True) -> None:
+        self._keep = _STICK if sticky else None
+        self._ale, data = ale, data or serialized(ale.cloneState())
+        ale_state.known_outline(data)
         # The console's own generator is slow to parse, and no program here draws from it. GNU's C++ accepts none.
         optional = twister.has_position(ale_state.console_generator(data))
         self._state = ale_state.with_console_generator(data, b"" if optional else _STICK)
@@ -67,6 +67,24 @@ class Probe:
         self._ram += 4
         self._display_start = self._word(_DISPLAY_START) - self._word(_FRAME_START)
 
+    @classmethod
+    def ready(cls, ale: Any, state: bytes) -> Probe:
+        """Return a probe for a state that is to be restored, between two frames. The last action is lost."""
+        probe = cls(ale, ale_state.without_generator(state)[0], sticky=False)
+        ale.restoreState(deserialized(probe._state))
+        if ale.game_over():  # It would refuse to run. The reset draws from the console's generator, so it needs that.
+            ale.restoreState(deserialized(state))
+            ale.reset_game()
+            probe = cls(ale, sticky=False)
+        probe.finish_frame()
+        return probe
+
+    @property
+    def drawn(self) -> int:
+        """How many pixels the last frame has drawn, from the top left."""
+        rows, clocks = divmod(self._word(_DRAWN_UNTIL) - self._word(_DISPLAY_START), _LINE_CLOCKS)
+        return max(rows * _WIDTH + max(clocks - _BLANK_CLOCKS, 0), 0)
+
     @property
     def mid_frame(self) -> bool:
         """Whether the last frame was left half done, as happens while some games think."""
@@ -74,14 +92,13 @@ class Probe:
 
     def finish_frame(self) -> None:
         """End a half-done frame. Otherwise this is an empty frame, which swaps the two frame buffers."""
-        self._run(self._loaded(_END), _STICK)
+        self._run(self._loaded(_END), self._keep)
 
     def hang_frame(self, screen: np.ndarray) -> None:
         """Start a frame, which swaps the buffers, and leave it half done: `screen` drawn as far as in the state."""
         state = self._canvas(_HANG)
-        self._run(self._loaded(_HANG), _STICK)
-        rows, clocks = divmod(self._word(_DRAWN_UNTIL) - self._word(_DISPLAY_START), _LINE_CLOCKS)
-        drawn = rows * _WIDTH + max(clocks - _BLANK_CLOCKS, 0)
+        self._run(self._loaded(_HANG), self._keep)
+        drawn = self.drawn
         if 0 < drawn < screen.size:  # The chip keeps its place in the buffer, and only drawing moves that.
             for row in np.split(screen.ravel()[:drawn], range(_WIDTH, drawn, _WIDTH)):
                 start = 0
@@ -89,7 +106,7 @@ class Probe:
                     # The program touches the chip at clock 9, and it catches up by drawing the clocks since.
                     place = {_DRAWN_UNTIL: 9 - (end - start), _DISPLAY_START: -_WIDTH, _LEFT_IN_LINE: _WIDTH}
                     _put(state, self._tia, {**place, _BACKGROUND: colour * 0x01010101})
-                    self._run(state, _STICK)
+                    self._run(state, self._keep)
                     start = end
 
     def held_controls(self) -> Controls:
@@ -97,11 +114,13 @@ class Probe:
         return self._controls(_STICK)
 
     def hold(self, controls: Controls) -> int:
-        """Make the last action one that reads as `controls`, and return how often that swapped the buffers."""
+        """Make the last action one that reads as `controls`, keep it, and return how often that swapped the buffers."""
         strength = (abs(controls[3]) + 0.5) / _PADDLE_STRIDE
-        for action in range(18):
+        key, self._keep = (*controls[:3], (controls[3] > 0) - (controls[3] < 0)), _STICK
+        for swaps, action in enumerate((_LAST_READ_AS.get(key, 0), *range(18)), 1):
             if self._controls(_OBEY, action, strength) == controls:
-                return action + 1
+                _LAST_READ_AS[key] = action
+                return swaps
         raise SnapshotError("The emulator did not take the snapshot's last action.")
 
     def obeys(self, draw: int) -> bool:
@@ -114,7 +133,7 @@ class Probe:
         state = self._loaded(_SET_MASKS)
         _put(state, self._cpu, {_X: self._word(_CTRLPF)})
         _put(state, self._tia, dict.fromkeys(_MOTIONS, 0))
-        self._run(state, _STICK)
+        self._run(state, self._keep)
 
     def paint(self, first: np.ndarray, second: np.ndarray) -> None:
         """Draw two screens of palette indices into the frame buffers. The second ends up on show.
@@ -174,7 +193,7 @@ class Probe:
 
     def _run(self, state: bytearray, generator: bytes | None = None, action: int = 0, strength: float = 1.0) -> None:
         data = bytes(state) if generator is None else ale_state.with_generator(bytes(state), generator)
-        self._ale.restoreState(self._new_state(data))
+        self._ale.restoreState(deserialized(data))
         self._ale.act(action, strength)
 
     def _word(self, index: int) -> int:

@@ -16,7 +16,7 @@ _WORDS, _SHIFT, _MATRIX, _TOP_BIT = 624, 397, 0x9908B0DF, 0x80000000
 
 def is_readable(text: bytes) -> bool:
     """Whether `text` has one of the two forms."""
-    return text.count(b" ") in (_WORDS - 1, _WORDS) and text.replace(b" ", b"").isdigit()
+    return text.translate(None, b"0123456789") in (b" " * (_WORDS - 1), b" " * _WORDS)
 
 
 def has_position(text: bytes) -> bool:
@@ -38,13 +38,18 @@ def portable(text: bytes) -> bytes:
     return _text([*stream[position + 1 :][:_WORDS], _WORDS])
 
 
-def advanced(text: bytes) -> bytes:
-    """Return the generator after one more draw, in a form that the system which wrote `text` reads."""
-    generator = random.Random(0)
-    generator.setstate((3, tuple(_parse(text)), None))
-    generator.getrandbits(32)
+def advanced(text: bytes, draws: int = 1) -> bytes:
+    """Return the generator after more draws, in a form that the system which wrote `text` reads."""
+    generator = _generator(text)
+    generator.randbytes(4 * draws)
     result = _text(generator.getstate()[1])
     return result if has_position(text) else portable(result)
+
+
+def draws_between(earlier: bytes, later: bytes) -> int | None:
+    """Return how many draws lead from one generator to the other, or None if a few thousand do not."""
+    place = _generator(earlier).randbytes(4 * 8192).find(_generator(later).randbytes(32))
+    return None if place < 0 else place // 4
 
 
 def seeded(seed: int) -> bytes:
@@ -60,6 +65,12 @@ def about_to_draw(number: int) -> bytes:
         for _ in range(4):
             word = tempered ^ ((word << shift if shift > 0 else word >> -shift) & mask)
     return _text([0] * _SHIFT + [word] * (_WORDS - _SHIFT) + [_WORDS])
+
+
+def _generator(text: bytes) -> random.Random:
+    generator = random.Random(0)
+    generator.setstate((3, tuple(_parse(text)), None))
+    return generator
 
 
 def _parse(text: bytes) -> list[int]:

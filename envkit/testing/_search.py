@@ -3,23 +3,23 @@
 from __future__ import annotations
 
 import contextlib
-import math
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
-from numbers import Real
 from typing import Any
 
-import numpy as np
 from gymnasium import Space
 
 from envkit.checks import one_of, whole_number
 from envkit.extras import require
-from envkit.testing._values import brief, difference
+from envkit.testing._values import brief, difference, scribble
 
 # Each run builds several envs, so simplifying a failure has to stop early.
 _MOST_RUNS_AFTER_A_FAILURE = 20
 _MOST_EXAMPLES = 10**6
 MOST_STEPS = 10**7  # Every step's results are kept.
+
+Results = dict[str, Any]  # Those of one call, by name.
 
 
 class ContractError(AssertionError):
@@ -44,12 +44,63 @@ class Plan:
     cut: int
 
 
-class Checks:
-    """The options that checks of wrappers and of vector envs share."""
+class Checker:
+    """The checks that wrappers and vector envs share. A subclass says how to build and play them.
 
-    def __init__(self, names: Collection[str], skip: Collection[str], ignore_info: Collection[str]) -> None:
-        self._skip = {one_of("skip", name, names) for name in ([skip] if isinstance(skip, str) else skip)}
-        self._ignore = [ignore_info] if isinstance(ignore_info, str) else list(ignore_info)
+    Attributes:
+        names: The checks that can be skipped.
+        noun: What is checked.
+        ended: Whether any run has seen an episode end.
+    """
+
+    names: tuple[str, ...]
+    noun: str
+
+    def __init__(self, max_steps: int, skip: Collection[str], ignore_info: Collection[str]) -> None:
+        self.max_steps, self.ended = whole_number("max_steps", max_steps, maximum=MOST_STEPS), False
+        self._skip = {one_of("skip", name, self.names) for name in listed(skip)}
+        self._ignore = listed(ignore_info)
+
+    def build(self) -> AbstractContextManager[Any]:
+        raise NotImplementedError
+
+    def play(self, env: Any, plan: Plan, then: Callable[[Results], None] | None = None) -> list[Results]:
+        """Return a copy of each call's results, and hand the originals to `then`."""
+        raise NotImplementedError
+
+    def check_results(self, env: Any, run: list[Results]) -> None:
+        """Check a run by itself."""
+        raise NotImplementedError
+
+    def check_more(self, env: Any, plan: Plan, first: list[Results]) -> None:
+        """Make the subclass's own checks, given the first run and the closed env that played it."""
+        raise NotImplementedError
+
+    def check(self, action_space: Space[Any], examples: int) -> None:
+        _search(self._run, action_space, examples)
+        if not self.ended:
+            advice = "Raise that, or give the env a time limit."
+            self.fail("episodes", f"No episode ended within max_steps={self.max_steps}. {advice}")
+
+    def _run(self, plan: Plan) -> None:
+        returned: list[Results] = []
+        with self.build() as env:
+            first = self.play(env, plan, returned.append)
+            self.check_results(env, first)
+            self.compare("reuse", "Data changed after it was returned; return a copy.", first, returned)
+            advice = "differ under one seed; pass the seed on, and draw from self.np_random."
+            self.replay("seed", f"Two new {self.noun}s {advice}", self.build, plan, first)
+            advice = "differs from a new one under the same seed; clear all episode state in reset()."
+            self.replay("reset", f"A used {self.noun} {advice}", lambda: contextlib.nullcontext(env), plan, first)
+        advice = "The run changes when the caller overwrites its results and actions; keep copies of your own."
+        self.replay("reuse", advice, self.build, plan, first, scribble)
+        self.check_more(env, plan, first)
+
+    def replay(self, check: str, message: str, build: Any, plan: Plan, first: list[Results], then: Any = None) -> None:
+        """Fail unless the env that `build()` manages gives the `first` run again."""
+        if self.wants(check):
+            with build() as env:
+                self.compare(check, message, first, self.play(env, plan, then))
 
     def wants(self, check: str) -> bool:
         return check not in self._skip
@@ -58,7 +109,7 @@ class Checks:
         if self.wants(check):
             raise ContractError(f"The '{check}' check failed. {message}", check)
 
-    def compare(self, check: str, message: str, first: list[dict[str, Any]], second: list[dict[str, Any]]) -> None:
+    def compare(self, check: str, message: str, first: list[Results], second: list[Results]) -> None:
         """Fail at the first call whose results differ between two runs."""
         for call, (one, other) in enumerate(zip(first, second, strict=False)):
             for name in [*one, *(other.keys() - one.keys())]:
@@ -73,12 +124,11 @@ class Checks:
             self.fail(check, f"{name} is {brief(value)}, which is not in {space}.")
 
 
-def is_reward(value: Any) -> bool:
-    scalar = isinstance(value, Real) or (isinstance(value, np.ndarray) and value.ndim == 0)
-    return scalar and math.isfinite(value)
+def listed(names: Collection[str]) -> list[str]:
+    return [names] if isinstance(names, str) else list(names)
 
 
-def search(run: Callable[[Plan], None], action_space: Space[Any], examples: int) -> None:
+def _search(run: Callable[[Plan], None], action_space: Space[Any], examples: int) -> None:
     """Call `run` with generated plans, the same ones every time, and raise the simplest failure that is found."""
     hypothesis = require("hypothesis", "testing")
     from envkit.testing.strategies import action_sequences, st

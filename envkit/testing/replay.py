@@ -15,7 +15,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from envkit.checks import whole_number
 from envkit.errors import SnapshotError
 from envkit.snapshots import restore, snapshot
-from envkit.testing._search import MOST_STEPS, ContractError
+from envkit.testing._search import MOST_STEPS, ContractError, listed
 from envkit.testing._values import difference
 
 _SNAPSHOTS = 4
@@ -47,7 +47,7 @@ def check_snapshot(
     if not callable(make):
         raise TypeError(f"The check builds several envs, so make must be a function that returns one, not {make!r}.")
     steps = whole_number("steps", steps, maximum=MOST_STEPS)
-    ignore = [ignore_info] if isinstance(ignore_info, str) else list(ignore_info)
+    ignore = listed(ignore_info)
     try:
         with closing(_built(make)) as env:
             states, run = _record(env, steps)

@@ -2,23 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager
 from copy import deepcopy
 from itertools import cycle
+from numbers import Real
 from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from envkit.checks import whole_number
-from envkit.testing._search import MOST_STEPS, Checks, ContractError, Plan, is_reward, search
-from envkit.testing._values import brief, overwrite, scribble
+from envkit.testing._search import Checker, ContractError, Plan, Results
+from envkit.testing._values import brief, overwrite
 from envkit.testing.envs import Wander
-
-_NAMES = ("space", "actions", "seed", "reuse", "buffers", "reset", "spec", "episodes")
-_Run = list[dict[str, Any]]
 
 
 def check_wrapper(
@@ -55,21 +53,16 @@ def check_wrapper(
         raise TypeError(f"wrapper must be a wrapper class, or a function from an env to an env, not {wrapper!r}.")
     if not (isinstance(env, str | EnvSpec) or callable(env)):
         raise TypeError(f"The checks build many envs, so env must be an id, an EnvSpec or a function, not {env!r}.")
-    steps = whole_number("max_steps", max_steps, maximum=MOST_STEPS)
-    checker = _Checker(wrapper, env, Checks(_NAMES, skip, ignore_info), steps)
+    checker = _Checker(wrapper, env, max_steps, skip, ignore_info)
     with checker.build() as wrapped:
         action_space = wrapped.action_space
-    search(checker.run, action_space, examples)
-    if not checker.ended:
-        checker.checks.fail(
-            "episodes", f"No episode ended within max_steps={max_steps}. Raise that, or give the env a time limit."
-        )
+    checker.check(action_space, examples)
 
 
 class _Probe(gymnasium.Wrapper):
     """Stands beneath the wrapper, so that the env's own habits neither hide its faults nor count against it."""
 
-    def __init__(self, env: gymnasium.Env, checks: Checks, reuse: bool) -> None:
+    def __init__(self, env: gymnasium.Env, checks: Checker, reuse: bool) -> None:
         super().__init__(env)
         self._checks, self._reuse = checks, reuse
         self._last: Any = None
@@ -93,10 +86,12 @@ class _Probe(gymnasium.Wrapper):
         return self._last
 
 
-class _Checker:
-    def __init__(self, wrapper: Callable[[Any], Any], source: Any, checks: Checks, max_steps: int) -> None:
-        self.wrapper, self.source, self.checks, self.max_steps = wrapper, source, checks, max_steps
-        self.ended = False
+class _Checker(Checker):
+    names, noun = ("space", "actions", "seed", "reuse", "buffers", "reset", "spec", "episodes"), "env"
+
+    def __init__(self, wrapper: Callable[[Any], Any], source: Any, *options: Any) -> None:
+        super().__init__(*options)
+        self.wrapper, self.source = wrapper, source
 
     @contextmanager
     def build(self, reuse: bool = False) -> Iterator[gymnasium.Env]:
@@ -106,7 +101,7 @@ class _Checker:
         try:
             if env.spec is None:
                 env.unwrapped.spec = EnvSpec("Checked-v0", self.source, order_enforce=False, disable_env_checker=True)
-            wrapped = self.wrapper(_Probe(env, self.checks, reuse))
+            wrapped = self.wrapper(_Probe(env, self, reuse))
             if not isinstance(wrapped, gymnasium.Env):
                 raise TypeError(f"wrapper must return a gymnasium.Env, but it returned {wrapped!r}.")
             env = wrapped
@@ -114,35 +109,8 @@ class _Checker:
         finally:
             env.close()
 
-    def run(self, plan: Plan) -> None:
-        checks = self.checks
-        with self.build() as env:
-            returned: _Run = []
-            first = self.play(env, plan, returned.append)
-            if checks.wants("space"):
-                self.check_spaces(env, first)
-            checks.compare("reuse", "Data changed after it was returned; return a copy.", first, returned)
-            if checks.wants("seed"):
-                with self.build() as twin:
-                    advice = "Two new envs differ under one seed; pass the seed on, and draw from self.np_random."
-                    checks.compare("seed", advice, first, self.play(twin, plan))
-            if checks.wants("reset"):
-                advice = "A used env differs from a new one under the same seed; clear all episode state in reset()."
-                checks.compare("reset", advice, first, self.play(env, plan))
-        if checks.wants("reuse"):
-            with self.build() as twin:
-                advice = "The run changes when the caller overwrites its results and actions; keep copies of your own."
-                checks.compare("reuse", advice, first, self.play(twin, plan, scribble))
-        if checks.wants("buffers"):
-            with self.build(reuse=True) as twin:
-                advice = "The run changes when the env reuses its arrays and its info dict; copy what you keep."
-                checks.compare("buffers", advice, first, self.play(twin, plan))
-        if checks.wants("spec"):
-            self.check_spec(env, plan, first)
-
-    def play(self, env: gymnasium.Env, plan: Plan, then: Callable[[dict[str, Any]], None] | None = None) -> _Run:
-        """Return a copy of each call's results, and hand the originals to `then`."""
-        run: _Run = []
+    def play(self, env: gymnasium.Env, plan: Plan, then: Callable[[Results], None] | None = None) -> list[Results]:
+        run: list[Results] = []
 
         def record(**results: Any) -> None:
             run.append(deepcopy(results))
@@ -163,21 +131,23 @@ class _Checker:
                     break
         return run
 
-    def check_spaces(self, env: gymnasium.Env, run: _Run) -> None:
+    def check_results(self, env: gymnasium.Env, run: list[Results]) -> None:
         for call, results in enumerate(run):
-            self.checks.contains(
-                "space", f"The observation at call {call}", results["observation"], env.observation_space
-            )
+            self.contains("space", f"The observation at call {call}", results["observation"], env.observation_space)
             for name, kind, right in [
-                ("reward", "a finite number", is_reward(results.get("reward", 0))),
+                ("reward", "a finite number", _is_reward(results.get("reward", 0))),
                 ("terminated", "a bool", isinstance(results.get("terminated", False), bool | np.bool_)),
                 ("truncated", "a bool", isinstance(results.get("truncated", False), bool | np.bool_)),
                 ("info", "a dict", isinstance(results["info"], dict)),
             ]:
                 if not right:
-                    self.checks.fail("space", f"At call {call}, {name} is {brief(results[name])}, not {kind}.")
+                    self.fail("space", f"At call {call}, {name} is {brief(results[name])}, not {kind}.")
 
-    def check_spec(self, env: gymnasium.Env, plan: Plan, first: _Run) -> None:
+    def check_more(self, env: gymnasium.Env, plan: Plan, first: list[Results]) -> None:
+        advice = "The run changes when the env reuses its arrays and its info dict; copy what you keep."
+        self.replay("buffers", advice, lambda: self.build(reuse=True), plan, first)
+        if not self.wants("spec"):
+            return
         advice = "Record every argument with gymnasium.utils.RecordConstructorArgs, and keep the class importable."
         try:
             rebuilt = gymnasium.make(env.spec)  # type: ignore[arg-type]
@@ -188,7 +158,10 @@ class _Checker:
             for name in ("observation_space", "action_space"):
                 ours, theirs = getattr(env, name), getattr(rebuilt, name)
                 if ours != theirs:
-                    self.checks.fail("spec", f"Rebuilt from its spec, {name} is {theirs}, not {ours}. {advice}")
-            self.checks.compare(
-                "spec", f"The env rebuilt from its spec differs. {advice}", first, self.play(rebuilt, plan)
-            )
+                    self.fail("spec", f"Rebuilt from its spec, {name} is {theirs}, not {ours}. {advice}")
+            self.compare("spec", f"Rebuilt from its spec, the env differs. {advice}", first, self.play(rebuilt, plan))
+
+
+def _is_reward(value: Any) -> bool:
+    scalar = isinstance(value, Real) or (isinstance(value, np.ndarray) and value.ndim == 0)
+    return scalar and math.isfinite(value)

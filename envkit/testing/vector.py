@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Collection
+from contextlib import closing
 from copy import deepcopy
 from typing import Any
 
@@ -11,13 +11,9 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array
 
-from envkit.checks import whole_number
 from envkit.spaces import row
-from envkit.testing._search import MOST_STEPS, Checks, Plan, search
-from envkit.testing._values import brief, difference, scribble
-
-_NAMES = ("space", "autoreset", "seed", "reuse", "reset", "isolation", "reference", "episodes")
-_Run = list[dict[str, Any]]
+from envkit.testing._search import Checker, Plan, Results
+from envkit.testing._values import brief, difference
 
 
 def check_vector_env(
@@ -57,87 +53,62 @@ def check_vector_env(
     for name, given in [("make", make), *([] if reference is None else [("reference", reference)])]:
         if not callable(given):
             raise TypeError(f"The checks build many vector envs, so {name} must be a function, not {given!r}.")
-    steps = whole_number("max_steps", max_steps, maximum=MOST_STEPS)
-    checker = _Checker(make, reference, Checks(_NAMES, skip, ignore_info), steps)
-    with _built(make) as envs:
+    checker = _Checker(make, reference, max_steps, skip, ignore_info)
+    with checker.build() as envs:
         action_space = envs.single_action_space
         if not isinstance((envs.metadata or {}).get("autoreset_mode"), AutoresetMode):
-            checker.checks.fail("autoreset", "metadata['autoreset_mode'] must be a gymnasium.vector.AutoresetMode.")
-    search(checker.run, action_space, examples)
-    if not checker.ended:
-        checker.checks.fail(
-            "episodes", f"No episode ended within max_steps={max_steps}. Raise that, or give the envs a time limit."
-        )
+            checker.fail("autoreset", "metadata['autoreset_mode'] must be a gymnasium.vector.AutoresetMode.")
+    checker.check(action_space, examples)
 
 
-@contextmanager
-def _built(make: Callable[[], VectorEnv]) -> Iterator[VectorEnv]:
+def _built(make: Callable[[], VectorEnv]) -> closing[VectorEnv]:
     envs = make()
     if not isinstance(envs, VectorEnv):
         raise TypeError(f"Expected a gymnasium.vector.VectorEnv, but {envs!r} was built. See also check_wrapper.")
-    try:
-        yield envs
-    finally:
-        envs.close()
+    return closing(envs)
 
 
 def _mode(envs: VectorEnv) -> AutoresetMode:
     return AutoresetMode((envs.metadata or {}).get("autoreset_mode", AutoresetMode.NEXT_STEP))
 
 
-def _ended(results: dict[str, Any]) -> np.ndarray:
+def _ended(results: Results) -> np.ndarray:
     return np.logical_or(results["terminations"], results["truncations"])
 
 
-class _Checker:
-    def __init__(self, make: Callable[[], VectorEnv], reference: Any, checks: Checks, max_steps: int) -> None:
-        self.make, self.reference, self.checks, self.max_steps = make, reference, checks, max_steps
-        self.ended = False
+class _Checker(Checker):
+    names = ("space", "autoreset", "seed", "reuse", "reset", "isolation", "reference", "episodes")
+    noun = "vector env"
 
-    def run(self, plan: Plan) -> None:
-        checks = self.checks
-        with _built(self.make) as envs:
-            returned: _Run = []
-            first = self.play(envs, plan, returned.append, inspect=True)
-            checks.compare("reuse", "Data changed after it was returned; return a copy.", first, returned)
-            if checks.wants("seed"):
-                with _built(self.make) as twin:
-                    checks.compare("seed", "Two new vector envs differ under one seed.", first, self.play(twin, plan))
-            if checks.wants("reset"):
-                advice = "A used vector env differs from a new one under the same seed; clear all state in reset()."
-                checks.compare("reset", advice, first, self.play(envs, plan))
-        if checks.wants("reuse"):
-            with _built(self.make) as twin:
-                advice = "The run changes when the caller overwrites its results and actions; keep copies of your own."
-                checks.compare("reuse", advice, first, self.play(twin, plan, scribble))
-        if checks.wants("isolation") and envs.num_envs > 1:
+    def __init__(self, make: Callable[[], VectorEnv], reference: Any, *options: Any) -> None:
+        super().__init__(*options)
+        self.make, self.reference = make, reference
+
+    def build(self) -> closing[VectorEnv]:
+        return _built(self.make)
+
+    def check_results(self, envs: VectorEnv, run: list[Results]) -> None:
+        for call, results in enumerate(run):
+            self.check_spaces(envs, results, call)
+            if call:
+                self.check_order(envs, run[call - 1], results, f"At call {call}")
+
+    def check_more(self, envs: VectorEnv, plan: Plan, first: list[Results]) -> None:
+        if self.wants("isolation") and envs.num_envs > 1:
             self.check_isolation(plan, first)
-        if checks.wants("reference") and self.reference is not None:
-            with _built(self.reference) as twin:
-                checks.compare("reference", "It differs from the reference.", first, self.play(twin, plan))
+        if self.reference is not None:
+            self.replay("reference", "It differs from the reference.", lambda: _built(self.reference), plan, first)
 
     def play(
-        self,
-        envs: VectorEnv,
-        plan: Plan,
-        then: Callable[[dict[str, Any]], None] | None = None,
-        *,
-        inspect: bool = False,
-        only: int | None = None,
-    ) -> _Run:
-        """Return a copy of each call's results, and hand the originals to `then`.
-
-        With `only`, every other env takes random actions in place of the plan's.
-        """
-        run: _Run = []
+        self, envs: VectorEnv, plan: Plan, then: Callable[[Results], None] | None = None, only: int | None = None
+    ) -> list[Results]:
+        """With `only`, every other env takes random actions in place of the plan's."""
+        run: list[Results] = []
         n, space = envs.num_envs, deepcopy(envs.single_action_space)
         space.seed(plan.seed)
 
         def record(**results: Any) -> None:
             run.append(deepcopy(results))
-            if inspect:
-                self.check_spaces(envs, run[-1], len(run) - 1)
-                self.check_order(envs, run)
             if then is not None:
                 then(results)
 
@@ -163,38 +134,35 @@ class _Checker:
                 record(observations=observations, infos=infos)
         return run
 
-    def check_spaces(self, envs: VectorEnv, results: dict[str, Any], call: int) -> None:
-        checks, n, infos = self.checks, envs.num_envs, results["infos"]
-        checks.contains("space", f"The batch at call {call}", results["observations"], envs.observation_space)
+    def check_spaces(self, envs: VectorEnv, results: Results, call: int) -> None:
+        n, infos = envs.num_envs, results["infos"]
+        self.contains("space", f"The batch at call {call}", results["observations"], envs.observation_space)
         for name, kinds in [("rewards", "fiu"), ("terminations", "b"), ("truncations", "b")]:
             if name in results and not (_is_column(results[name], n, kinds) and np.isfinite(results[name]).all()):
                 wanted = "bools" if kinds == "b" else "finite numbers"
-                checks.fail("space", f"At call {call}, {name} is {brief(results[name])}, not an array of {n} {wanted}.")
+                self.fail("space", f"At call {call}, {name} is {brief(results[name])}, not an array of {n} {wanted}.")
         if not isinstance(infos, dict):
-            checks.fail("space", f"At call {call}, infos is {brief(infos)}, not a dict.")
+            self.fail("space", f"At call {call}, infos is {brief(infos)}, not a dict.")
             return
         self.check_masks(infos, n, f"At call {call}, infos")
         for index in np.flatnonzero(infos.get("_final_obs", ()) if "final_obs" in infos else ()):
             name = f"Env {index}'s final_obs at call {call}"
-            checks.contains("space", name, infos["final_obs"][index], envs.single_observation_space)
+            self.contains("space", name, infos["final_obs"][index], envs.single_observation_space)
 
     def check_masks(self, infos: dict[str, Any], n: int, where: str) -> None:
         for key, values in infos.items():
             if f"_{key}" in infos and not _is_column(infos[f"_{key}"], n, "b"):
-                self.checks.fail("space", f"{where}['_{key}'] is {brief(infos[f'_{key}'])}, not a mask of {n} bools.")
+                self.fail("space", f"{where}['_{key}'] is {brief(infos[f'_{key}'])}, not a mask of {n} bools.")
             if isinstance(values, dict):
                 self.check_masks(values, n, f"{where}[{key!r}]")
 
-    def check_order(self, envs: VectorEnv, run: _Run) -> None:
-        """Check the latest call against the one before it."""
-        if len(run) == 1:
-            return
-        before, now, mode, at = run[-2], run[-1], _mode(envs), f"At call {len(run) - 1}"
+    def check_order(self, envs: VectorEnv, before: Results, now: Results, at: str) -> None:
+        mode = _mode(envs)
         if "rewards" not in now:
             for index in np.flatnonzero(~_ended(before)).tolist():
                 old, new = (row(envs.single_observation_space, one["observations"], index) for one in (before, now))
                 if found := difference(old, new, where="its observation"):
-                    self.checks.fail("isolation", f"{at}, a reset of other envs changed env {index}: {found}.")
+                    self.fail("isolation", f"{at}, a reset of other envs changed env {index}: {found}.")
             return
         nobody = np.zeros(envs.num_envs, bool)
         expected = _ended(now) if mode is AutoresetMode.SAME_STEP else nobody
@@ -202,23 +170,23 @@ class _Checker:
             found_for = now["infos"].get(f"_{key}", ~nobody) if key in now["infos"] else nobody
             if not np.array_equal(found_for, expected):
                 message = f"{at}, the mask of {key} is {found_for}, but in {mode.name} mode it must be {expected}."
-                self.checks.fail("autoreset", message)
+                self.fail("autoreset", message)
         if mode is AutoresetMode.NEXT_STEP and "rewards" in before:
             for index in np.flatnonzero(_ended(before) & (_ended(now) | (now["rewards"] != 0))).tolist():
                 message = f"{at}, env {index} is being reset, so its reward must be 0 and its flags False."
-                self.checks.fail("autoreset", message)
+                self.fail("autoreset", message)
 
-    def check_isolation(self, plan: Plan, first: _Run) -> None:
-        with _built(self.make) as envs:
+    def check_isolation(self, plan: Plan, first: list[Results]) -> None:
+        with self.build() as envs:
             index = plan.cut % envs.num_envs
             runs = [first, self.play(envs, plan, only=index)]
             one, other = ([_share(envs, results, index) for results in run if "rewards" in results] for run in runs)
         steps = min(len(one), len(other))
         advice = f"Env {index}'s results change with the other envs' actions (only steps are counted as calls here)."
-        self.checks.compare("isolation", advice, one[:steps], other[:steps])
+        self.compare("isolation", advice, one[:steps], other[:steps])
 
 
-def _share(envs: VectorEnv, results: dict[str, Any], index: int) -> dict[str, Any]:
+def _share(envs: VectorEnv, results: Results, index: int) -> dict[str, Any]:
     share = {name: results[name][index] for name in ("rewards", "terminations", "truncations")}
     share["observations"] = row(envs.single_observation_space, results["observations"], index)
     if "final_obs" in results["infos"] and _ended(results)[index]:

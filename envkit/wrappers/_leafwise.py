@@ -20,7 +20,7 @@ class Leafwise(Wrapper, gymnasium.ObservationWrapper):
         arguments: The subclass's own, to be recorded.
     """
 
-    envkit_ignores = ("_parts",)  # It follows from the spaces, and need not become part of stored snapshots.
+    envkit_ignores = ("_parts",)  # It follows from the spaces.
 
     def __init__(self, env: gymnasium.Env, needs: str | None, **arguments: Any) -> None:
         super().__init__(env, **arguments)

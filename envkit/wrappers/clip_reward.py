@@ -5,20 +5,18 @@ from __future__ import annotations
 from typing import SupportsFloat
 
 import gymnasium
-from gymnasium.utils import RecordConstructorArgs
 
-from envkit.introspection.freezing import TrainingSwitch
+from envkit.wrappers._base import Wrapper
 
 
-class ClipReward(TrainingSwitch, gymnasium.RewardWrapper, RecordConstructorArgs):
+class ClipReward(Wrapper, gymnasium.RewardWrapper):
     """Pays -1.0, 0.0 or 1.0 by the reward's sign. NaN stays NaN, so that a broken env is not hidden.
 
     This differs from Gymnasium's wrapper of the same name, which clamps: here 0.5 becomes 1.
     """
 
     def __init__(self, env: gymnasium.Env) -> None:
-        RecordConstructorArgs.__init__(self)
-        gymnasium.RewardWrapper.__init__(self, env)
+        super().__init__(env)
 
     def reward(self, reward: SupportsFloat) -> float:
         value = float(reward)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium
 
@@ -16,8 +16,6 @@ class DelayedReward(Wrapper):
     The step that terminates or truncates the episode pays the rest, so returns are unchanged.
     It cannot see a TimeLimit outside it, so put it outside any limit. An early reset drops the unpaid sum.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {"steps": "_steps", "owed": "_owed"}
 
     def __init__(self, env: gymnasium.Env, delay: int) -> None:
         self._delay = whole_number("delay", delay)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, SupportsFloat
+from typing import Any, SupportsFloat
 
 import gymnasium
 
@@ -23,8 +23,6 @@ class EpisodicLife(Wrapper):
     Attributes:
         between_lives: Whether the next `reset` continues the game. Set it to False to abandon the game.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {"lives": "_lives"}
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, SupportsFloat
+from typing import Any, SupportsFloat
 
 import gymnasium
 
@@ -19,8 +19,6 @@ class FireOnLifeLoss(Wrapper):
     Args:
         env: An Atari env, or one with Discrete actions (FIRE is action 1) that reports `info["lives"]`.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {"lives": "_lives"}
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium
 
@@ -20,8 +20,6 @@ class FireReset(Wrapper):
     Args:
         env: An env with Discrete actions. FIRE is action 1 unless the env names its actions.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {}
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium
 
@@ -14,8 +14,6 @@ class FirstSeed(Wrapper):
 
     It is there even when `seed` is None, so that a snapshot fits an env whatever its seed.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {"pending": "_pending"}
 
     def __init__(self, env: gymnasium.Env, seed: int | None = None) -> None:
         super().__init__(env)  # The seed belongs to one run, so `env.spec` does not hold it.

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, SupportsFloat
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
@@ -17,8 +17,6 @@ class Float32(Leafwise):
 
     Values are not rescaled, and discrete spaces stay as they are. The env still receives actions in its own dtype.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {}
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env, needs=None)

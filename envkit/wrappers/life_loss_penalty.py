@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, SupportsFloat
+from typing import Any, SupportsFloat
 
 import gymnasium
 
@@ -20,8 +20,6 @@ class LifeLossPenalty(Wrapper):
         env: An Atari env, or one that reports `info["lives"]`. An env with no lives is left as it is.
         penalty: The cost of one life, at least 0.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {"lives": "_lives"}
 
     def __init__(self, env: gymnasium.Env, penalty: float = 1.0) -> None:
         self.penalty = real_number("penalty", penalty, minimum=0)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -21,8 +21,6 @@ class MaskObservation(Wrapper, gymnasium.ObservationWrapper):
         indices: Places along the last axis to hide. Negative ones count from the end.
         drop: Remove the entries. Otherwise the shape stays, and the bounds of hidden entries widen to include 0.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {}
 
     def __init__(self, env: gymnasium.Env, indices: Iterable[int], drop: bool = False) -> None:
         space = env.observation_space

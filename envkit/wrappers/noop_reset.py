@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium
 
@@ -23,8 +23,6 @@ class NoopReset(Wrapper):
         env: An env with Discrete actions. NOOP is action 0 unless the env names its actions.
         noop_max: The most steps, up to 108,000. 0 takes none and draws no number.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {}
 
     def __init__(self, env: gymnasium.Env, noop_max: int = 30) -> None:
         self.noop_max = whole_number("noop_max", noop_max, 0, MOST_NOOPS)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, SupportsFloat
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
@@ -21,8 +21,6 @@ class PreviousAction(Wrapper):
     Args:
         env: An env whose actions are a Box or a discrete space, or Dicts and Tuples of those.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {}
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from copy import deepcopy
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -23,7 +23,6 @@ class RandomStart(Starter):
     Where lives are episodes, only a new game gets random steps.
     """
 
-    _envkit_state: ClassVar[dict[str, str]] = {"random": "_random"}
     envkit_ignores = ("_sampler",)  # It is seeded anew before each use.
 
     def __init__(self, env: gymnasium.Env, max_steps: int = 30) -> None:

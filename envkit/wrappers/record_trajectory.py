@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from copy import deepcopy
 from dataclasses import dataclass
-from typing import Any, ClassVar, SupportsFloat
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
@@ -54,12 +54,6 @@ class RecordTrajectory(Wrapper):
     It records what passes through it, so wrappers outside it leave the record raw. The whole episode is held
     in memory, and an early reset discards it. An env's own `info["trajectory"]` moves to `info["env_trajectory"]`.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {
-        "observations": "_observations",
-        "actions": "_actions",
-        "rewards": "_rewards",
-    }
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)

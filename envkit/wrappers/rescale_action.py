@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -18,8 +18,6 @@ class RescaleAction(Wrapper, gymnasium.ActionWrapper):
     The arithmetic is Gymnasium's. Without the clip, its rounding can take the ends of the range just outside
     the env's action space. The env needs a float Box of actions with finite bounds.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {}
 
     def __init__(self, env: gymnasium.Env, min_action: float = -1.0, max_action: float = 1.0) -> None:
         low, high = real_number("min_action", min_action), real_number("max_action", max_action)

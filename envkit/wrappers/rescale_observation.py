@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -19,8 +19,6 @@ class RescaleObservation(Leafwise):
     An entry whose bounds are equal gives the middle of the range, and a value beyond its declared bounds is
     clipped. float64 stays float64, and every other dtype becomes float32.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {}
 
     def __init__(self, env: gymnasium.Env, min_obs: float = -1.0, max_obs: float = 1.0) -> None:
         self._min, self._max = real_number("min_obs", min_obs), real_number("max_obs", max_obs)

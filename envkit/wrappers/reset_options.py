@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import copy
 from collections.abc import Mapping
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium
 
@@ -14,7 +14,6 @@ from envkit.wrappers._base import Wrapper
 class ResetOptions(Wrapper):
     """Gives a copy of `reset_options` to every `reset()` that brings no options of its own."""
 
-    _envkit_state: ClassVar[dict[str, str]] = {"options": "_options"}
     envkit_ignores = ("options",)  # They are state, so a snapshot fits whatever they were at the start.
 
     def __init__(self, env: gymnasium.Env, options: Mapping[str, Any] | None = None) -> None:

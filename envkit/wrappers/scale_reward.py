@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, SupportsFloat
+from typing import SupportsFloat
 
 import gymnasium
 
@@ -12,8 +12,6 @@ from envkit.wrappers._base import Wrapper
 
 class ScaleReward(Wrapper, gymnasium.RewardWrapper):
     """Multiplies every reward by `scale`. A Monitor inside still logs the raw score."""
-
-    _envkit_state: ClassVar[dict[str, str]] = {"scale": "_scale"}
 
     def __init__(self, env: gymnasium.Env, scale: float) -> None:
         self._scale = real_number("scale", scale)

@@ -88,7 +88,7 @@ def _checked_starts(env: gymnasium.Env, starts: Any) -> list[tuple[dict[str, Any
     if not pairs or not all(isinstance(pair, tuple | list) and len(pair) == 2 for pair in pairs):
         raise ValueError("starts must be a list of one or more pairs (envkit.snapshot(env), observation).")
     for index, (state, observation) in enumerate(pairs):
-        check_fit(_as_saved(env, state), state)
+        check_fit(*_as_saved(env, state))
         # The right shape is enough for an array, because many envs stray outside their declared bounds.
         right_shape = isinstance(observation, np.ndarray) and observation.shape == env.observation_space.shape
         if not right_shape and observation not in env.observation_space:
@@ -96,17 +96,19 @@ def _checked_starts(env: gymnasium.Env, starts: Any) -> list[tuple[dict[str, Any
     return [(state, deepcopy(observation)) for state, observation in pairs]
 
 
-def _as_saved(env: gymnasium.Env, state: Any) -> gymnasium.Env:
-    """Return `env` with stand-ins for those of `make_env`'s outermost layers that the snapshot has, and no others.
+def _as_saved(env: gymnasium.Env, state: Any) -> tuple[gymnasium.Env, Any]:
+    """Return the arguments of a `restore` that spares the global generators and `make_env`'s outermost layers.
 
-    A start must not change what those layers hold. The factories' `wrappers` lie inside them.
+    Stand-ins take the place of those that the snapshot has. The factories' `wrappers` lie inside them.
     """
+    if not isinstance(state, dict):
+        return env, state
     while isinstance(env, FirstSeed | ResetOptions | IsolateRNG):
         env = env.env
-    saved = state.get("layers") or () if isinstance(state, dict) else ()
-    for name in reversed(list(takewhile(_OUTERMOST.__contains__, (layer["name"] for layer in saved)))):
+    names = (layer["name"] for layer in state.get("layers") or ())
+    for name in reversed(list(takewhile(_OUTERMOST.__contains__, names))):
         env = _OUTERMOST[name](env)
-    return env
+    return env, {**state, "generators": []}
 
 
 def _restore_as_new_episode(env: gymnasium.Env, state: dict[str, Any]) -> None:
@@ -115,7 +117,7 @@ def _restore_as_new_episode(env: gymnasium.Env, state: dict[str, Any]) -> None:
     counters = [(layer, dict(vars(layer))) for layer in stack[:-1] if _counts_the_episode(layer)]
     before = {place: vars(holder)[place[-1]] for place, holder in _attributes(stack)}
     with same_start():
-        restore(_as_saved(env, state), {**state, "generators": []})
+        restore(*_as_saved(env, state))
     for layer, attributes in counters:
         vars(layer).update(attributes)
     clear_score(env)

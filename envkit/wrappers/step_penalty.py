@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import ClassVar, SupportsFloat
+from typing import SupportsFloat
 
 import gymnasium
 
@@ -12,8 +12,6 @@ from envkit.wrappers._base import Wrapper
 
 class StepPenalty(Wrapper, gymnasium.RewardWrapper):
     """Subtracts `penalty` from every reward, the last included. A negative one is refused as a likely sign error."""
-
-    _envkit_state: ClassVar[dict[str, str]] = {"penalty": "_penalty"}
 
     def __init__(self, env: gymnasium.Env, penalty: float) -> None:
         self._penalty = real_number("penalty (which is subtracted)", penalty, minimum=0)

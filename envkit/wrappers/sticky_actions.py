@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from copy import deepcopy
-from typing import Any, ClassVar, SupportsFloat
+from typing import Any, SupportsFloat
 
 import gymnasium
 
@@ -21,8 +21,6 @@ class StickyActions(Wrapper):
         env: Any env.
         probability: From 0 to 1. At 0 no number is drawn.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {"held": "_held"}
 
     def __init__(self, env: gymnasium.Env, probability: float = 0.25) -> None:
         self.probability = real_number("probability", probability, 0, 1)

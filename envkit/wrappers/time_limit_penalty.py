@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar
+from typing import Any
 
 import gymnasium
 
@@ -16,8 +16,6 @@ class TimeLimitPenalty(Wrapper):
     It sees only truncations from inside, so put it outside the TimeLimit. The flags are unchanged.
     A negative penalty is refused as a likely sign error.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {"penalty": "_penalty"}
 
     def __init__(self, env: gymnasium.Env, penalty: float) -> None:
         self._penalty = real_number("penalty (which is subtracted)", penalty, minimum=0)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import Any, ClassVar, SupportsFloat
+from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
@@ -22,8 +22,6 @@ class TimeObservation(Wrapper):
         env: Any env.
         horizon: Steps that count as a whole episode. By default, the step limit inside this wrapper.
     """
-
-    _envkit_state: ClassVar[dict[str, str]] = {"steps": "_steps"}
 
     def __init__(self, env: gymnasium.Env, horizon: int | None = None) -> None:
         horizon = step_limit(env) if horizon is None else horizon

@@ -2,21 +2,18 @@
 
 from __future__ import annotations
 
-from typing import ClassVar
-
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.utils import RecordConstructorArgs
 
 from envkit.checks import switch, whole_number
 from envkit.extras import opencv
-from envkit.introspection.freezing import TrainingSwitch
+from envkit.wrappers._base import Wrapper
 
 LARGEST_SIDE = 4096
 
 
-class WarpFrame(TrainingSwitch, gymnasium.ObservationWrapper, RecordConstructorArgs):
+class WarpFrame(Wrapper, gymnasium.ObservationWrapper):
     """Turns RGB into OpenCV's grey, then resizes by area averaging.
 
     Grey frames have the shape (height, width), and colour frames (height, width, 3).
@@ -28,14 +25,11 @@ class WarpFrame(TrainingSwitch, gymnasium.ObservationWrapper, RecordConstructorA
         grayscale: False keeps the colours, if there are any.
     """
 
-    _envkit_state: ClassVar[dict[str, str]] = {}
-
     def __init__(self, env: gymnasium.Env, width: int = 84, height: int = 84, grayscale: bool = True) -> None:
         self.width = whole_number("width", width, maximum=LARGEST_SIDE)
         self.height = whole_number("height", height, maximum=LARGEST_SIDE)
         grayscale = switch("grayscale", grayscale)
-        RecordConstructorArgs.__init__(self, width=self.width, height=self.height, grayscale=grayscale)
-        gymnasium.ObservationWrapper.__init__(self, env)
+        super().__init__(env, width=self.width, height=self.height, grayscale=grayscale)
         space = env.observation_space
         is_bytes = isinstance(space, spaces.Box) and space.dtype == np.uint8
         if not (is_bytes and space.shape and len(space.shape) >= 2 and space.shape[2:] in ((), (1,), (3,))):

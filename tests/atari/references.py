@@ -56,10 +56,13 @@ class Twins:
     def detour(self):
         """Take the fused env alone elsewhere, and bring it back with a snapshot."""
         state = pickle.dumps(envkit.snapshot(self.fused))
-        self.fused.reset()
-        for _ in range(5):
-            self.fused.step(self.action_space.n - 1)
-        envkit.restore(self.fused, pickle.loads(state))
+        for look in (True, False):  # The screen is painted only if someone looks before the next step.
+            self.fused.reset()
+            for _ in range(5):
+                self.fused.step(self.action_space.n - 1)
+            envkit.restore(self.fused, pickle.loads(state))
+            if look:
+                np.testing.assert_array_equal(*(env.unwrapped.ale.getScreenRGB() for env in (self.fused, self.chain)))
 
     def _agreed(self, ours, theirs):
         assert_same(ours, theirs)
@@ -84,6 +87,27 @@ def play_twins(twins, steps, seed=0):
         if terminated or truncated:
             seen[_ending(truncated, info)] += 1
             twins.reset()
+    return seen
+
+
+def play_from_seeds(game, atari, steps):
+    """Hold seeded resets after play, a lost life and a restore equal to those that load the cartridge."""
+    twins, seen = Twins(game, atari), Counter(loads=0)
+    console, load = twins.fused.unwrapped, twins.fused.unwrapped.load_game
+    console.load_game = lambda: (load(), seen.update(loads=1))
+    for seed in (1, 2):
+        twins.reset(seed=seed)
+        ours, theirs = (
+            serialized(env.unwrapped.ale.cloneState(include_rng=True)) for env in (twins.fused, twins.chain)
+        )
+        assert ours == theirs
+        for action in random_actions(twins, 10, seed):
+            twins.step(action)
+        for action in random_actions(twins, steps) if seed == 1 else ():  # Only one of them has this past.
+            if any(twins.fused.step(action)[2:4]):
+                break
+        if game != "MiniatureGolf":
+            envkit.restore(twins.fused, envkit.snapshot(twins.fused))
     return seen
 
 

@@ -8,7 +8,7 @@ import gymnasium
 import pytest
 
 from envkit import AtariConfig
-from envkit.atari import assembly, screens, starts
+from envkit.atari import assembly, fused, screens, starts
 from envkit.snapshots import ale_state
 from envkit.snapshots.ale_state import serialized
 from tests.atari.references import Twins, make, play_twins, set_setting
@@ -94,7 +94,7 @@ def test_other_changes_get_the_chain(twins, change):
 
 
 def test_a_setting_that_the_cartridge_makes_is_no_change():
-    assert starts.starts_the_same(make("Blackjack").unwrapped)
+    assert starts.starts_for(make("Blackjack").unwrapped) is not None
 
 
 def test_a_mode_chosen_before_the_first_reset_is_loaded():
@@ -105,7 +105,7 @@ def test_a_mode_chosen_before_the_first_reset_is_loaded():
 
 
 def test_a_restored_start_leaves_the_emulator_as_a_real_one_does(twins):
-    assert twins.fused.get_wrapper_attr("_starts")._confirmed
+    assert "play" in starts.starts_for(twins.fused.unwrapped)._confirmed
     for _ in range(3):
         twins.reset()
         ours, theirs = (serialized(env.unwrapped.ale.cloneState()) for env in (twins.fused, twins.chain))
@@ -126,6 +126,7 @@ def test_any_error_of_the_probe_gets_the_chain(surprise, monkeypatch):
 
 def test_an_unknown_layout_is_never_edited(monkeypatch):
     monkeypatch.setattr(screens, "_TABLES", {})
+    monkeypatch.setattr(ale_state, "_OUTLINES", {})
     monkeypatch.setattr(ale_state, "_CONSOLE", (*ale_state._CONSOLE[:-1], 974))
     monkeypatch.setattr(screens.Probe, "_run", lambda *_: pytest.fail("ALE was given an edited state."))
     with pytest.warns(UserWarning, match="plain wrappers.*lays out"):
@@ -136,7 +137,7 @@ def test_an_unknown_layout_is_never_edited(monkeypatch):
 def test_an_unknown_release_is_tried_first(differs, monkeypatch, recwarn):
     monkeypatch.setattr(assembly, "_exact_on", {})
     if differs:
-        monkeypatch.setattr(assembly.FusedFrames, "_seed", lambda self, *_: self._ale.act(0))
+        monkeypatch.setattr(fused, "seed_console", lambda console, _: console.ale.act(0))
     assert ("Fused" not in str(make("Breakout"))) == differs
     assert assembly._exact_on == {ale_py.__version__: not differs} and len(recwarn) == differs
 
@@ -154,16 +155,18 @@ def test_absurd_sizes_are_refused_with_the_limit(env_kwargs):
         make("Breakout", "raw", env_kwargs=env_kwargs)
 
 
-def test_a_game_without_ale_py_gets_the_install_command():
+def test_without_ale_py_and_opencv_other_envs_run_and_a_game_says_what_it_needs():
     code = """if True:
-        import sys; sys.modules["ale_py"] = None
+        import sys; sys.modules["ale_py"] = sys.modules["cv2"] = None
         import envkit
         for id in ("Breakout", "ms_pacman", "Pong-v4", "ALE/Tetris-v5", "AirRaidNoFrameskip-v4", "Nonsense-v0"):
             try:
                 envkit.make_env(id)
             except Exception as error:
-                print("pip install ale-py" in str(error))
-        envkit.make_env("CartPole-v1").reset()
+                print("pip install ale-py" in str(error) and "Python 3.10 to 3.14" in str(error))
+        from envkit.testing import Wander, check_snapshot
+        check_snapshot(lambda: envkit.make_env(Wander, wrappers=[envkit.wrappers.FrameStack]), 9)
+        envkit.evaluate(lambda observations: [0, 0], envkit.make_vec("CartPole-v1", 2, backend="dummy"), 2)
     """
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
     assert run.stdout.split() == ["True"] * 5 + ["False"]

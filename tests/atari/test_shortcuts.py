@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from envkit import AtariConfig
 from envkit.atari import kernel, screens, starts
 from envkit.snapshots import ale_state, stella
-from tests.atari.references import Twins, make, play_twins, starts_the_same
+from tests.atari.references import Twins, make, play_from_seeds, play_twins, starts_the_same
 
 SHORT = AtariConfig.preset("gymnasium", max_frames=60)
 
@@ -143,22 +143,45 @@ def test_a_mode_set_on_the_emulator_is_kept():
     play_twins(twins, 40, seed=None)
 
 
+def load_with_another_limit(env):
+    ale = env.unwrapped.ale
+    ale.setInt("max_num_frames_per_episode", 50)
+    env.unwrapped.load_game()
+    ale.setInt("max_num_frames_per_episode", 108_000)
+
+
 @pytest.mark.parametrize(
     ("meddle", "loads"),
     [
         (lambda env: None, 0),
-        (lambda env: env.reset(), 1),
+        (lambda env: [env.reset(), env.step(1), env.reset(seed=1), env.step(3)], 0),
+        (lambda env: env.unwrapped.ale.setDifficulty(1), 0),
         (lambda env: env.unwrapped.ale.setFloat("repeat_action_probability", 0.9), 1),
-        (lambda env: env.unwrapped.ale.setDifficulty(1), 1),
+        (lambda env: setattr(env.unwrapped, "_game_mode", 8), 1),
+        (load_with_another_limit, 1),
     ],
 )
-def test_the_first_seeded_reset_loads_the_cartridge_only_if_something_happened(meddle, loads):
+def test_a_seeded_reset_loads_the_cartridge_only_if_its_settings_have_changed(meddle, loads):
     twins, calls = Twins("Breakout", "machado"), []
     meddle(twins.fused), meddle(twins.chain)
     load = twins.fused.unwrapped.load_game
     twins.fused.unwrapped.load_game = lambda: calls.append(load())
     play_twins(twins, 80, seed=3)
     assert len(calls) == loads
+
+
+@pytest.mark.parametrize(
+    ("game", "protocol"),
+    [
+        ("Breakout", "deepmind"),
+        ("Qbert", "machado"),
+        ("Seaquest", "ram"),
+        ("ChopperCommand", "deepmind"),
+        ("Berzerk", "deepmind"),
+    ],
+)
+def test_a_seed_fixes_the_whole_game_whatever_was_played_before(game, protocol):
+    assert play_from_seeds(game, protocol, 150)["loads"] == 0
 
 
 def test_an_emulator_that_cannot_be_probed_gets_the_chain(monkeypatch):

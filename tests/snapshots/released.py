@@ -1,10 +1,11 @@
-"""Envs whose snapshots are stored in `samples/layers-v1.pickle.gz`, and which between them have every layer of 0.1.0.
+"""Envs whose snapshots are stored in `samples/layers-v*.pickle.gz`, and which between them have every released layer.
 
-That release wrote the file: run this module as a script with its code on PYTHONPATH.
+The release of each format wrote its file: run this module as a script, with that code on PYTHONPATH.
 """
 
 import gzip
 import pickle
+import random
 import zlib
 from fractions import Fraction
 from functools import partial
@@ -19,7 +20,7 @@ from envkit import vec
 from envkit import wrappers as w
 from envkit.testing.envs import Wander
 
-SAMPLES = Path(__file__).parents[1] / "samples" / "layers-v1.pickle.gz"
+SAMPLES = Path(__file__).parents[1] / "samples"
 PICTURES = spaces.Box(0, 255, (6, 6, 3), np.uint8)
 
 
@@ -35,6 +36,26 @@ class Keeper(gymnasium.Wrapper):
     def step(self, action):
         observation, reward, *rest = self.env.step(action)
         return observation, reward + float(self.bonus) + self.kept[0].index, *rest
+
+
+class Dice(Wander):
+    """Draws from the global generators, and holds one."""
+
+    def __init__(self):
+        super().__init__()
+        self.generator = np.random
+
+    def step(self, action):
+        observation, _, *rest = super().step(action)
+        return observation, self.generator.randn() + random.gauss(0, 1), *rest
+
+
+def particles():
+    from mpe2 import simple_spread_v4
+
+    game = simple_spread_v4.parallel_env(max_cycles=7)
+    game.unwrapped.world.agents[0].u_noise = 0.5  # It draws from np.random.
+    return game
 
 
 def one(*wrappers, id=Wander, **options):
@@ -99,6 +120,16 @@ BUILDERS = {
     "atari deepmind": one(id="Breakout", max_episode_steps=70),
     "atari ram": one(id="Breakout", atari="ram", max_episode_steps=70),
 }
+SINCE_FORMAT_2 = {
+    "isolated": one(w.PreviousAction, id=Dice, isolate_rng=True, reset_options={"level": 1}),
+    "vector isolated": lambda: envkit.make_vec(Dice, 2, seed=1, backend="dummy", isolate_rng=True),
+    "pettingzoo": lambda: envkit.make_vec(particles, 1, seed=1, backend="dummy", isolate_rng=True, max_episode_steps=5),
+    "mujoco": one(id="InvertedPendulum-v5"),
+}
+
+
+def builders(version):
+    return BUILDERS | SINCE_FORMAT_2 if version > 1 else BUILDERS
 
 
 def play(env, steps):
@@ -118,15 +149,17 @@ def play(env, steps):
 
 
 def brief(observation):
+    if isinstance(observation, dict):
+        return observation
     return zlib.crc32(observation.tobytes()) if observation.size > 64 else observation
 
 
 if __name__ == "__main__":
-    stored = {}
-    for name, build in BUILDERS.items():
+    version, stored = envkit.snapshot(Wander())["version"], {}
+    for name, build in builders(version).items():
         with build() as env:
             env.reset(seed=1)
             env.action_space.seed(2)
             play(env, 31)
             stored[name] = envkit.snapshot(env), play(env, 60)
-    SAMPLES.write_bytes(gzip.compress(pickle.dumps(stored, 4)))
+    (SAMPLES / f"layers-v{version}.pickle.gz").write_bytes(gzip.compress(pickle.dumps(stored, 4)))

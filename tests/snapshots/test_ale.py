@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import envkit
-from envkit.snapshots import ale
+from envkit.snapshots import ale, stella
 from envkit.snapshots.ale_state import serialized
 from tests.atari.references import make
 
@@ -55,13 +55,70 @@ def play(env, actions):
 def test_saving_disturbs_nothing_and_loading_is_exact(game, options):
     untouched, saved, loaded = (console(game, **options) for _ in range(3))
     untouched.action_space.seed(0)
-    for _ in range(5):
+    for round in range(5):
         ale.load(loaded, pickle.loads(pickle.dumps(ale.save(saved))))
-        for env in (saved, loaded):
+        for env in (saved, loaded) if round % 2 else ():  # Looking at the screen paints it.
             np.testing.assert_array_equal(env.ale.getScreen(), untouched.ale.getScreen())
         actions = [untouched.action_space.sample() for _ in range(65)]
         assert play(untouched, actions) == play(saved, actions) == play(loaded, actions)
         play(loaded, actions[:7])
+
+
+@pytest.fixture
+def paintings(monkeypatch):
+    calls, paint = [], stella.Probe.paint
+    monkeypatch.setattr(stella.Probe, "paint", lambda *args: calls.append(paint(*args)))
+    return calls
+
+
+@pytest.mark.parametrize("protocol", ["deepmind", "machado", "raw"])
+def test_the_screen_is_painted_only_if_it_is_looked_at(protocol, paintings):
+    env = make("Breakout", protocol, render_mode="rgb_array")
+    env.reset(seed=0)
+    replay(env, 20)
+    state, picture, expected = envkit.snapshot(env), env.render(), replay(env, 40)
+    for then in (lambda: None, env.reset, lambda: env.reset(seed=1), lambda: env.step(2)):
+        envkit.restore(env, state)
+        again = envkit.snapshot(env)
+        then()
+        envkit.restore(env, again)
+        assert replay(env, 40) == expected
+    assert not paintings and type(env.unwrapped.ale) is ale_py.ALEInterface
+    envkit.restore(env, again)
+    np.testing.assert_array_equal(env.render(), picture)
+    assert len(paintings) == 1 and replay(env, 40) == expected
+
+
+@pytest.mark.parametrize("hold", [lambda ale: lambda: ale.getScreen(), lambda ale: ale.getScreen])
+@pytest.mark.parametrize("restored_before", [False, True])
+def test_whoever_holds_the_emulator_sees_the_restored_screen(hold, restored_before):
+    env = console("Pong")
+    play(env, [2] * 90)
+    state, screen = envkit.snapshot(env), env.ale.getScreen()
+    if restored_before:
+        envkit.restore(env, state)
+    look = hold(env.ale)
+    play(env, [3] * 20)
+    envkit.restore(env, state)
+    np.testing.assert_array_equal(look(), screen)
+
+
+def test_a_frame_that_leaves_stale_lines_on_show_is_played_again(paintings):
+    saved, loaded = console("JourneyEscape"), console("JourneyEscape")  # It never draws its last lines.
+    state = loaded.ale.cloneState(include_rng=True)
+    stella.Probe(loaded.ale).paint(*np.full((2, *loaded.ale.getScreenDims()), 14, np.uint8))
+    loaded.ale.restoreState(state)
+    envkit.restore(loaded, envkit.snapshot(saved))
+    assert len(paintings) == 1
+    assert play(loaded, [1, 2, 3]) == play(saved, [1, 2, 3]) and len(paintings) == 2
+
+
+def test_a_snapshot_one_frame_after_a_restore_has_both_buffers():
+    untouched, env = console("Breakout"), console("Breakout")
+    play(untouched, [1, 2] * 20)
+    envkit.restore(env, envkit.snapshot(untouched))
+    assert play(env, [3]) == play(untouched, [3])
+    assert ale.save(env)["screens"] == ale.save(untouched)["screens"]
 
 
 def test_ales_own_state_is_not_enough():
@@ -143,7 +200,7 @@ def test_another_games_state_is_refused_and_changes_nothing():
     pong = console("Pong")
     before = ale.save(pong)
     with pytest.raises(envkit.SnapshotError, match="another Atari game"):
-        ale.load(pong, pickle.loads(SAMPLE.read_bytes()))
+        ale.check(pong, pickle.loads(SAMPLE.read_bytes()))
     assert ale.save(pong) == before
 
 

@@ -78,7 +78,7 @@ def test_a_state_of_another_layout_never_reaches_ale(damage):
     env = console("Tetris")
     saved = ale.save(env)
     with pytest.raises(envkit.SnapshotError):
-        ale.load(env, {**saved, "state": damage(saved["state"])})
+        ale.check(env, {**saved, "state": damage(saved["state"])})
     assert ale.save(env) == saved
 
 

@@ -1,5 +1,7 @@
+import gc
 import pickle
 import pickletools
+import weakref
 from functools import partial
 from pathlib import Path
 
@@ -70,6 +72,35 @@ def test_what_does_not_matter_may_differ(tmp_path):
     assert len(first) > 1 and first.equals(second)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda env: env.unwrapped.observation_space.high.fill(9),
+        lambda env: setattr(env.unwrapped.action_space, "n", 5),
+        lambda env: setattr(env.unwrapped, "action_space", gymnasium.spaces.Discrete(5)),
+        lambda env: setattr(env, "env", wrappers.DelayedReward(env.unwrapped, 3)),
+    ],
+)
+def test_a_change_since_the_snapshot_is_noticed(change):
+    env = wrappers.ClipReward(wrappers.DelayedReward(Count(), 2))
+    state = envkit.snapshot(env)
+    envkit.restore(env, state)
+    change(env)
+    with pytest.raises(envkit.SnapshotError, match="does not fit"):
+        envkit.restore(env, state)
+
+
+@pytest.mark.parametrize("id", ["CartPole-v1", "Breakout", "Hopper-v5"])
+def test_a_restored_env_is_freed_as_soon_as_it_is_dropped(id):
+    pytest.importorskip("mujoco" if id == "Hopper-v5" else "gymnasium")
+    env = started(gymnasium.make(id) if "-" in id else make_env(id))
+    gc.collect()
+    envkit.restore(env, envkit.snapshot(env))
+    outermost = weakref.ref(env)
+    del env
+    assert outermost() is None
+
+
 def test_check_fit_changes_nothing():
     env, twin = started(cartpole()), started(cartpole())
     check_fit(env, envkit.snapshot(started(cartpole(), 3)))
@@ -80,7 +111,7 @@ def test_check_fit_changes_nothing():
     ("spoil", "problem"),
     [
         (lambda state: (state, None), "tuple is no snapshot"),
-        (lambda state: state | {"version": 3}, "version 3"),
+        (lambda state: state | {"version": 4}, "version 4"),
         (lambda state: state | {"layers": None}, "damaged"),
         (lambda state: state | {"states": state["states"][:-40]}, "damaged"),
     ],

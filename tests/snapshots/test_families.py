@@ -1,5 +1,7 @@
 import pickle
+import runpy
 from functools import partial
+from pathlib import Path
 
 import ale_py
 import gymnasium
@@ -109,6 +111,33 @@ def test_a_mujoco_models_derived_values_are_restored(first):
     envkit.restore(new, envkit.snapshot(started(env)))
     assert pickle.dumps(new.unwrapped.model) == pickle.dumps(env.unwrapped.model)
     np.testing.assert_equal(play(new, 5), play(env, 5))
+
+
+def test_mujoco_snapshots_are_restored_in_any_order_across_changes_of_the_model():
+    pytest.importorskip("mujoco")
+    env, saved = started(gymnasium.make("Hopper-v5")), []
+    for friction in (1, 1, 0.2, 0.2, 1):
+        env.unwrapped.model.geom_friction[:, 0] = friction
+        saved.append((envkit.snapshot(env), env.unwrapped.data.contact.dist.copy(), play(env, 9)))
+    for index in (4, 4, 0, 1, 3, 2, 2, 4):
+        envkit.restore(env, saved[index][0])
+        np.testing.assert_equal((env.unwrapped.data.contact.dist.copy(), play(env, 9)), saved[index][1:])
+
+
+def test_a_mujoco_without_mj_copydata_restores(monkeypatch):
+    monkeypatch.delattr(pytest.importorskip("mujoco"), "mj_copyData", raising=False)  # As in 3.3 and 3.4.
+    assert_replays(partial(gymnasium.make, "Ant-v5", max_episode_steps=12), steps=24)
+
+
+def test_minigrid():
+    pytest.importorskip("minigrid")
+    assert_replays(partial(gymnasium.make, "MiniGrid-DoorKey-8x8-v0", max_episode_steps=15))
+
+
+def test_search_beats_random_play():
+    main = runpy.run_path(str(Path(__file__).parents[2] / "examples" / "search.py"))["main"]
+    (planned,), (random,) = main(episodes=1)
+    assert planned > -130 and random == -200
 
 
 def test_an_env_that_drives_mujoco_itself():

@@ -20,7 +20,7 @@ from tests.snapshots import tiles
 from tests.snapshots.replaying import assert_replays, started
 from tests.snapshots.tiles import NOTHING, is_wall
 
-UP, IDLE, ORIGIN = (0, 1), "not moving", np.zeros(2)
+UP, IDLE, RESTING, ORIGIN = (0, 1), "not moving", "resting", np.zeros(2)
 PLAYER, VISITS = tiles.Tile(), []
 
 
@@ -61,6 +61,7 @@ CONSTANTS = {
     "in a table": user_env(lambda: tiles.KINDS["water"][0], lambda held: held is tiles.KINDS["water"][0]),
     "as keys": user_env(lambda: {tiles.WALL: 1, tiles.KEY: 2}, lambda held: held[tiles.WALL] == held[tiles.KEY] - 1),
     "values": user_env(lambda: [UP, IDLE, ORIGIN], lambda h: h[0] is UP and h[1] is IDLE and h[2] is ORIGIN),
+    "a word": user_env(lambda: [RESTING], lambda held: held[0] is RESTING),
     "in a set": user_env(lambda: list(tiles.TREASURES), lambda held: id(held[0]) in map(id, tiles.TREASURES)),
     "of a class": user_env(Piece, lambda held: held.is_captured()),
     "of a closure": local_sentinel,
@@ -117,6 +118,28 @@ def test_a_modules_object_that_the_env_holds_and_changes_is_put_back():
     assert PLAYER.health == 5
     envkit.restore(env, state)
     assert [env.step(0)[1] for _ in range(2)] == [8, 10] and VISITS[0] is PLAYER
+
+
+def test_a_constant_that_appears_after_the_first_snapshot_is_still_itself(monkeypatch):
+    env = started(user_env(lambda: [0, 0], lambda h: h[0] is tiles.KINDS.get("ice") and h[1] is tiles.FLOOR)())
+    envkit.snapshot(env)
+    monkeypatch.setitem(tiles.KINDS, "ice", tiles.Tile())
+    for _ in range(2):
+        monkeypatch.setattr(tiles, "FLOOR", tiles.Tile())
+        env.held = [tiles.KINDS["ice"], tiles.FLOOR]
+        envkit.restore(env, envkit.snapshot(env))
+        assert env.step(0)[1] == 1
+
+
+def test_a_generator_keeps_its_spare_word_and_its_children():
+    def pay(held):
+        return held[0].integers(99, dtype=np.uint32) + np.random.default_rng(held[1]._seed_seq.spawn(1)[0]).random()
+
+    def hold():
+        generator = np.random.default_rng(np.random.SeedSequence(5, spawn_key=[2], pool_size=8))
+        return generator, generator.bit_generator
+
+    assert_replays(user_env(hold, pay))
 
 
 def test_closures_of_one_function_stay_apart():

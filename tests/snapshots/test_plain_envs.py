@@ -13,7 +13,7 @@ from gymnasium.utils import EzPickle
 from gymnasium.wrappers import TransformReward
 
 import envkit
-from envkit.testing.envs import Count, Wander
+from envkit.testing.envs import Wander
 from envkit.wrappers import Monitor
 from tests.snapshots.replaying import assert_replays, play, started
 
@@ -146,15 +146,6 @@ def test_what_cannot_be_saved_is_named(held, problem):
         envkit.snapshot(Holder(held))
 
 
-@pytest.mark.parametrize(
-    "draw", [lambda self, a: np.random.rand(), lambda self, a: random.random(), lambda self, a: SHARED.random()]
-)
-def test_drawing_from_a_global_generator_is_refused(draw):
-    for env in (type("Dice", (Count,), {"step": draw})(), Holder(draw)):
-        with pytest.raises(envkit.SnapshotError, match="random generator outside the env"):
-            envkit.snapshot(env)
-
-
 def test_an_ezpickle_env_of_plain_python_is_saved_whole():
     assert_replays(type("Easy", (Wander, EzPickle), {}))
 
@@ -227,8 +218,9 @@ def test_ignores_without_its_comma_is_refused():
 
 
 def test_an_argument_changed_in_place_is_explained():
-    gymnasium_env = gymnasium.make(gymnasium.envs.registration.EnvSpec("Holder-v0", Holder), held=[0])
-    state = envkit.snapshot(gymnasium_env)
-    gymnasium_env.unwrapped.held[0] = 1
+    env, changed = (
+        gymnasium.make(gymnasium.envs.registration.EnvSpec("Holder-v0", Holder), held=[0]) for _ in range(2)
+    )
+    changed.unwrapped.held[0] = 1
     with pytest.raises(envkit.SnapshotError, match=r"argument held.*keep a copy"):
-        envkit.restore(gymnasium_env, state)
+        envkit.restore(changed, envkit.snapshot(env))

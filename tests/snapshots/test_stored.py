@@ -1,7 +1,8 @@
-"""Snapshots that earlier releases stored, and the declarations that let later ones open today's."""
+"""Snapshots that earlier releases stored."""
 
 import gzip
 import pickle
+import threading
 from importlib.metadata import version
 
 import numpy as np
@@ -10,19 +11,26 @@ import pytest
 import envkit
 from envkit import wrappers
 from envkit.testing.envs import Count
-from envkit.wrappers._base import Wrapper
 from tests.snapshots import released
-from tests.snapshots.replaying import assert_replays, started
+from tests.snapshots.replaying import assert_replays
+
+SIMULATORS = {"atari": ("ale-py", "0.12.1"), "mujoco": ("mujoco", "4.2.0"), "pettingzoo": ("mpe2", "1.2.0")}
 
 
 @pytest.mark.skipif(np.__version__.startswith("1."), reason="The sample holds pickles of NumPy 2.")
-@pytest.mark.parametrize("name", released.BUILDERS)
-def test_a_snapshot_of_the_first_release_goes_on_identically(name):
-    if name.startswith("atari") and version("ale-py") != "0.12.1":
-        pytest.skip("The sample is of ale-py 0.12.1.")
-    state, expected = pickle.loads(gzip.decompress(released.SAMPLES.read_bytes()))[name]
-    assert state["version"] == 1
-    with released.BUILDERS[name]() as env, released.BUILDERS[name]() as new:
+@pytest.mark.parametrize(
+    ("format", "name"), [(format, name) for format in (1, 2) for name in released.builders(format)]
+)
+def test_a_released_snapshot_goes_on_identically(format, name):
+    package, release = SIMULATORS.get(name.split()[0], ("numpy", np.__version__))
+    pytest.importorskip(package.replace("-", "_"))
+    if version(package) != release:
+        pytest.skip(f"The sample is of {package} {release}.")
+    state, expected = pickle.loads(gzip.decompress((released.SAMPLES / f"layers-v{format}.pickle.gz").read_bytes()))[
+        name
+    ]
+    assert state["version"] == format
+    with released.builders(format)[name]() as env, released.builders(format)[name]() as new:
         envkit.restore(env, state)
         envkit.restore(new, envkit.snapshot(env))
         for played in (released.play(env, 60), released.play(new, 60)):
@@ -32,27 +40,14 @@ def test_a_snapshot_of_the_first_release_goes_on_identically(name):
             np.testing.assert_equal(played, expected)
 
 
-class Renamed(Wrapper):
-    """DelayedReward as a later release might have it."""
+def test_ignores_add_up_over_base_classes():
+    class Locked(wrappers.RandomStart):
+        envkit_ignores = ("lock",)
 
-    __module__ = "envkit.elsewhere"
-    _envkit_name, _envkit_version = "DelayedReward", 2
-    _envkit_state = {"cents": "_cents"}  # noqa: RUF012
-
-    def __init__(self, env, delay):
-        super().__init__(env, delay=delay)
-        self._cents = 0
-
-    def _envkit_upgrade(self, state, version):
-        return {"cents": 100 * state["owed"]}
-
-
-def test_a_layer_may_be_renamed_and_change_its_state():
-    old, new = started(wrappers.DelayedReward(Count(9), 5), 3), Renamed(Count(9), 5)
-    envkit.restore(new, envkit.snapshot(old))
-    assert new._cents == 300 and not {"_owed", "_steps", "_delay"} & vars(new).keys()
-    with pytest.raises(envkit.SnapshotError, match="DelayedReward was saved by a later release"):
-        envkit.restore(old, envkit.snapshot(new))
+    env, new = Locked(Count()), Locked(Count())
+    env.lock, sampler = threading.Lock(), new._sampler
+    envkit.restore(new, envkit.snapshot(env))
+    assert new._sampler is sampler and not hasattr(new, "lock")
 
 
 def test_a_subclass_keeps_its_own_state_and_the_settings_that_it_changes():

@@ -61,8 +61,7 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
     envs, backend, workers, env_ids = _Inner(), _Inner(), _Inner(), _Inner()
     agents, restarts = _Inner(optional=True), _Inner(optional=True)
 
-    _envkit_state: ClassVar[dict[str, str]] = {"ended": "ended", "postponed": "_postponed"}
-    _envkit_version = 2
+    envkit_ignores = ("_decoder", "_moves", "_shared", "_pending")
     _needs_arrays: ClassVar[bool] = False
     _cut_short = False  # Only over another library's envs. envkit's own keep this for the whole stack.
     _pending: tuple[Any, ...] | None = None  # "reset" or "call", and its arguments, until it is waited for.
@@ -217,9 +216,6 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
 
     def __del__(self) -> None:
         """Leave the envs open. Before version 1.4, Gymnasium closes them when any wrapper is collected."""
-
-    def _envkit_upgrade(self, state: dict[str, Any], version: int) -> dict[str, Any]:
-        return state
 
     def _before_step(self, actions: Any) -> Any:
         """Return the actions for the layer inside. Every way of stepping starts here."""

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, ClassVar
+from typing import Any
 
 import numpy as np
 from gymnasium import Space
@@ -29,7 +29,6 @@ class VecTransformObservation(VecWrapper, RecordConstructorArgs):
         batched: `func` maps a batch of any size to a batch, which is faster. It must not change its argument.
     """
 
-    _envkit_state: ClassVar[dict[str, str]] = {"func": "_func"}  # It may be an object with state of its own.
     _needs_arrays = True
 
     def __init__(
