@@ -60,7 +60,11 @@ def _read_csv(text: str, path: Path) -> list[Log]:
         if end and "t_start" in line and "{" in line:
             header = header or _read_header(line, path, number)
         elif not heading and line.strip() and (end or not _TORN_TOP.fullmatch(line)):
-            found = "NUL bytes, as in a workbook or in UTF-16 without its mark; save it as UTF-8 CSV" if "\0" in text else repr(line[:60])
+            found = (
+                "NUL bytes, as in a workbook or in UTF-16 without its mark; save it as UTF-8 CSV"
+                if "\0" in text
+                else repr(line[:60])
+            )
             raise fault(path, number, f"expected the column names r,l,t but found {found}")
     if not heading:
         return [Log(path, header, {name: np.empty(0, kind) for name, kind in _TYPES.items()})]
@@ -106,12 +110,18 @@ def _as_written(text: str, heading: Heading) -> dict[str, np.ndarray] | None:
     """Parse all the rows at once, if they are as a Monitor wrote them. Otherwise return None."""
     if heading.delimiter != "," or heading.padded or not all(heading.names) or not text.strip() or "\0" in text:
         return None
-    kinds = [(name, float if name in COLUMNS else object) for name in heading.names]
-    with suppress(ValueError):
-        table = np.loadtxt(io.StringIO(text), kinds, delimiter=",", comments=None, quotechar='"', ndmin=1)
-        lengths = table["l"]
-        if ((lengths >= 0) & (lengths < 2**53) & (lengths == np.floor(lengths)) & np.isfinite(table["t"])).all():
-            return {n: table[n].astype(_TYPES[n]) if n in COLUMNS else _extra(table[n], ".") for n in heading.names}
+    first = zip(heading.names, tables.split(next(tables.LINE.finditer(text))[1], ","), strict=False)
+    # An extra column that begins with a fraction is tried as numbers, which is much faster.
+    for numbers in ({*COLUMNS, *(name for name, cell in first if type(decode_cell(cell)) is float)}, COLUMNS):
+        kinds = [(name, float if name in numbers else object) for name in heading.names]
+        with suppress(ValueError):
+            table = np.loadtxt(io.StringIO(text), kinds, delimiter=",", comments=None, quotechar='"', ndmin=1)
+            lengths = table["l"]
+            if ((lengths >= 0) & (lengths < 2**53) & (lengths == np.floor(lengths)) & np.isfinite(table["t"])).all():
+                return {
+                    name: _extra(table[name], ".") if kind is object else table[name].astype(_TYPES.get(name, kind))
+                    for name, kind in kinds
+                }
     return None
 
 
@@ -128,16 +138,8 @@ def _core(name: str, cells: Mapping[int, str], mark: str | None, path: Path) -> 
 
 def _extra(cells: Sequence[str] | np.ndarray, mark: str | None) -> np.ndarray:
     """Give each cell its value. Cells such as 1,5 are numbers only if all the others in the column are."""
-    pd, texts = require("pandas", "logs"), np.asarray(cells, object)
-    for kind in (np.int64, np.float64) if mark == "." else ():
-        with suppress(ValueError):
-            try:
-                numbers = texts.astype(kind)
-            except OverflowError:
-                break
-            if "_" not in "".join(texts):
-                return numbers
-    codes, spellings = pd.factorize(texts)
+    pd = require("pandas", "logs")
+    codes, spellings = pd.factorize(np.asarray(cells, object))
     values = [decode_cell(cell) if cell else None for cell in spellings]
     found = ({n for key, n in readings(cell).items() if mark in (key, None)} if cell else {None} for cell in spellings)
     if mark != "." or str in map(type, values):

@@ -35,7 +35,8 @@ def fault(path: Path, line: int, cause: str) -> ValueError:
 
 def read_text(path: Path) -> str:
     """Return a file's text: as its byte order mark says, else as UTF-8, else as Windows-1252 with a warning."""
-    found = require("bs4", "logs").UnicodeDammit(path.read_bytes(), user_encodings=["utf-8", "cp1252", "latin-1"])
+    data = path.read_bytes() or b"\n"  # It would complain of an empty file.
+    found = require("bs4", "logs").UnicodeDammit(data, user_encodings=["utf-8", "cp1252", "latin-1"])
     if found.original_encoding in ("cp1252", "latin-1"):
         warnings.warn(f"{path} is not UTF-8, so text is read as {found.original_encoding}.", stacklevel=4)
     return found.unicode_markup

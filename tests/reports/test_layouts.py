@@ -54,8 +54,8 @@ def test_a_tree_with_two_readings_lists_patterns_that_settle_it(tmp_path, last):
         make_report(tmp_path)
     readings = [runs_of(make_report(tmp_path, layout=each)) for each in re.findall('"(.*?)"', str(caught.value))]
     assert [{method: n for (method, _), n in each.items()} for each in readings] == [
-        dict.fromkeys("012", 2),
-        dict.fromkeys(last, 3),
+        {f"ppo/{name}": 2 for name in "012"},
+        {f"ppo/{name}": 3 for name in last},
         {"ppo": 6},
     ]
 
