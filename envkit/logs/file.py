@@ -31,6 +31,8 @@ else:
 # (t_start, size, checksum, starts) or a name for one. From old checkpoints, a size or None. See `LogFile.rewind`.
 Position = Sequence[Any] | str | int | None
 
+_TIME_CELL = re.compile(rb"\n[^,\n]+,\d+,(\d+(?:\.\d+)?(?:e-\d+)?)")
+
 
 @dataclass
 class _Contents:
@@ -65,7 +67,7 @@ class LogFile:
         self._undone = UndoneRows(self.path)
         _KNOWN.pop(self.path, None)  # Whatever happened to the file until now is an earlier run's work.
         self.append(None)
-        self._starts = self._earlier_starts = starts.read(self._asked_path)
+        self._starts = starts.read(self._asked_path)
         if new_start and (self.path != self._asked_path or self._contents.size > self._contents.first_row):
             self._set_starts((*self._starts, time.time()))
 
@@ -100,12 +102,16 @@ class LogFile:
             if isinstance(position, str):
                 position = self._undone.named(position)
             elif position is None or isinstance(position, int):
-                data = _read(file, 0)[: None if position is None else max(position, self._contents.first_row)]
-                data = data[: data.rfind(b"\n") + 1]
-                position = self._contents.header["t_start"], len(data), crc32(data), self._earlier_starts
+                position = self._position_of(_read(file, 0), position)
             if position and position[0] == self._contents.header["t_start"]:
                 self._move(file, position[1], position[2])
                 self._set_starts(tuple(position[3]))
+
+    def _position_of(self, data: bytes, size: int | None) -> Position:
+        data = data[: data.rfind(b"\n", 0, None if size is None else max(size, self._contents.first_row)) + 1]
+        t_start = self._contents.header["t_start"]
+        last = t_start + max(map(float, _TIME_CELL.findall(data)), default=0)
+        return t_start, len(data), crc32(data), [start for start in self._starts if start < last]
 
     def _move(self, file: FileIO, size: int, checksum: int) -> None:
         """Set aside the rows that came after this position, and bring back those before it that were set aside."""

@@ -141,8 +141,10 @@ class Monitor(Wrapper):
     def _report(self, info: dict[str, Any]) -> Row:
         self._reported = True
         row = self._writer.row(*self._totals(), self._columns(info))
+        if not self._holds_rows:
+            return self._writer.append(row)
         self._held = row, self._length
-        return row if self._holds_rows else self._release()
+        return row
 
     def _release(self) -> Row:
         assert self._held is not None

@@ -222,6 +222,7 @@ def test_a_run_resumes_without_a_snapshot(tmp_path, kind, kept):
     position = json.loads(json.dumps(env.get_wrapper_attr("log_position")()))
     position = {"position": position, "size": (tmp_path / "0.monitor.csv").stat().st_size}.get(kind)
     episodes(env, 3)
+    one_step_env(tmp_path)  # An attempt that dies before it resumes.
     env = one_step_env(tmp_path, pay=2)
     env.get_wrapper_attr("rewind_log")(position)
     episodes(env, 1)
