@@ -4,11 +4,14 @@ import torch
 from skrl.envs.wrappers.torch import wrap_env
 
 import envkit
-from tests.rollout.envs import Ladder
+from envkit.adapters import to_cleanrl
+from tests.rollout.envs import MODES, Ladder
 
 
-def test_it_steps_and_gets_the_next_episode_in_place_of_the_last_observation():
-    with envkit.make_vec(Ladder, 2) as envs:
+@pytest.mark.parametrize("mode", MODES)
+def test_it_steps_and_gets_the_next_episode_in_place_of_the_last_observation(mode):
+    envs = envkit.make_vec(Ladder, 2, backend="dummy", autoreset=mode, copy=mode == "same_step")
+    with envs if mode == "same_step" else to_cleanrl(envs) as envs:
         env = wrap_env(envs, wrapper="gymnasium", verbose=False)
         assert env.num_envs == 2 and env.reset()[0].tolist() == [[0, 0]] * 2
         steps = [env.step(torch.zeros((2, 1), dtype=torch.int64)) for _ in range(7)]

@@ -68,6 +68,62 @@ def test_halves_out_of_order_are_refused():
     assert envs.step_wait()[0].tolist() == [[1]]
 
 
+class Trips(VecWrapper):
+    """Raises `error` once."""
+
+    error = None
+
+    def after_step(self, *step):
+        self.after_reset(None, None, None)
+        return step[:5]
+
+    def after_reset(self, observations, infos, mask):
+        error, self.error = self.error, None
+        if error:
+            raise error
+        return observations, infos
+
+
+CALLS = {
+    "step": step,
+    "halves": lambda envs: (envs.step_async([0, 0]), envs.step_wait()),
+    "reset": lambda envs: envs.reset(),
+}
+
+
+@pytest.mark.parametrize("error", [KeyboardInterrupt, ValueError])
+@pytest.mark.parametrize("call", CALLS)
+@pytest.mark.parametrize("inside", ["dummy", "sync"])
+def test_a_call_that_a_wrapper_cut_short_needs_a_reset_or_a_restore(inside, call, error):
+    with VecFrameStack(trips := Trips(counts(9, 9, inside=inside)), 2) as envs:
+        envs.reset()
+        saved = envkit.snapshot(envs)
+        for recover in (envs.reset, lambda: envkit.restore(envs, saved)):
+            trips.error = error
+            with pytest.raises(error):
+                CALLS[call](envs)
+            with pytest.raises(RuntimeError, match="Reset"):
+                step(envs)
+            with pytest.raises(RuntimeError, match="Reset"):
+                envs.reset(options={"reset_mask": np.array([True, False])})
+            with pytest.raises(envkit.SnapshotError, match="Reset"):
+                envkit.snapshot(envs)
+            recover()
+            assert step(envs)[0].tolist() == [[[0], [1]]] * 2
+
+
+def test_an_error_in_a_foreign_wrapper_in_between_needs_a_reset_and_bad_actions_do_not(backend):
+    inner = envkit.make_vec(Count, 2, backend=backend)
+    with VecFrameStack(gymnasium.wrappers.vector.TransformReward(inner, lambda rewards: 1 / 0), 2) as envs:
+        envs.reset()
+        with pytest.raises(ValueError, match="shape"):
+            envs.step([0])
+        with pytest.raises(ZeroDivisionError):
+            step(envs)
+        with pytest.raises(RuntimeError, match="Reset"):
+            step(inner)
+
+
 def test_a_foreign_wrapper_in_between_is_never_skipped():
     envs = VecWrapper(gymnasium.wrappers.vector.TransformReward(counts(3, 3), lambda rewards: rewards * 7))
     envs.reset()

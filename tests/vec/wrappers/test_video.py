@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from functools import partial
 
 import numpy as np
@@ -114,6 +116,60 @@ def test_evaluate_records_the_episode_that_counts_after_a_restart(tmp_path, mode
     with DummyVecEnv([partial(PaintedFragile, fuse)], on_error="restart", autoreset_mode=mode) as envs:
         envkit.evaluate(constant(envs), envs, 1, video=tmp_path / "first.mp4")
     assert shown(tmp_path / "first.mp4") == frames(0, 4)
+
+
+def test_recording_leaves_the_env_and_the_process_as_they_were(tmp_path, monkeypatch):
+    for name in ("SDL_VIDEODRIVER", "SDL_AUDIODRIVER"):
+        monkeypatch.delenv(name)
+    before = dict(os.environ)
+    with VecVideo(DummyVecEnv([Painted]), tmp_path) as envs:
+        play(envs, 1)
+        with pytest.raises(ValueError, match="shape"):
+            envs.step([0, 0])
+        envkit.snapshot(envs)
+        assert "step" not in vars(envs.envs[0]) and dict(os.environ) == before
+
+
+def test_a_batch_of_one_frame_is_recorded_and_another_shape_is_named(tmp_path):
+    class Batched(Painted):
+        size = 1
+
+        def render(self):
+            return np.stack([super().render()] * self.size)
+
+    with VecVideo(DummyVecEnv([Batched]), tmp_path) as envs:
+        play(envs, 3)
+        envs.set_attr("size", 2)
+        with pytest.raises(ValueError, match=r"shape \(2, 320, 320, 3\)"):
+            step(envs)
+    assert shown(tmp_path / "env0-episode000000.mp4") == frames(0, 3)
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+def test_a_forked_child_exits_and_leaves_the_video_to_its_parent(tmp_path):
+    script = f"""
+import os, sys
+import numpy as np
+from envkit.testing.envs import Count
+from envkit.vec import DummyVecEnv, VecVideo
+
+class Drawn(Count):
+    render_mode = "rgb_array"
+    def render(self):
+        return np.full((320, 320, 3), [0, 40 * self.t, 0], np.uint8)
+
+envs = VecVideo(DummyVecEnv([lambda: Drawn(4)]), {str(tmp_path)!r})
+envs.reset()
+for t in range(4):
+    if (child := os.fork()) == 0:
+        if t % 2:
+            envs.close()
+        sys.exit()
+    assert os.waitpid(child, 0)[1] == 0
+    envs.step([0])
+"""
+    subprocess.run([sys.executable, "-c", script], check=True, timeout=120)
+    assert [shown(path) for path in tmp_path.iterdir()] == [frames(0, 4)]
 
 
 def test_what_cannot_be_recorded_is_refused_and_leaves_no_file(tmp_path):
