@@ -84,7 +84,7 @@ class Film(VideoFile):
 
     def __init__(self, camera: Camera, path: str | os.PathLike[str]) -> None:
         super().__init__(path, camera.fps)
-        self._camera, self.before_step = camera, camera.before_step
+        self._camera, self.before_step, self.has_steps = camera, camera.before_step, False
 
     def shoot(self) -> None:
         """Add what the env shows now, as after a reset."""
@@ -92,6 +92,7 @@ class Film(VideoFile):
 
     def after_step(self, outcome: Outcome) -> None:
         """Add the frames of the step, which never belong to the next episode."""
+        self.has_steps |= bool(outcome.moved[self._camera.row])
         for frame in self._camera.after_step(outcome):
             self.add(frame)
 

@@ -122,12 +122,8 @@ class VecVideo(VecWrapper):
 
     def _next_episode(self) -> None:
         """Finish the episode under way. One without a step does not count."""
-        played, self._steps = self._steps > 0, 0
-        self._number += played
-        if played:
-            _close(self._open)
-        elif self._open:
-            self._open.pop().discard()
+        self._number, self._steps = self._number + (self._steps > 0), 0
+        _close(self._open)
 
 
 def camera_for(envs: VecWrapper, index: int) -> tuple[Camera, int]:
@@ -139,4 +135,8 @@ def camera_for(envs: VecWrapper, index: int) -> tuple[Camera, int]:
 
 def _close(videos: list[Film]) -> None:
     while videos:
-        videos.pop().close()
+        film = videos.pop()
+        if film.has_steps:
+            film.close()
+        else:
+            film.discard()
