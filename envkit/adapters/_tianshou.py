@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from contextlib import ExitStack
 from copy import deepcopy
 from typing import Any
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 from tianshou.data import Batch
 from tianshou.env import BaseVectorEnv
 
@@ -26,11 +27,12 @@ class TianshouVectorEnv(BaseVectorEnv):
     """A vector env that moves only the envs it is told to, and leaves every reset to its caller.
 
     In same-step mode the envs do reset themselves. The new episode's first observation is then kept back until
-    `reset` asks for it, so that no episode, and no Atari life, is skipped.
+    `reset` asks for it, so that no episode, and no Atari life, is skipped. An autoreset cannot know the options that
+    a collector will give, so a reset of all envs with options disables it until the envs are closed.
     """
 
     def __init__(self, envs: VectorEnv) -> None:  # The base class's own would start workers.
-        self.vector_env = envs
+        self.vector_env: Any = envs
         self._source = Source(envs, "to_tianshou")
         for layer in layers(envs):
             if not hasattr(layer, "step_masked"):
@@ -49,7 +51,7 @@ class TianshouVectorEnv(BaseVectorEnv):
         seeds = deepcopy(envs.action_space.np_random).integers(2**31, size=self.env_num)
         for space, seed in zip(self._action_spaces, seeds.tolist(), strict=True):
             space.seed(seed)
-        self._has_been_reset = False
+        self._has_been_reset, self._manual = False, ExitStack()
         self._ended: set[int] = set()
         self._kept_back: dict[int, tuple[Any, dict[str, Any]]] = {}
 
@@ -61,6 +63,8 @@ class TianshouVectorEnv(BaseVectorEnv):
         seeds = None if seed is None else self._seeds(seed)
         if not self._has_been_reset and len(ids) < self.env_num:
             self._reset(self._ids(None), None, None)
+        if options and len(ids) == self.env_num and self.vector_env.autoreset_mode is AutoresetMode.SAME_STEP:
+            self._manual.enter_context(self.vector_env.unwrapped.manual_resets())
         plain = seeds is None and not options
         self._reset([i for i in ids if not (plain and i in self._kept_back)], seeds, options)
         self._ended.difference_update(ids)

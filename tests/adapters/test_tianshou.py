@@ -116,6 +116,16 @@ def test_attributes_and_rendering(make):
     assert [frame.shape for frame in env.render()] == [(400, 600, 3)] * 3
 
 
+@pytest.mark.parametrize("mode", MODES)
+def test_with_reset_options_each_episode_is_reset_once(mode):
+    env = to_tianshou(envkit.make_vec(partial(Ladder, 1), 2, autoreset=mode, backend="dummy"))
+    env.reset(options={"level": 1})
+    env.step(np.zeros(2, int))
+    assert env.reset([1], options={"level": 2})[0].tolist() == [[1, 0]]
+    assert env.get_env_attr("options") == [{"level": 1}, {"level": 2}]
+    env.close()
+
+
 def test_misuse(make):
     env = make(Ladder, env_kwargs={"length": 1})
     env.reset()
