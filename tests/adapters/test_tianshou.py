@@ -1,4 +1,5 @@
 import sys
+from functools import partial
 
 import gymnasium
 import numpy as np
