@@ -10,7 +10,7 @@ from functools import cache
 from importlib import import_module
 from importlib.util import find_spec
 from pathlib import Path
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec
@@ -36,6 +36,7 @@ class Game:
 
     spec: EnvSpec
     bare: bool = False
+    worker_imports: ClassVar = ("cv2", "envkit.atari._kernel")  # A template imports these once, for all its workers.
 
 
 def find_game(id: Any) -> Game | None:

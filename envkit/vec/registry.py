@@ -31,7 +31,7 @@ class PickledFactory:
     """An env function as bytes. It is loaded when it is called, so a failure to load is that env's failure.
 
     Attributes:
-        imports: The modules that it names, itself or through an id.
+        imports: The modules that it names, itself, through an id, or in the `worker_imports` of a class.
         env_modules: Those of them that define its env classes.
     """
 
@@ -76,7 +76,7 @@ class _NotingPickler(serialization.Pickler):
         elif kind is types.ModuleType:
             self.imports.add(obj.__name__)
         elif kind is types.FunctionType or issubclass(kind, type):
-            self.imports.add(str(obj.__module__))
+            self.imports.update([str(obj.__module__), *vars(obj).get("worker_imports", ())])
             if kind is not types.FunctionType and issubclass(obj, gymnasium.Env):
                 homes = {base.__module__ for base in obj.__mro__ if issubclass(base, gymnasium.Env)}
                 self.env_modules |= {name for name in homes if not name.startswith(_OURS)}
