@@ -388,16 +388,10 @@ def caller() -> None:
 
 
 def ray() -> None:
-    def by_calls() -> Contender:
-        """As behind a firewall. Nothing is encrypted."""
-        with mock.patch("envkit.vec.backends.ray_link.uses_tls", return_value=True):
-            return ours("Breakout", 32, backend="ray")()
-
-    links = {"Direct link": ours("Breakout", 32, backend="ray"), "Ray's calls": by_calls}
-    result = run("Breakout", 32, {**links, "subproc": ours("Breakout", 32, backend="subproc")})
-    with table("Breakout, n=32", *AGAINST) as row:
-        for link in links:
-            row(link, *against(result, ["subproc"], link))
+    with table("Env", "n", *AGAINST) as row:
+        for id, n in (("Breakout", 32), ("Breakout", 128), ("Ant-v5", 32)):
+            result = run(id, n, {"envkit": ours(id, n, backend="ray"), "subproc": ours(id, n, backend="subproc")})
+            row(id, n, *against(result, ["subproc"]))
 
 
 if __name__ == "__main__":

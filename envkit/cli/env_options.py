@@ -42,7 +42,7 @@ def add_extension_arguments(parser: argparse.ArgumentParser, default: Any = None
         type=_json_wrappers,
         default=default or [],
         metavar="JSON",
-        help='wrappers to add, such as \'["ClipReward", {"my_module.MyWrapper": {"k": 2}}]\'',
+        help='a wrapper to add, or a list such as \'["ClipReward", {"my_module.MyWrapper": {"k": 2}}]\'',
     )
 
 
@@ -81,7 +81,7 @@ def _json_object(text: str) -> dict[str, Any]:
 
 
 def _json_wrappers(text: str) -> list[Any]:
-    value = _parsed(text)
+    value = text if all(part.isidentifier() for part in text.split(".")) else _parsed(text)
     if not isinstance(value, list | dict | str):
         example = '["ClipReward", {"FrameStack": {"k": 2}}]'
         raise argparse.ArgumentTypeError(f"expected a JSON list such as '{example}', not {text!r}")

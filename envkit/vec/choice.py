@@ -63,12 +63,10 @@ def choose(
     if name == "thread":
         return Choice(name, ThreadBackend(factories), divide(n, n))
     if name == "ray":
-        from envkit.vec.ray import RayBackend
+        from envkit.vec.ray.backend import RayBackend
 
-        cluster = RayBackend(options.get("ray_options"))
-        shares = split(n, min(workers or cluster.capacity(), n))
-        cluster.prepare(factories, shares, variables, import_seconds)
-        return Choice(name, cluster, shares)
+        actors = RayBackend(factories, options.get("ray_options"), variables)
+        return Choice(name, actors, split(n, min(workers or actors.cluster.capacity(), n)))
     shares = split(n, min(workers or usable_cpus(), n))
     if name == "auto":
         builtin = all(isinstance(factory, EnvFactory) and factory.is_builtin() for factory in factories)

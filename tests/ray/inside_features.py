@@ -1,15 +1,16 @@
-"""What has to cross to an actor and back, beyond plain steps. Run by test_clusters.py, on both kinds of link."""
+"""What has to cross to an actor and back, beyond plain steps. Run by test_clusters.py."""
 
+import logging
 import os
 import time
 from functools import partial
 
 import numpy as np
+import psutil
 import pytest
 
 import envkit
 from envkit.vec import VecEnv
-from envkit.vec.backends.ray_link import CallChannel
 from tests.multi.parallel_envs import Market
 from tests.ray import envs as own
 from tests.ray.namespace import refuse_to_run_outside
@@ -25,9 +26,6 @@ def test_an_ordered_pool_with_settings_options_and_log_columns(backend, tmp_path
     with envkit.make_pool(
         own.Levels, 4, 2, ordered=True, log_dir=tmp_path, backend=backend, workers=2, **options
     ) as pool:
-        by_calls = [isinstance(worker.channel, CallChannel) for worker in pool._supervisor.workers]
-        assert by_calls == ["RAY_USE_TLS" in os.environ] * 2
-
         pool.async_reset()
         for turn in range(8):
             _, rewards, _, _, infos = pool.recv()
@@ -56,7 +54,7 @@ def test_close_waits_for_an_env_that_saves_and_not_for_a_stuck_step(backend, tmp
     envs.reset()
     envs.step_async([0, 0])
     start = time.monotonic()
-    with pytest.warns(RuntimeWarning, match="Env 1 was still in step, and was ended after 3 s") as caught:
+    with pytest.warns(RuntimeWarning, match="Env 1 was still in step, and was given up after 3 s") as caught:
         envs.close()
     assert time.monotonic() - start > 4 and len(caught) == 1
     assert (tmp_path / "saved").exists()
@@ -74,3 +72,28 @@ def test_agents_get_rows_and_logs(backend, tmp_path):
         assert_same(envs.state(), twin.state())
     logs = [sorted(envkit.load_results(tmp_path / name)[["agent", "r", "l"]].values.tolist()) for name in "ab"]
     assert logs[0] == logs[1] and len(logs[0]) > 4
+
+
+def test_output_and_variables_cross_and_only_ray_listens(backend, capsys, caplog):
+    def speak(env):
+        print("from", os.environ["SEAT"])
+        logging.getLogger("sim").warning("careful")
+        return os.getpid(), os.getppid()
+
+    with VecEnv([Faulty] * 2, backend=backend, workers=2, worker_env=lambda number: {"SEAT": number}) as envs:
+        (shard, actor), _ = envs.apply(speak)
+        assert "from 0\nfrom 1\n" in capsys.readouterr().out and caplog.messages == ["careful"] * 2
+        ports = [[c for c in psutil.Process(pid).net_connections() if c.status == "LISTEN"] for pid in (shard, actor)]
+        assert [len(each) for each in ports] == [0, 1]
+
+
+def test_a_log_that_cannot_be_written_costs_the_others_no_row(backend, tmp_path):
+    options = {"reset_options": {"level": 0}, "log_dir": tmp_path, "backend": backend, "workers": 1}
+    with envkit.make_vec(own.Levels, 2, **options) as envs:
+        envs.reset()
+        envs.step([0, 0])
+        (tmp_path / "0.monitor.csv").unlink()
+        (tmp_path / "0.monitor.csv").mkdir()
+        with pytest.raises(envkit.LogError, match=r"0\.monitor\.csv"):
+            envs.step([0, 0])
+    assert envkit.load_results(tmp_path / "1.monitor.csv")["l"].tolist() == [2]

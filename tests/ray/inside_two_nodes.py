@@ -20,8 +20,7 @@ from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
 import envkit
 from envkit.testing.envs import Count
-from envkit.vec.backends import ray_link
-from envkit.vec.backends.ray_backend import RayBackend
+from envkit.vec.ray.cluster import Cluster
 from tests.ray.namespace import refuse_to_run_outside, unshare
 from tests.vec.same import assert_same
 
@@ -133,7 +132,7 @@ def test_it_joins_by_ray_address_and_leaves_the_cluster_up(nodes, monkeypatch):
 
         (folder / "1.monitor.csv").unlink()
         (folder / "1.monitor.csv").mkdir()
-        with pytest.raises(envkit.EnvError, match=r"Env 1's log .*1\.monitor\.csv"):
+        with pytest.raises(envkit.LogError, match=r"1\.monitor\.csv"):
             for _ in range(3):
                 pool.send([0, 0], [0, 1])
                 pool.recv()
@@ -152,7 +151,7 @@ def test_too_few_resources(joined):
     [({}, 3), ({"num_cpus": 0.5}, 6), ({"num_cpus": 1.5}, 1), ({"num_cpus": 0}, 3), (ON_FAR, 1), ({"num_gpus": 1}, 1)],
 )
 def test_the_default_is_the_workers_that_fit(joined, options, workers):
-    assert RayBackend(options).capacity() == workers
+    assert Cluster(options).capacity() == workers
 
 
 def has_members(group, count):
@@ -189,7 +188,7 @@ def test_a_placement_group_given_as_the_strategy(joined):
         return {"scheduling_strategy": PlacementGroupSchedulingStrategy(group, index), **options}
 
     def capacity(*index, **options):
-        return RayBackend(inside(*index, **options)).capacity()
+        return Cluster(inside(*index, **options)).capacity()
 
     try:
         assert group.wait(60)
@@ -209,37 +208,6 @@ def test_a_placement_group_given_as_the_strategy(joined):
         ray.util.remove_placement_group(group)
 
 
-def test_blocked_ports(joined, monkeypatch, caplog):
-    """One actor's packets are routed to nowhere. The other is dialled at the wrong node, which refuses."""
-    ip("neighbour add 10.77.0.3 lladdr 02:00:00:00:00:03 dev near")
-    ip(f"route add {FAR} via 10.77.0.3 table 1")
-    connect, attempts = ray_link.connect, []
-
-    def block_and_connect(address, authkey):
-        host, port = address
-        ip(f"rule add to {host} ipproto tcp dport {port} table 1")
-        attempts.append((port, connect((NEAR if attempts else host, port), authkey)))
-        return attempts[-1][1]
-
-    monkeypatch.setattr(ray_link, "connect", block_and_connect)
-    folder = joined.hidden / "blocked"
-    with envkit.make_vec(Count, 2, log_dir=folder, backend="ray", workers=2, ray_options=ON_FAR) as envs:
-        assert [type(attempt.exception()) for _, attempt in attempts] == [TimeoutError, ConnectionRefusedError]
-        assert caplog.text.count("through Ray's calls") == 1
-        envs.reset()
-        assert [envs.step([0, 0])[0].tolist() for _ in range(3)] == [[[1], [1]], [[2], [2]], [[0], [0]]]
-        assert envkit.load_results(folder)["l"].tolist() == [3, 3]
-
-        for port, _ in attempts:  # Nobody will come any more, so the ports are closed.
-            ip(f"rule del to {FAR} ipproto tcp dport {port}")
-            while not isinstance(connect((FAR, port), b"wrong").exception(), ConnectionRefusedError):
-                time.sleep(0.1)
-
-        os.kill(next(p.pid for p in psutil.process_iter() if p.name().startswith("ray::EnvShard")), signal.SIGKILL)
-        with pytest.raises(envkit.EnvError, match="lost with its Ray actor or node"):
-            envs.step([0, 0])
-
-
 def test_games_that_end_inside_a_reset_are_logged(joined):
     class EndsInReset(Count):
         """Keeps its own totals, as the Atari protocols do."""
@@ -252,7 +220,7 @@ def test_games_that_end_inside_a_reset_are_logged(joined):
         assert rows(folder)["4.monitor.csv"][1] == ["r,l", "7.5,9"]
 
         os.kill(next(p.pid for p in psutil.process_iter() if p.name().startswith("ray::EnvShard")), signal.SIGKILL)
-        with pytest.raises(envkit.EnvError, match=r"lost with its Ray actor or node.*envs 0 to 0"):
+        with pytest.raises(envkit.EnvError, match=r"lost with its Ray actor or node.*env 0"):
             envs.step([0])
 
 

@@ -2,7 +2,7 @@
 
 import pytest
 
-from envkit.vec.backends.ray_cluster import Cluster
+from envkit.vec.ray.cluster import Cluster
 from tests.ray.namespace import refuse_to_run_outside
 
 refuse_to_run_outside()

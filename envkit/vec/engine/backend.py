@@ -77,10 +77,6 @@ class Worker(ABC):
         self._watched = seen, now, seconds
         return seconds
 
-    def stalled(self, watched: float) -> float:
-        """For how long the shard has been doing one thing, given what `watch` says."""
-        return watched
-
 
 class Backend(ABC):
     """Starts workers, gives them memory, wakes them and waits for them.

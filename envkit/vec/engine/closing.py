@@ -33,7 +33,7 @@ def close_workers(backend: Backend, workers: list[Worker], seconds: float | None
                 notes.append(_given_up(worker, f"when its worker {lost}"))
             return False
         limit = CLOSE_SECONDS if worker.activity().phase is Phase.CLOSE else STUCK_SECONDS
-        if time.monotonic() <= deadline and (seconds is not None or worker.stalled(worker.watch(0.2)) <= limit):
+        if time.monotonic() <= deadline and (seconds is not None or worker.watch(0.2) <= limit):
             return True
         if built:
             notes.append(_given_up(worker, f"after {limit if seconds is None else seconds:g} s"))

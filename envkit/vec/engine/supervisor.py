@@ -375,7 +375,7 @@ class Supervisor:
             _, phase, count = worker.activity()
             slow = phase is Phase.BUILD or not count or (bool(worker.requests) and worker.requests[0].command.slow)
             limit = timeout + START_SECONDS * slow
-            if worker.stalled(worker.watch(2 * self._poll_seconds)) > limit:
+            if worker.watch(2 * self._poll_seconds) > limit:
                 failure = self._blame(worker, f"it did not return within the timeout of {limit:g} s.")
                 self._lose(self.workers.index(worker), replace(failure, timed_out=True, details=worker.stack()))
                 return True

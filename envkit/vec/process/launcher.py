@@ -68,7 +68,7 @@ class Launcher:
         if self._method == "fork" and not hasattr(os, "fork"):
             raise ValueError("start_method='fork' does not exist on this system. Use 'spawn'.")
         self._program, self._shares, self._timeout = program, shares, timeout
-        self._variables = {number: _variables(worker_env, number) for number in shares}
+        self._variables = {number: variables_for(worker_env, number) for number in shares}
         self._command, self._cpus = _command(same_session), job_cpus()
         self._templates: dict[_Variables, _Template] = {}
         self._ready: dict[int, Child] = {}  # Interpreters that have loaded the code, and are to be workers.
@@ -265,7 +265,7 @@ def _is_readable(connection: socket.socket, seconds: float) -> bool:
     return bool(poller.poll(seconds * 1000))
 
 
-def _variables(worker_env: WorkerEnv, number: int) -> _Variables:
+def variables_for(worker_env: WorkerEnv, number: int) -> _Variables:
     given = worker_env(number) if callable(worker_env) else {} if worker_env is None else worker_env
     if not isinstance(given, Mapping):
         raise TypeError(

@@ -79,6 +79,7 @@ class Cluster:
 
     def capacity(self) -> int:
         """How many actors fit now, with at most one for each CPU if they reserve none. At least one."""
+        self.connect()
         needs = self._needs()
         most = sum(_fit({"CPU": 1, **needs}, place) for place in self._places())
         if not needs:

@@ -1,0 +1,135 @@
+"""Shards in Ray actors: the actor's side, and the messages.
+
+The shard runs in a child process of the actor, over buffers that the two share. Ray cannot say what a dead process
+was doing or how it ended, and an actor cannot speak while an env holds the GIL. A parent can do both, so crashes
+and hangs are reported exactly as on the subprocess back end.
+"""
+
+from __future__ import annotations
+
+import os
+import pickle
+import sys
+import threading
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from envkit.extras import require
+from envkit.logs.relay import LogCall
+from envkit.vec.engine.backend import WorkerLost
+from envkit.vec.engine.commands import Activity, Attach, Request, Result, Step
+from envkit.vec.engine.shard import ShardSpec
+from envkit.vec.memory.buffers import Buffers
+from envkit.vec.process import Launcher
+from envkit.vec.process.backend import ProcessBackend
+from envkit.vec.serialization import Packed, unpack
+
+HEARTBEAT_SECONDS = 0.1  # How often a busy actor says what its shard is doing.
+_lz4 = require("lz4.block", "ray")
+
+
+class Update(NamedTuple):
+    """An actor's answer. It may say only that the shard is still at work.
+
+    Attributes:
+        stalled: How long the shard has been in this `activity`, by the actor's clock.
+        rows: What a step or a reset wrote for the envs in `result.done`.
+        ended: How the shard's process ended, if it has. `stack` and `last_output` come with it.
+    """
+
+    activity: Activity
+    stalled: float = 0.0
+    pid: int = 0
+    log_calls: Sequence[LogCall] = ()
+    result: Result | None = None
+    rows: Sequence[np.ndarray] = ()
+    ended: str = ""
+    stack: str = ""
+    last_output: Sequence[Any] = ()
+
+
+def encode(message: object) -> bytes:
+    """Ray would make arrays read-only, and send over 100 kB through its object store, which is slow next to a step."""
+    return _lz4.compress(pickle.dumps(message, pickle.HIGHEST_PROTOCOL), mode="fast", acceleration=4)
+
+
+def decode(payload: bytes) -> Any:
+    return pickle.loads(_lz4.decompress(payload))
+
+
+class EnvShard:
+    """The actor. Each call returns an encoded `Update`.
+
+    Args:
+        program: The pickled `Program`.
+        variables: The worker's environment variables.
+        path: The caller's `sys.path`. It is searched after this machine's own.
+    """
+
+    def __init__(self, program: bytes, shard: ShardSpec, variables: Mapping[str, str], path: list[str]) -> None:
+        sys.path += [entry for entry in path if entry not in sys.path]
+        launcher = Launcher(pickle.loads(program), {0: shard.indices}, "spawn", variables, remote=True)
+        self._backend = ProcessBackend(launcher, 1, alone=False)
+        if shard.buffers is not None:
+            self._allocate(shard.buffers)
+        self._worker: Any = self._backend.start(0, shard)
+        self._ending: dict[str, Any] = {}  # It goes with every update, because Ctrl-C may cost the caller one.
+        threading.Thread(target=self._keep_watch, daemon=True).start()
+
+    def exchange(self, order: bytes) -> bytes:
+        """Pass on a request with its rows of actions, if there is one. Wait for the next result, or a heartbeat."""
+        worker, (request, actions) = self._worker, decode(order)
+        if request is not None and not self._ending:
+            self._send(request, actions)
+        deadline = time.monotonic() + HEARTBEAT_SECONDS
+        try:
+            while worker.requests:
+                if (result := worker.poll()) is not None:
+                    worker.requests.popleft()
+                    rows = self._buffers.export_results(result.done) if result.done else ()
+                    return self._update(result=result, rows=rows)
+                if (left := deadline - time.monotonic()) <= 0:
+                    return self._update(stalled=worker.watch(2 * HEARTBEAT_SECONDS))
+                self._backend.wait([worker], left)
+        except WorkerLost as lost:
+            self._note_end(str(lost))
+        return self._update()
+
+    def end(self) -> bytes:
+        """End a shard that is stuck, and say where it was."""
+        stack = self._worker.stack()
+        self._worker.kill()
+        self._note_end("was ended", stack)
+        return self._update()
+
+    def _send(self, request: Request, actions: Sequence[np.ndarray]) -> None:
+        if type(command := request.command) is Step:
+            self._buffers.import_actions(command.indices, actions)
+        elif type(command) is Attach:
+            self._allocate(command.spec)
+        self._worker.requests.append(request)
+        self._worker.send(request)
+
+    def _allocate(self, packed: Packed) -> None:
+        """The block has a row for every env in the cluster. It is sparse, so only this shard's rows take memory."""
+        spec = unpack(packed)
+        self._buffers = self._backend.allocate(spec, Buffers(spec, None).size)
+
+    def _note_end(self, how: str, stack: str = "") -> None:
+        self._worker.requests.clear()
+        self._ending = {"ended": how, "stack": stack, "last_output": self._worker.last_output}
+
+    def _update(self, **news: Any) -> bytes:
+        worker = self._worker
+        calls, worker.episodes = worker.episodes, []
+        return encode(Update(worker.activity(), pid=os.getpid(), log_calls=calls, **news, **self._ending))
+
+    def _keep_watch(self) -> None:
+        """Time a pool's envs while the caller is away. An idle shard may only be waiting for the caller."""
+        while not self._ending:
+            time.sleep(HEARTBEAT_SECONDS)
+            if self._worker.activity().phase:
+                self._worker.watch(2 * HEARTBEAT_SECONDS)

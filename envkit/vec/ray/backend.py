@@ -1,0 +1,198 @@
+"""Shards in Ray actors: the caller's side.
+
+A request goes out in one of Ray's calls with its rows of actions, and its result comes back with the rows that it
+wrote. A call that has no result after a heartbeat says what the shard is doing, so a timeout follows each env.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import os
+import pickle
+import signal
+import sys
+import time
+import warnings
+from collections import deque
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from envkit.errors import EnvError, LogError
+from envkit.logs.relay import LogCall, Receiver
+from envkit.vec.engine.backend import Backend, Worker, WorkerLost
+from envkit.vec.engine.commands import Activity, Close, Phase, Request, Result, Step, name_envs
+from envkit.vec.engine.shard import Factory, ShardSpec
+from envkit.vec.memory.buffers import Buffers, BufferSpec
+from envkit.vec.process import Program, WorkerEnv, output
+from envkit.vec.process.launcher import variables_for
+from envkit.vec.ray.actor import HEARTBEAT_SECONDS, EnvShard, Update, decode, encode
+from envkit.vec.ray.cluster import Cluster
+
+_QUIET_SECONDS = 2.0  # How long a busy actor may be silent before that counts as a hang.
+
+
+class RayWorker(Worker):
+    """One actor.
+
+    Attributes:
+        calls: Those under way, oldest first. There is one whenever `poll` has returned None.
+    """
+
+    def __init__(self, indices: range, actor: Any, backend: RayBackend) -> None:
+        super().__init__(indices)
+        self._actor, self._backend, self._cluster = actor, backend, backend.cluster
+        self.calls: deque[Any] = deque()
+        self._last = Update(Activity(indices[0], Phase.IDLE))
+        self._result: Result | None = None
+        self._closing = False
+        self._polled = time.monotonic()
+        self._silence = 0.0  # How long the caller has waited for the actor since it last spoke, or since its creation.
+
+    def send(self, request: Request | None) -> None:
+        command = request and request.command
+        actions = self._backend.buffers.export_actions(command.indices) if type(command) is Step else ()
+        self._closing |= type(command) is Close
+        if self._actor is not None and self._cluster.connected():
+            self.calls.append(self._actor.exchange.remote(encode((request, actions))))
+
+    def poll(self) -> Result | None:
+        while self._result is None:
+            if self._last.ended or self._actor is None:
+                raise WorkerLost(self._last.ended or "was ended")
+            if not self.calls:
+                self.send(None)
+            if not self._receive(0):
+                return self._note_silence()
+        result, self._result = self._result, None
+        return result
+
+    def activity(self) -> Activity:
+        return self._last.activity
+
+    def watch(self, longest_gap: float) -> float:
+        """By the actor's clock, so that no env is blamed for its start or for a delay in the network."""
+        return self._last.stalled + max(self._silence - _QUIET_SECONDS, 0.0) if self._last.pid else 0.0
+
+    def stack(self) -> str:
+        if self._last.pid and self._silence < _QUIET_SECONDS and self._cluster.connected():
+            self.calls.append(self._actor.end.remote())
+            with contextlib.suppress(WorkerLost):
+                while self.calls and self._receive(_QUIET_SECONDS):
+                    pass
+        return self._last.stack
+
+    def kill(self) -> None:
+        actor, self._actor = self._actor, None
+        if actor is None or not self._cluster.connected():
+            return
+        with contextlib.suppress(Exception):  # A cluster that is gone has no actor to end.
+            # Ray ends a frozen actor only after a delay, and never if the cluster stops first, as ours may.
+            if self._cluster.is_local() and self._last.pid and self._silence > _QUIET_SECONDS:
+                os.kill(self._last.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+            self._cluster.ray.kill(actor)
+
+    def _receive(self, seconds: float) -> bool:
+        """Take the oldest call's update, if it comes in time. If a log fails, the next `poll` has the result."""
+        if not self._cluster.connected():
+            raise self._lost("ray.shutdown() was called")
+        ray = self._cluster.ray
+        try:
+            if not ray.wait([self.calls[0]], timeout=seconds)[0]:
+                return False
+            update: Update = decode(ray.get(self.calls.popleft()))
+        except ray.exceptions.RayError as error:
+            raise self._lost(f"{type(error).__name__}: {' '.join(str(error).split())}") from None
+        if update.result is not None and update.rows:
+            self._backend.buffers.import_results(update.result.done, update.rows)
+        self._last, self._result, self.last_output = update._replace(rows=()), update.result, update.last_output
+        self._silence, self._polled = 0.0, time.monotonic()
+        self._log(update.log_calls)
+        return True
+
+    def _log(self, calls: Sequence[LogCall]) -> None:
+        """One log that cannot be written costs the others no row."""
+        failed = None
+        for call in calls:
+            try:
+                self._backend.logs.apply(call)
+            except LogError as error:
+                failed = failed or error
+        if failed and not self._closing:
+            raise failed
+        if failed:
+            warnings.warn(f"The last episodes were not logged: {failed}", RuntimeWarning, stacklevel=1)
+
+    def _note_silence(self) -> None:
+        before, self._polled = self._polled, time.monotonic()
+        self._silence += min(self._polled - before, 4 * HEARTBEAT_SECONDS)  # After a longer gap, the caller was away.
+        if self._last.pid:
+            return
+        if self._closing:
+            raise WorkerLost("had not started")
+        if self._silence > (cluster := self._cluster).start_timeout:
+            self._silence = 0.0  # Not a lost worker, which would be restarted in vain. It stays queued for a reset.
+            raise EnvError(
+                f"Ray did not start the actor for {name_envs(self.indices)} within {cluster.start_timeout:g} s. "
+                f"{cluster.describe_room()} Use fewer workers, ask for less in ray_options (such as 'num_cpus': 0.5), "
+                "or add nodes. If the cluster only needs longer, raise ray_options['start_timeout'].",
+                self.indices[0],
+            )
+
+    def _lost(self, cause: str) -> WorkerLost:
+        """Whichever env ran last is not known to be the cause."""
+        ended = f"was lost with its Ray actor or node ({cause})"
+        self._last = Update(Activity(self.indices[0], Phase.IDLE), ended=ended)
+        return WorkerLost(ended)
+
+
+class RayBackend(Backend):
+    """Shards in actors. The caller's buffers are its own, and rows are copied in and out of them.
+
+    Args:
+        ray_options: The resources and placement of each actor, and `start_timeout`.
+
+    Attributes:
+        logs: The envs' log files, which the caller writes.
+    """
+
+    def __init__(
+        self, factories: Sequence[Factory], ray_options: Mapping[str, Any] | None, worker_env: WorkerEnv
+    ) -> None:
+        self.cluster = Cluster(ray_options)
+        self.logs = Receiver()
+        self.buffers: Buffers
+        self._program, self._worker_env = pickle.dumps(Program(dict(enumerate(factories)))), worker_env
+        self._path = [os.path.abspath(entry) for entry in sys.path]
+        self._variables = {0: dict(variables_for(worker_env, 0))}
+
+    def start(self, number: int, shard: ShardSpec) -> Worker:
+        self.cluster.connect()
+        if not self.cluster.connected():
+            message = "ray.shutdown() ended these envs' actors. Close these envs, and make new ones."
+            raise EnvError(message, shard.indices[0])
+        if number not in self._variables:
+            self._variables[number] = dict(variables_for(self._worker_env, number))
+        if isinstance(self._program, bytes):
+            self._program = self.cluster.ray.put(self._program)  # Once for each node, not for each actor.
+        kind = _actor_class(self.cluster.ray).options(**self.cluster.options_for(number), enable_task_events=False)
+        return RayWorker(shard.indices, kind.remote(self._program, shard, self._variables[number], self._path), self)
+
+    def allocate(self, spec: BufferSpec, size: int) -> Buffers:
+        self.buffers = super().allocate(spec, size)
+        return self.buffers
+
+    def wait(self, workers: Sequence[Any], seconds: float) -> None:
+        if workers and all(worker.calls for worker in workers) and self.cluster.connected():
+            self.cluster.ray.wait([worker.calls[0] for worker in workers], timeout=seconds)
+
+    def replay(self, records: Sequence[Any]) -> None:
+        output.replay(records)
+
+    def close(self) -> None:
+        self.cluster.release()
+
+
+@functools.cache
+def _actor_class(ray: Any) -> Any:
+    return ray.remote(EnvShard)
