@@ -51,20 +51,6 @@ def info_rows(infos: Mapping[str, Any], n: int) -> list[dict[str, Any]]:
     return rows
 
 
-class _OwnMask(np.ndarray):
-    """The mask of a key that envkit wrote. Its type tells that key from an env's own, even in a copied dict."""
-
-
-def add_signal(infos: dict[str, Any], key: str, values: np.ndarray, mask: np.ndarray) -> None:
-    """Write one of envkit's own keys, so that `own` finds it."""
-    infos[key], infos[f"_{key}"] = values, mask.view(_OwnMask)
-
-
-def own(infos: Mapping[str, Any], key: str) -> np.ndarray | None:
-    """Return the batch under "restarted" or "env_id" if envkit wrote it, and None if it is missing or the envs' own."""
-    return infos[key] if type(infos.get(f"_{key}")) is _OwnMask else None
-
-
 def _has_rows(values: Any) -> bool:
     return isinstance(values, (list, tuple)) or getattr(values, "shape", ()) != ()
 

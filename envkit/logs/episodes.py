@@ -7,8 +7,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from envkit.infos import info_row, own
+from envkit.infos import info_row
 from envkit.introspection.monitors import is_report
+
+_FINAL_OBSERVATIONS = frozenset(("final_obs", "_final_obs", "final_observation"))
 
 
 class Episode(NamedTuple):
@@ -17,10 +19,6 @@ class Episode(NamedTuple):
     index: int  # type: ignore[assignment]
     r: float
     l: int  # noqa: E741
-
-
-class EnvsMask(np.ndarray):
-    """The type of `infos["_final_info"]` where that key is the envs' own, and so holds no monitor's report."""
 
 
 def finished_episodes(infos: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> list[Episode]:
@@ -45,10 +43,8 @@ def finished_episodes(infos: Mapping[str, Any] | Sequence[Mapping[str, Any]]) ->
 
 
 def _pool_ids(infos: Mapping[str, Any]) -> np.ndarray | None:
-    """Return each row's env id, if these are a pool's infos. ALE's and EnvPool's have no mask; an env's own has one."""
-    ids = infos.get("env_id")
-    if "_env_id" in infos:
-        return own(infos, "env_id")
+    """Return each row's env id, if these are a pool's infos. They have no mask, and an env's own has one."""
+    ids = None if "_env_id" in infos else infos.get("env_id")
     batched = "_episode" in infos or "final_info" in infos
     return ids if batched and isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.ndim == 1 else None
 
@@ -56,7 +52,8 @@ def _pool_ids(infos: Mapping[str, Any]) -> np.ndarray | None:
 def _reported_rows(infos: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
     """Map each batch row that reports an episode to that report. One that stands in both places counts once."""
     rows: dict[int, dict[str, Any]] = {}
-    final = None if type(infos.get("_final_info")) is EnvsMask else infos.get("final_info")
+    is_the_envs = "_final_info" in infos and _FINAL_OBSERVATIONS.isdisjoint(infos)  # An autoreset writes both.
+    final = None if is_the_envs else infos.get("final_info")
     if isinstance(final, list | np.ndarray):  # CleanRL's layout: a dict or None for each env.
         each = {i: _reported_rows(info) for i, info in enumerate(final) if isinstance(info, Mapping)}
         rows = {i: report for i, found in each.items() for report in found.values()}

@@ -5,13 +5,14 @@ from __future__ import annotations
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import Any
 
 import gymnasium
 import numpy as np
 
 from envkit.logs.episodes import set_aside
-from envkit.spaces import assemble, is_array, leaves
+from envkit.spaces import assemble, copied, is_array, leaves
 from envkit.wrappers.isolate_rng import IsolateInVector
 
 Info = dict[str, Any]
@@ -42,6 +43,7 @@ class ParallelRows(gymnasium.Env[Any, Any]):
     """
 
     envkit_ignores = ("_zeros", "_reports", "_known", "_own_keys")
+    _last_seen: Mapping[int, Any] = MappingProxyType({})  # By row, for the agents that were truncated early.
 
     def __init__(self, env: Any, reports: Callable[[], Mapping[Any, Info]] | None = None) -> None:
         self.parallel_env = env
@@ -65,7 +67,7 @@ class ParallelRows(gymnasium.Env[Any, Any]):
         if not alive:
             raise ValueError("A parallel env must have at least one agent in `agents` after a reset.")
         self._check_agents(alive, observations)
-        self._exits = [_RUNNING] * len(self.row_agents)
+        self._exits, self._last_seen = [_RUNNING] * len(self.row_agents), {}
         seen = [observations[agent] if agent in alive else self._zeros for agent in self.row_agents]
         return seen, [self._info(infos.get(agent), agent in alive) for agent in self.row_agents]
 
@@ -83,9 +85,13 @@ class ParallelRows(gymnasium.Env[Any, Any]):
                 exits[row] = _RUNNING
             elif acted:
                 exits[row] = _TERMINATED * bool(terminated.get(agent)) + _TRUNCATED * bool(truncated.get(agent))
+                if alive and exits[row] == _TRUNCATED and agent in observations:
+                    self._last_seen = {**self._last_seen, row: copied(self.observation_space, observations[agent])}
             # A row that goes on after its agent has left shows zeros. A row that ends now shows what its agent saw.
             shown = stays or (acted and not alive and agent in observations)
             seen.append(observations[agent] if shown else self._zeros)
+            if not (alive or acted) and exits[row] == _TRUNCATED:  # Trainers bootstrap from this.
+                seen[row] = self._last_seen.get(row, self._zeros)
             paid.append(float(rewards.get(agent, 0.0)) if stays or acted else 0.0)
             told.append(self._info(infos.get(agent), stays))
         if alive:

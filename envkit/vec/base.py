@@ -17,8 +17,7 @@ from gymnasium.vector import AutoresetMode
 
 from envkit.checks import real_number, whole_number
 from envkit.errors import EnvError
-from envkit.infos import add_signal
-from envkit.logs.episodes import EnvsMask, set_aside
+from envkit.logs.episodes import set_aside
 from envkit.multi import rows as parallel
 from envkit.spaces import any_true
 from envkit.system.resources import usable_cpus
@@ -300,8 +299,6 @@ class BaseVecEnv:
         infos = buffers.infos.batch(rows)
         if infos and not self._own_keys.isdisjoint(infos):
             infos = self._with_own_keys_free(infos)
-        if "final_info" in infos:
-            infos["_final_info"] = infos["_final_info"].view(EnvsMask)
         if ended is not None:
             finals, places = np.empty(len(ended), object), ended.nonzero()[0].tolist()
             few = places if rows is None else rows[ended].tolist()
@@ -320,7 +317,7 @@ class BaseVecEnv:
             next_step, shown = not (self._same_step or self._manual), range(self._count) if rows is None else moved
             self.restarts = supervisor.restarts.report(moved, shown, next_step)
             if self.restarts is not None:
-                add_signal(infos, "restarted", self.restarts.restarted.copy(), self.restarts.restarted)
+                infos["restarted"], infos["_restarted"] = self.restarts.restarted.copy(), self.restarts.restarted.copy()
         return infos
 
     def _with_own_keys_free(self, infos: dict[str, Any]) -> dict[str, Any]:

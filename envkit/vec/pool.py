@@ -10,7 +10,6 @@ import numpy as np
 from gymnasium.vector.utils import batch_space
 
 from envkit.checks import real_number, switch, whole_number
-from envkit.infos import add_signal
 from envkit.spaces import any_true
 from envkit.vec.base import BaseVecEnv, EnvFns, ResetOptions, Step
 from envkit.vec.choice import divide
@@ -71,7 +70,7 @@ class Pool(BaseVecEnv):
             )
         self.observation_space = batch_space(self.single_observation_space, self.batch_size)
         self.action_space = batch_space(self.single_action_space, self.batch_size)
-        self._everyone, self._all_true = frozenset(range(self._count)), np.ones(self.batch_size, np.bool_)
+        self._everyone = frozenset(range(self._count))
         self._out = np.zeros(0, int)  # In the order they were sent. An ordered pool has no use for it.
         self._next_group = 0
 
@@ -130,7 +129,7 @@ class Pool(BaseVecEnv):
         ended = terminated | truncated
         infos = self._take(ids, ids, ended if self._same_step and any_true(ended) else None)
         result = buffers.observations.take(ids), buffers.rewards[ids], terminated, truncated, infos
-        add_signal(infos, "env_id", ids, self._all_true[: len(ids)].copy())
+        infos["env_id"] = ids  # With no mask, as in ALE and EnvPool. That tells it from an env's own.
         self._state = _READY
         return result
 

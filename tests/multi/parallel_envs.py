@@ -95,7 +95,7 @@ class ByHand:
 
     def reset(self):
         observations, _ = self.env.reset(seed=self.seed)
-        self.seed, self.flags = None, dict.fromkeys(self.names, (True, False))
+        self.seed, self.flags, self.seen = None, dict.fromkeys(self.names, (True, False)), {}
         self.returns, self.lengths = dict.fromkeys(self.names, 0.0), dict.fromkeys(self.names, 0)
         return [observations.get(name, self.blank) for name in self.names]
 
@@ -104,13 +104,15 @@ class ByHand:
         observations, rewards, terminated, truncated, _ = self.env.step(dict(chosen))
         for name in chosen:
             self.lengths[name] += 1
-            self.flags[name] = terminated[name], truncated[name]
+            self.flags[name], self.seen[name] = (terminated[name], truncated[name]), np.array(observations[name])
         for name, reward in rewards.items():
             self.returns[name] += float(reward)
         if not self.env.agents:
             self.episodes += [(n, self.returns[n], self.lengths[n]) for n in self.names if self.lengths[n]]
+        last = {name: seen for name, seen in self.seen.items() if name in chosen or self.flags[name] == (False, True)}
+        shown = {name: observations[name] for name in self.env.agents} or last
         return (
-            [observations[name] if name in (self.env.agents or chosen) else self.blank for name in self.names],
+            [shown.get(name, self.blank) for name in self.names],
             [rewards.get(name, 0) for name in self.names],
             [(False, False) if self.env.agents else self.flags[name] for name in self.names],
         )

@@ -12,7 +12,6 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import envkit
-from envkit.infos import own
 from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv
 from envkit.vec.memory.info_columns import ROW_BYTES, InfoColumns
@@ -135,13 +134,13 @@ def test_an_envs_own_keys_are_never_taken_for_envkits():
     with DummyVecEnv([partial(Says, info=info)] * 2, autoreset="next_step") as envs:
         envs.reset()
         infos = envs.step([0, 0])[4]
-        assert infos["restarted"].all() and own(infos, "restarted") is own(infos, "env_id") is envs.restarts is None
+        assert infos["restarted"].all() and envs.restarts is None
         assert [infos[key][0] for key in ("final_info", "x", "_x", "env__x")] == [9, 1, True, 2]
     with envkit.vec.Pool([partial(Says, info=info)] * 2, 2, backend="dummy", on_error="restart") as pool:
         pool.async_reset()
         pool.send([0, 0], pool.recv()[4]["env_id"])
         infos = pool.recv()[4]
-        assert own(infos, "env_id").tolist() == [0, 1] and not {"restarted", "final_obs", "final_info"} & set(infos)
+        assert infos["env_id"].tolist() == [0, 1] and not {"restarted", "final_obs", "final_info"} & set(infos)
         assert [infos[f"env_{key}"][1] for key in list(info)[:4]] == [True, 7, 8, 9]
 
 

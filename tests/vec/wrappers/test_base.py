@@ -106,7 +106,7 @@ def test_a_call_that_a_wrapper_cut_short_needs_a_reset_or_a_restore(inside, call
                 step(envs)
             with pytest.raises(RuntimeError, match="Reset"):
                 envs.reset(options={"reset_mask": np.array([True, False])})
-            with pytest.raises(envkit.SnapshotError, match="Reset"):
+            with pytest.raises(envkit.SnapshotError, match="did not finish"):
                 envkit.snapshot(envs)
             recover()
             assert step(envs)[0].tolist() == [[[0], [1]]] * 2
