@@ -2,6 +2,7 @@
 
 from gymnasium.wrappers import ClipAction, FlattenObservation
 
+from envkit.wrappers.action_chunk import ActionChunk
 from envkit.wrappers.channels_first import ChannelsFirst
 from envkit.wrappers.clip_reward import ClipReward
 from envkit.wrappers.delayed_reward import DelayedReward
@@ -34,6 +35,7 @@ from envkit.wrappers.time_observation import TimeObservation
 from envkit.wrappers.warp_frame import WarpFrame
 
 __all__ = [
+    "ActionChunk",
     "ChannelsFirst",
     "ClipAction",
     "ClipReward",

@@ -55,6 +55,7 @@ def snapshot_start(env):
 
 # Each wrapper with its arguments, and an env that suits it.
 CASES = {
+    "ActionChunk": (partial(w.ActionChunk, k=2), continuous),
     "ChannelsFirst": (w.ChannelsFirst, mixed),
     "ClipAction": (w.ClipAction, continuous),
     "ClipReward": (w.ClipReward, Wander),
