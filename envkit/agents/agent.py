@@ -13,7 +13,6 @@ from envkit.agents.collector import Collector, Transitions
 from envkit.agents.networks import ActorCritic
 from envkit.agents.returns import gae
 from envkit.agents.settings import Settings
-from envkit.agents.typed_dicts import AgentSummary
 
 
 class Agent(ABC):
@@ -39,7 +38,7 @@ class Agent(ABC):
     def advance(self) -> dict[str, float]:
         """Gather a little experience, learn from it, add to `steps`, and return the losses."""
 
-    def summary(self) -> AgentSummary:
+    def summary(self) -> dict[str, Any]:
         """What the algorithm adds to the result of `train`."""
         return {}
 

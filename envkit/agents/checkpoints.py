@@ -1,7 +1,7 @@
 """Checkpoint files.
 
-One is a zip archive. `header.json`, `network.pt` and `normalize.npz` make a policy and hold no pickled code.
-`learner.pt` and the pickle `state.pkl` are there only to resume from, and are read only then.
+One is a zip archive. `header.json`, `network.pt`, `normalize.npz` and each `wrapper<i>.npz` make a policy and hold no
+pickled code. `learner.pt` and the pickle `state.pkl` are there only to resume from, and are read only then.
 """
 
 from __future__ import annotations
@@ -16,10 +16,12 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 
 from envkit.agents.agent import Agent
 from envkit.agents.run_folder import VERSION, check_version
+from envkit.agents.wrapper_statistics import Statistics, read_statistics
 from envkit.snapshots.migration import Unpickler
 from envkit.system.files import atomic_write
 from envkit.vec import VecNormalize
@@ -35,6 +37,9 @@ def save(path: Path, header: dict[str, Any], agent: Agent, state: dict[str, Any]
             with tempfile.TemporaryDirectory() as folder:
                 agent.collector.envs.save(Path(folder, "normalize.npz"))
                 archive.write(Path(folder, "normalize.npz"), "normalize.npz")
+        for number, arrays in enumerate(read_statistics(agent.collector.envs)):
+            with archive.open(f"wrapper{number}.npz", "w") as member:
+                np.savez(member, **arrays)  # type: ignore[arg-type]
         if state is not None:
             _write_tensors(archive, "learner.pt", parts)
             with archive.open("state.pkl", "w", force_zip64=True) as member:  # Streamed: a replay memory is large.
@@ -60,6 +65,12 @@ def read_normalizer(path: Path, envs: Any) -> VecNormalize:
         return VecNormalize.load(extracted, envs)
 
 
+def read_wrapper_statistics(path: Path) -> Statistics:
+    with _opened(path) as archive:
+        names = [name for name in archive.namelist() if name.startswith("wrapper")]
+        return [dict(np.load(io.BytesIO(archive.read(name)), allow_pickle=False)) for name in names]
+
+
 class Resumable(NamedTuple):
     """A checkpoint that was saved with a `state`, read whole."""
 
@@ -77,9 +88,9 @@ class Resumable(NamedTuple):
 
 def read_resumable(path: Path) -> Resumable:
     header = read_header(path)
-    if "log_sizes" not in header:
-        raise ValueError(f"{path} holds only a policy, as best.ckpt does, so training cannot be resumed from it.")
     with _opened(path) as archive:
+        if "state.pkl" not in archive.namelist():
+            raise ValueError(f"{path} holds only a policy, as best.ckpt does, so training cannot be resumed from it.")
         parts = {"network": _read_tensors(archive, "network.pt"), **_read_tensors(archive, "learner.pt")}
         with archive.open("state.pkl") as member:
             return Resumable(header, parts, *Unpickler(member).load())

@@ -21,7 +21,7 @@ from envkit.agents import checkpoints
 from envkit.agents.agent import Agent
 from envkit.agents.run_folder import RunFolder
 from envkit.agents.trained import greedy
-from envkit.agents.typed_dicts import TrainResult
+from envkit.agents.wrapper_statistics import read_statistics, write_statistics
 from envkit.errors import SnapshotError
 from envkit.rollout import evaluate
 from envkit.snapshots import restore, snapshot
@@ -42,7 +42,7 @@ class Loop:
         # An update that is not evaluated and logged yet: the step at which it began, and its losses.
         self.unreported: tuple[int, dict[str, float]] | None = None
 
-    def run(self, steps: int, progress: bool | None) -> TrainResult:
+    def run(self, steps: int, progress: bool | None) -> dict[str, Any]:
         agent, settings = self.agent, self.settings
         hidden = None if progress is None else not progress
         with self.catching_signals(), tqdm(total=steps, initial=agent.steps, unit="step", disable=hidden) as bar:
@@ -63,10 +63,8 @@ class Loop:
                     if self.stop_requested and (self.unreported or not finished):
                         bar.write(f"Saved step {agent.steps}. Add --resume to go on.", file=sys.stderr)
                         raise KeyboardInterrupt
-        best_mean, best_steps = self.best.get("eval_mean"), self.best.get("steps")
-        result = TrainResult(steps=agent.steps, best_mean=best_mean, best_steps=best_steps)
-        result.update(agent.summary())
-        return result
+        best = {"best_mean": self.best.get("eval_mean"), "best_steps": self.best.get("steps")}
+        return {"steps": agent.steps, **best, **agent.summary()}
 
     def advance(self) -> dict[str, float]:
         started, self.collector.seconds = time.perf_counter(), 0.0
@@ -89,6 +87,7 @@ class Loop:
                 raise _EvaluationStopped
             return act(observations, episode_start)
 
+        write_statistics(self.eval_envs, read_statistics(self.collector.envs))
         # The same starts every time, so that scores compare, but not the small seeds that `envkit eval` is given.
         seed, cap = 1_000_000 + 1000 * settings.seed, settings.eval_max_steps
         result = evaluate(policy, self.eval_envs, settings.eval_episodes, seed, max_episode_steps=cap, progress=False)
@@ -112,7 +111,7 @@ class Loop:
             state["envs"] = snapshot(self.collector.envs)
         except SnapshotError as error:
             state["no_snapshot"] = str(error)
-        header = {"steps": self.agent.steps, **self.folder.log_ends(self.settings.n_envs)}
+        header = {"steps": self.agent.steps, "log_positions": self.collector.envs.call("log_position")}
         checkpoints.save(self.folder.latest, header, self.agent, state)
         self.folder.note_checkpoint()
         self.saved_at = time.monotonic()

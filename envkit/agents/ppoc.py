@@ -20,7 +20,6 @@ from envkit.agents.networks import ActorCritic, Policy, Shape, orthogonal
 from envkit.agents.ppo import PPOSettings, clipped_objective
 from envkit.agents.returns import gae
 from envkit.agents.settings import setting
-from envkit.agents.typed_dicts import AgentSummary
 
 NO_OPTION = -1  # At the start of an episode.
 
@@ -194,7 +193,7 @@ class PPOC(OnPolicyAgent):
         parts = {"policy_loss": policy_loss, "option_loss": option_loss, "termination_probability": termination}
         return {**losses, **{name: value.item() for name, value in parts.items()}}
 
-    def summary(self) -> AgentSummary:
+    def summary(self) -> dict[str, Any]:
         return {"option_usage": (self.usage / self.usage.sum()).tolist()}
 
 

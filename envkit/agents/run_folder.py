@@ -6,7 +6,6 @@ import json
 import os
 import platform
 import subprocess
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.metadata import PackageNotFoundError, version
@@ -28,11 +27,6 @@ class RunFolder:
         self.path = Path(path).expanduser().absolute()
         self.description, self.metrics = self.path / "run.json", self.path / "metrics.jsonl"
         self.latest, self.best = self.path / "latest.ckpt", self.path / "best.ckpt"
-
-    def logs(self, n_envs: int) -> list[Path]:
-        """The files that a run with `n_envs` envs appends to, as far as they exist."""
-        monitors = [self.path / f"{rank}.monitor.csv" for rank in range(n_envs)]
-        return [path for path in (*monitors, self.metrics) if path.exists()]
 
     def files(self) -> list[Path]:
         """Whatever a new run would overwrite, or mix its episodes with."""
@@ -78,35 +72,19 @@ class RunFolder:
         if not (description := self.read()).get("checkpointed"):
             self.write({**description, "checkpointed": True})
 
-    def log_ends(self, n_envs: int) -> dict[str, dict[str, int]]:
-        """Where each log ends now, for a checkpoint's header."""
-        sizes = {path.name: path.stat().st_size for path in self.logs(n_envs)}
-        checksums = {name: _checksum(self.path / name, size) for name, size in sizes.items()}
-        return {"log_sizes": sizes, "log_checksums": checksums}
-
-    def rewind(self, n_envs: int, header: dict[str, Any]) -> None:
-        """Drop the rows that a killed run logged after the checkpoint with this header. They will be logged again."""
-        # Early checkpoints have no checksums, and have sizes for the user's logs too.
-        sizes, checksums = header.get("log_sizes", {}), header.get("log_checksums", {})
-        cuts = {path: sizes.get(path.name, 0) for path in self.logs(n_envs)}
-        cuts = {path: size for path, size in cuts.items() if path.stat().st_size > size}
-        for path, size in cuts.items():
-            if path.name in checksums and checksums[path.name] != _checksum(path, size):
-                raise ValueError(
-                    f"{path} was edited or replaced after the checkpoint, so resuming would cut it in the wrong place. "
-                    "Put the original back, or move the file out of the folder."
-                )
-        for path, size in cuts.items():
-            os.truncate(path, size)
+    def rewind(self, steps: int) -> None:
+        """Drop what a killed run left: rows of metrics after `steps`, which it will log again, and torn checkpoints."""
+        lines = self.metrics.read_bytes().splitlines(keepends=True) if self.metrics.exists() else []
+        try:
+            kept = [line for line in lines if line.endswith(b"\n") and json.loads(line)["steps"] <= steps]
+        except (ValueError, KeyError, TypeError):
+            raise ValueError(f"{self.metrics} was edited. Put the original back, or move the file away.") from None
+        if kept != lines:
+            with atomic_write(self.metrics) as file:
+                file.writelines(kept)
         for checkpoint in (self.latest, self.best):
             for path in self.path.glob(f".{checkpoint.name}.{'[0-9a-f]' * 8}.partial"):  # From `atomic_write`.
                 path.unlink()
-
-
-def _checksum(path: Path, size: int) -> int:
-    """Of the last few rows within the first `size` bytes, so that saving takes no longer as the logs grow."""
-    with path.open("rb") as file:
-        return zlib.crc32(file.read(size - file.seek(max(0, size - 4096))))
 
 
 def check_version(header: Any, path: Path) -> dict[str, Any]:

@@ -16,6 +16,7 @@ from envkit.agents.algorithms import ALGORITHMS
 from envkit.agents.collector import ActionCodec
 from envkit.agents.networks import Policy
 from envkit.agents.run_folder import RunFolder
+from envkit.agents.wrapper_statistics import read_statistics, write_statistics
 from envkit.checks import one_of
 from envkit.make import make_vec
 from envkit.make.options import Folder, VecOptions
@@ -51,7 +52,8 @@ def load_policy(
 
     Args:
         run_dir: A folder that `train` wrote.
-        envs: The envs that the policy will play, as from `make_envs`.
+        envs: The envs that the policy will play, as from `make_envs`. Normalisers among their wrappers get the
+            checkpoint's statistics, frozen.
         checkpoint: The one with the highest evaluation, or the last one saved.
 
     Returns:
@@ -74,6 +76,12 @@ def load_policy(
         network.load_state_dict(checkpoints.read_network(path))
     except RuntimeError as error:
         raise ValueError(f"The network in {path} does not fit envs with the actions {codec.space}.") from error
+    if settings.wrappers:
+        saved, needed = checkpoints.read_wrapper_statistics(path), len(read_statistics(envs))
+        if len(saved) != needed:
+            hint = "Build them with make_envs." if saved else "If it trained with them, resume the run to save them."
+            raise ValueError(f"The envs have {needed} normalisers, but {path} has statistics for {len(saved)}. {hint}")
+        write_statistics(envs, saved)
     return greedy(network, codec, checkpoints.read_normalizer(path, envs) if settings.normalize else None)
 
 

@@ -9,7 +9,6 @@ from dataclasses import asdict
 from typing import Any
 
 import torch
-from typing_extensions import Unpack
 
 from envkit.agents import checkpoints
 from envkit.agents.algorithms import ALGORITHMS
@@ -19,7 +18,6 @@ from envkit.agents.networks import is_image
 from envkit.agents.run_folder import RunFolder, provenance
 from envkit.agents.settings import Settings
 from envkit.agents.trained import build_envs
-from envkit.agents.typed_dicts import TrainResult, TrainSettings
 from envkit.checks import one_of, switch, whole_number
 from envkit.vec import VecNormalize
 
@@ -32,8 +30,8 @@ def train(
     *,
     resume: bool = False,
     progress: bool | None = None,
-    **settings: Unpack[TrainSettings],
-) -> TrainResult:
+    **settings: Any,
+) -> dict[str, Any]:
     """Train a reference agent, as `envkit train` does. A start that fails leaves the folder unused.
 
     Args:
@@ -72,14 +70,15 @@ def train(
     _check_device(chosen.device)
 
     with ExitStack() as stack:
-        eval_envs = stack.enter_context(closing(build_envs(env_id, asdict(chosen), min(chosen.eval_episodes, 10))))
+        eval_envs = build_envs(env_id, asdict(chosen), min(chosen.eval_episodes, 10), seed=chosen.seed)
+        stack.enter_context(closing(eval_envs))
         chosen = agent_type.SETTINGS.create(changes, is_image(eval_envs.single_observation_space.shape))
         stack.enter_context(folder.locked())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(chosen.threads)
         if resume:
             checkpoint = _latest_checkpoint(folder)
-            folder.rewind(chosen.n_envs, checkpoint.header if checkpoint else {})
+            folder.rewind(checkpoint.header["steps"] - bool(checkpoint.state.get("unreported")) if checkpoint else 0)
             description["checkpointed"] = checkpoint is not None
         else:
             checkpoint = None
@@ -99,12 +98,21 @@ def train(
                 torch.default_generator.manual_seed(chosen.seed)
                 loop = Loop(agent_type(Collector(envs), chosen), eval_envs, folder)
         except BaseException:
-            for path in [] if resume else [*folder.logs(chosen.n_envs), folder.description]:
+            for path in [] if resume else folder.files():
                 path.unlink()
             raise
         if checkpoint:
             loop.restore(checkpoint)
+        if resume:
+            _rewind_logs(envs, checkpoint.header if checkpoint else {})
         return loop.run(steps, progress)
+
+
+def _rewind_logs(envs: Any, header: dict[str, Any]) -> None:
+    """Do for envs without snapshots what `restore` does. Early checkpoints know only the logs' sizes."""
+    sizes = [header.get("log_sizes", {}).get(f"{rank}.monitor.csv", 0) for rank in range(envs.num_envs)]
+    for rank, position in enumerate(header.get("log_positions", sizes)):
+        envs.call("rewind_log", position, indices=[rank])
 
 
 def _check_same_run(description: dict[str, Any], algorithm: str, env_id: str, changes: Mapping[str, Any]) -> None:

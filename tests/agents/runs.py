@@ -24,7 +24,7 @@ def assert_same_run(first, second):
     timeless = [[{k: v for k, v in row.items() if "seconds" not in k} for row in rows(run)] for run in (first, second)]
     assert timeless[0] == timeless[1]
     logs = [
-        [envkit.load_results(log)[["r", "l"]].values.tolist() for log in sorted(run.glob("*.csv"))]
+        [envkit.load_results(log)[["r", "l"]].values.tolist() for log in sorted(run.glob("*.monitor.csv"))]
         for run in (first, second)
     ]
     assert logs[0] == logs[1]

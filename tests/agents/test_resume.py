@@ -33,8 +33,8 @@ def as_first_release(run_dir):
     with zipfile.ZipFile(run_dir / "latest.ckpt") as archive:
         members = {name: archive.read(name) for name in archive.namelist()}
     header = json.loads(members["header.json"])
-    del header["log_checksums"]
-    header["log_sizes"]["eval.monitor.csv"] = 24
+    sizes = {f"{rank}.monitor.csv": position[1] for rank, position in enumerate(header.pop("log_positions"))}
+    header["log_sizes"] = {**sizes, "eval.monitor.csv": 24}
     with zipfile.ZipFile(run_dir / "latest.ckpt", "w") as archive:
         for name, data in {**members, "header.json": json.dumps(header)}.items():
             archive.writestr(name, data)
@@ -51,7 +51,7 @@ def test_resuming_leaves_the_users_files_alone(at, released, whole, tmp_path, mo
     for name in USERS_FILES:
         assert (tmp_path / name).read_bytes() == LOG
         (tmp_path / name).unlink()
-    assert contents(tmp_path).keys() == contents(whole).keys()
+    assert {name for name in contents(tmp_path) if "undone" not in name} == contents(whole).keys()
     assert_same_run(whole, tmp_path)
 
 
@@ -74,7 +74,7 @@ def test_a_lost_checkpoint_is_not_taken_for_an_early_crash(released, tmp_path, m
     [
         ("latest.ckpt", lambda files: files["best.ckpt"], "only a policy"),
         ("latest.ckpt", lambda files: files["latest.ckpt"].replace(b"observations", b"OBSERVATIONS"), "damaged"),
-        ("1.monitor.csv", lambda files: files["1.monitor.csv"].replace(b"\n", b"\r\n"), "edited or replaced"),
+        ("metrics.jsonl", lambda files: files["metrics.jsonl"].replace(b"steps", b"x"), "was edited"),
     ],
 )
 def test_a_refused_resume_changes_nothing(name, change, message, tmp_path, monkeypatch):

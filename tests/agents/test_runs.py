@@ -1,9 +1,11 @@
+import random
 import signal
 import subprocess
 import sys
 import time
 import zipfile
 
+import gymnasium
 import numpy as np
 import pytest
 import torch
@@ -102,6 +104,50 @@ def test_box2d_resumes_with_its_statistics_and_a_warning(tmp_path):
         train("ppo", "LunarLander-v3", tmp_path, 600, resume=True)
     assert [row["steps"] for row in rows(tmp_path)] == list(range(100, 700, 100))
     assert 600 < count() < 610
+
+
+def test_a_run_without_snapshots_logs_each_episode_once(tmp_path, monkeypatch):
+    options = {**PPO, "max_episode_steps": 10}
+    after_update(monkeypatch, "ppo", 700, crash)
+    with pytest.raises(MemoryError):
+        train("ppo", "LunarLander-v3", tmp_path, 800, **options)
+    with pytest.warns(UserWarning, match="not bit-exact"):
+        train("ppo", "LunarLander-v3", tmp_path, resume=True)
+    assert envkit.load_results(tmp_path)["steps"].tolist() == list(range(10, 810, 10))
+
+
+@pytest.mark.parametrize("wrapper", ["Normalize", "NormalizeObservation"])
+def test_a_normalising_wrapper_is_evaluated_with_the_trained_statistics(wrapper, tmp_path, backend):
+    def variance(env):
+        if wrapper == "Normalize":
+            return env.get_wrapper_attr("statistics")["observation.var"]
+        return env.get_wrapper_attr("obs_rms").var
+
+    settings = {**PPO, "normalize": False, "wrappers": [wrapper], "backend": backend}
+    result = train("ppo", "Pendulum-v1", tmp_path, 400, **settings)
+    with make_envs(tmp_path, 2) as envs:
+        again = envkit.evaluate(load_policy(tmp_path, envs), envs, 1, seed=1_000_000, max_episode_steps=30)
+        first, second = envs.apply(variance)
+    assert again.mean == pytest.approx(result["best_mean"])
+    assert first[2] == second[2] > 2  # Of the speed. Untrained, it is 1.
+    with make_envs(tmp_path, wrappers=[]) as envs, pytest.raises(ValueError, match="have 0 normalisers"):
+        load_policy(tmp_path, envs)
+
+
+class Gusty(gymnasium.Wrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.wind = np.random.rand()
+
+    def step(self, action):
+        observation, reward, *rest = self.env.step(action)
+        return observation, reward + self.wind + np.random.rand() + random.random() + torch.rand(1).item(), *rest
+
+
+def test_a_run_repeats_on_an_env_that_draws_from_global_generators(tmp_path):
+    for name in "ab":
+        train("ppo", "CartPole-v1", tmp_path / name, 400, **PPO, wrappers=[f"{__name__}.Gusty"])
+    assert_same_run(tmp_path / "a", tmp_path / "b")
 
 
 def test_evaluating_does_not_change_what_is_learned(whole, tmp_path):
