@@ -9,7 +9,7 @@ from envkit.errors import EnvError, EnvTimeout, LogError, SnapshotError
 from envkit.introspection.freezing import frozen, set_training
 from envkit.logs import finished_episodes, load_results
 from envkit.make import make_env, make_pool, make_vec
-from envkit.rollout import Evaluation, Trajectories, collect, evaluate
+from envkit.rollout import Evaluation, Trajectories, collect, compare, evaluate
 from envkit.snapshots import restore, snapshot
 from envkit.version import VERSION
 
@@ -25,6 +25,7 @@ __all__ = [
     "Trajectories",
     "adapters",
     "collect",
+    "compare",
     "evaluate",
     "finished_episodes",
     "frozen",

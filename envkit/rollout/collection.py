@@ -2,16 +2,22 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterable
+from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
-from envkit.rollout.episodes import Player, drive
+from envkit.outcomes import Stepper, stepper_for
+from envkit.rollout.player import Result, play
 from envkit.rollout.policies import Policy
-from envkit.rollout.trajectories import Trajectories, Trajectory
-from envkit.spaces import assemble, leaves, pick
+from envkit.rollout.schedule import Options, Schedule
+from envkit.rollout.trajectories import Trajectories
+from envkit.rollout.videos import Videos
+from envkit.spaces import leaves
+from envkit.wrappers.record_trajectory import Trajectory, stack, success_in
 
 if TYPE_CHECKING:
     from stable_baselines3.common.vec_env import VecEnv as SB3VecEnv
@@ -20,51 +26,45 @@ if TYPE_CHECKING:
 def collect(
     policy: Policy,
     envs: VectorEnv | SB3VecEnv,
-    episodes: int,
+    episodes: int | None = None,
     seed: int | None = None,
     *,
+    seeds: Iterable[int] | None = None,
+    options: Options = None,
     max_episode_steps: int | None = None,
     progress: bool | None = None,
 ) -> Trajectories:
-    """Reset `envs` and record exactly `episodes` episodes of `policy`, as the agent sees them.
+    """Reset `envs` and record episodes of `policy`, as the agent sees them. All of it is held in memory.
 
-    `seed`, `progress` and the division of episodes among envs are as in `evaluate`. Unlike there, an episode is one
-    life where the env makes it so, and normalisation statistics go on updating unless you have frozen them. An
-    episode that reaches `max_episode_steps` is marked as truncated. With several agents, a trajectory holds the steps
-    in which one agent acted, and ends in zeros if it left before the others. All of it is held in memory.
+    The arguments are those of `evaluate`, and normalisers are frozen as they are there. Where the env makes each life
+    an episode, a trajectory is one life: `episodes` counts lives, and an entry of `seeds` gives all lives of its game.
+    An episode that reaches `max_episode_steps` is marked as truncated. With several agents, a trajectory holds the
+    steps in which one agent acted. Text is kept in arrays of `str` objects.
 
     Raises:
         TypeError: A space's values have no fixed shape, as with Sequence, Graph and OneOf.
     """
-    driver = drive(envs)
-    _check_stackable(driver.observation_space)
-    _check_stackable(driver.action_space)
-    played = Player(policy, driver, episodes, max_episode_steps, record=True).play(seed, progress)
-    trajectories = []
-    while played:
-        episode = played.pop()  # Frees each episode's steps once they are stacked.
-        trajectories.append(
-            Trajectory(
-                observations=_stack(driver.observation_space, episode.observations),
-                actions=_stack(driver.action_space, episode.actions),
-                rewards=np.array(episode.rewards),
-                terminated=episode.terminated,
-                truncated=episode.truncated,
-                raw_return=episode.raw_return,
-            )
-        )
-    return Trajectories(reversed(trajectories))
-
-
-def _check_stackable(space: spaces.Space) -> None:
-    for _, leaf in leaves(space):
-        if leaf.shape is None and not isinstance(leaf, spaces.Text):
+    stepper = stepper_for(envs)
+    for _, leaf in [*leaves(stepper.observation_space), *leaves(stepper.action_space)]:
+        if isinstance(leaf, spaces.Sequence | spaces.Graph | spaces.OneOf):
             raise TypeError(
                 f"collect stores arrays, and values of {leaf} have no fixed shape. Wrap the env so that they have one."
             )
+    schedule = Schedule(stepper, episodes, seed, seeds, options)
+    played = play(policy, stepper, schedule, max_episode_steps, progress, Videos(stepper), keep_steps=True)
+    return Trajectories([_stacked(each, stepper) for each in played], stepper.observation_space, stepper.action_space)
 
 
-def _stack(space: spaces.Space, values: list[Any]) -> Any:
-    if not values:  # The actions of an agent that never appeared.
-        return assemble(space, (np.empty((0, *(leaf.shape or ())), leaf.dtype) for _, leaf in leaves(space)))
-    return assemble(space, (np.array([pick(value, path) for value in values]) for path, _ in leaves(space)))
+def _stacked(result: Result, stepper: Stepper) -> Trajectory:
+    steps, result.steps = result.steps, []  # Frees each episode's steps once they are stacked.
+    objects, success = partial(np.fromiter, dtype=object), success_in(result.info)
+    return Trajectory(
+        observations=stack(stepper.observation_space, [step[0] for step in steps] + [result.last_observation], objects),
+        actions=stack(stepper.action_space, [step[1] for step in steps], objects),
+        rewards=np.array([step[2] for step in steps]),
+        terminated=result.terminated,
+        truncated=result.truncated,
+        raw_return=result.raw_return,
+        seed=result.start.seed,
+        success=None if success is None else bool(success),
+    )

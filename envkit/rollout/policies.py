@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import warnings
 from collections.abc import Callable
 from typing import Any, Protocol
 
 import numpy as np
 
 from envkit.checks import signature
-from envkit.rollout.drivers import Driver
+from envkit.outcomes import Outcome, Stepper, merged_infos
 
 
 class Model(Protocol):
@@ -22,58 +21,80 @@ class Model(Protocol):
 Policy = Callable[..., Any] | Model
 
 
-def actor(policy: Policy, driver: Driver) -> Callable[[Any], Any]:
-    """Return a function from the driver's latest observations to the policy's actions."""
-    predict = getattr(policy, "predict", None)
-    if callable(predict) and ({"state", "deterministic"} <= _keywords(predict) or not callable(policy)):
-        return _Predictor(predict, driver)
-    if not callable(policy):
-        raise TypeError(
-            "policy must be a function from a batch of observations to a batch of actions, or an object with "
-            f"Stable-Baselines3's predict method, not {policy!r}."
+class Actor:
+    """Calls a policy with what it asks for.
+
+    Attributes:
+        observations: The latest batch.
+        episode_start: For each row, whether its observation is the first of an episode.
+    """
+
+    def __init__(self, policy: Any, stepper: Stepper) -> None:
+        self._policy, self._stepper = policy, stepper
+        predict = getattr(policy, "predict", None)
+        self._predicts = callable(predict) and (
+            {"state", "deterministic"} <= _keywords(predict) or not callable(policy)
         )
-    wanted = _keywords(getattr(policy, "forward", policy))  # A torch module's own signature says nothing.
-    driver.merges_infos = "infos" in wanted
-
-    def act(observations: Any) -> Any:
-        extras = {"infos": driver.infos} if driver.merges_infos else {}
-        if "episode_start" in wanted:
-            extras["episode_start"] = driver.as_given(driver.episode_start.copy())
-        return policy(observations, **extras)
-
-    return act
-
-
-class _Predictor:
-    """Calls `predict` as Stable-Baselines3's `evaluate_policy`, and sb3-contrib's for masked agents, do."""
-
-    def __init__(self, predict: Callable[..., Any], driver: Driver) -> None:
-        self._predict, self._driver, self._state = predict, driver, None
-        self._masked = "action_masks" in _keywords(predict)
-        if self._masked and not _has_masks(driver):
-            self._masked = False
-            warnings.warn(
-                "The policy takes action masks, but the envs have no action_masks() method, so it may choose any "
-                "action. Wrap them as in training, for example in sb3_contrib's ActionMasker.",
-                stacklevel=5,
+        if not (self._predicts or callable(policy)):
+            raise TypeError(
+                "policy must be a function from a batch of observations to a batch of actions, or an object with "
+                f"Stable-Baselines3's predict method, not {policy!r}."
             )
+        # A torch module's own signature says nothing.
+        self._wanted = _keywords(predict if self._predicts else getattr(policy, "forward", policy))
+        if "action_masks" in self._wanted and not _has_masks(stepper):
+            raise ValueError(
+                "The policy takes action masks, but the envs have no action_masks() method, so it could choose any "
+                "action. Wrap them as in training, for example in sb3_contrib's ActionMasker."
+            )
+        self.observations: Any = None
+        self.episode_start, self._alive = np.ones((2, stepper.n), bool)
+        self._infos: Any = None
+        self._state: Any = None
 
-    def __call__(self, observations: Any) -> Any:
-        driver = self._driver
-        masks = {"action_masks": np.stack(driver.call("action_masks")).reshape(driver.n, -1)} if self._masked else {}
-        actions, self._state = self._predict(
-            driver.as_arrays(observations),
-            state=self._state,
-            episode_start=driver.episode_start.copy(),
-            deterministic=True,
-            **masks,
-        )
+    def see(self, outcome: Outcome) -> None:
+        """Take in a step or a reset, which may have concerned only some rows."""
+        rows, infos, self.observations = outcome.moved | outcome.reset, outcome.infos, outcome.observations
+        self.episode_start = np.where(rows, outcome.began, self.episode_start)
+        if self._stepper.agents is not None and not isinstance(infos, list):
+            alive = np.where(rows, infos["alive"], self._alive)
+            self.episode_start, self._alive = self.episode_start | (alive & ~self._alive), alive  # Those that joined.
+        if "infos" in self._wanted:
+            self._infos = infos if rows.all() else merged_infos(self._infos, infos, rows)
+
+    def act(self) -> Any:
+        """Return the policy's actions."""
+        stepper, starts, extras = self._stepper, self.episode_start.copy(), {}
+        if "action_masks" in self._wanted:
+            masks = stepper.action_masks()
+            extras["action_masks"] = masks if self._predicts else stepper.as_given(masks)
+        if self._predicts:  # As Stable-Baselines3's `evaluate_policy`, and sb3-contrib's for masked agents, call it.
+            actions, self._state = self._policy.predict(
+                stepper.as_arrays(self.observations),
+                state=self._state,
+                episode_start=starts,
+                deterministic=True,
+                **extras,
+            )
+        else:
+            if "infos" in self._wanted:
+                extras["infos"] = self._infos
+            if "episode_start" in self._wanted:
+                extras["episode_start"] = stepper.as_given(starts)
+            actions = self._policy(self.observations, **extras)
+        if stepper.action_space.shape is not None:
+            actions = np.asarray(actions) if isinstance(actions, list) else actions
+            if tuple(getattr(actions, "shape", ()))[:1] != (stepper.n,):
+                raise ValueError(
+                    f"The policy must return one action for each of the {stepper.n} envs, but it returned "
+                    f"{actions!r:.200}. With Stable-Baselines3, pass the model, or lambda obs: model.predict(obs)[0]."
+                )
         return actions
 
 
-def _has_masks(driver: Driver) -> bool:
+def _has_masks(stepper: Stepper) -> bool:
     try:
-        return all(driver.call("has_wrapper_attr", "action_masks"))
+        return all(stepper.inside.call("has_wrapper_attr", "action_masks"))
     except NotImplementedError:
         return False
 

@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable, Mapping
 from copy import deepcopy
 from dataclasses import dataclass
+from numbers import Real
 from typing import Any, SupportsFloat
 
 import gymnasium
@@ -12,7 +14,7 @@ import numpy as np
 from gymnasium import Space
 
 from envkit.logs.episodes import set_aside
-from envkit.spaces import assemble, leaves, pick
+from envkit.spaces import assemble, detached, leaves, pick
 from envkit.wrappers._base import Wrapper
 
 
@@ -31,6 +33,8 @@ class Trajectory:
         terminated: Whether the last observation is a terminal state.
         truncated: Whether a limit ended the episode.
         raw_return: From `collect`, the score before clipping, scaling and shaping. By default, the sum of `rewards`.
+        seed: From `collect`, the seed that its episode started from, if it had one of its own.
+        success: The last info's `is_success` or `success`, or None if it has neither.
     """
 
     observations: Any
@@ -39,6 +43,8 @@ class Trajectory:
     terminated: bool
     truncated: bool
     raw_return: float = math.nan
+    seed: int | None = None
+    success: bool | None = None
 
     def __post_init__(self) -> None:
         if self.raw_return is math.nan:
@@ -76,19 +82,34 @@ class RecordTrajectory(Wrapper):
             info = set_aside(info, "trajectory")
         if terminated or truncated:
             trajectory = Trajectory(
-                _stack(self.observation_space, self._observations),
-                _stack(self.action_space, self._actions),
+                stack(self.observation_space, self._observations, tuple),
+                stack(self.action_space, self._actions, tuple),
                 np.array(self._rewards),
                 bool(terminated),
                 bool(truncated),
+                success=None if (value := success_in(info)) is None else bool(value),
             )
             info = {**info, "trajectory": trajectory}
         return observation, reward, terminated, truncated, info
 
 
-def _stack(space: Space[Any], values: list[Any]) -> Any:
+def success_in(info: Mapping[str, Any]) -> float | None:
+    """Return an info's `is_success`, or else its `success`, as a number. None if neither is a bool or one number."""
+    for key in ("is_success", "success"):
+        value = detached(info.get(key))
+        number = np.asarray(value if isinstance(value, Real | np.generic | np.ndarray) else None)
+        if number.size == 1 and number.dtype.kind in "biuf":
+            return float(number.item())
+    return None
+
+
+def stack(space: Space[Any], values: list[Any], ragged: Callable[[list[Any]], Any]) -> Any:
+    """Join values of `space` along a new first axis. `ragged` joins the parts that have no fixed shape."""
     parts = []
     for path, leaf in leaves(space):
         column = [pick(value, path) for value in values]
-        parts.append(tuple(column) if leaf.shape is None else np.array(column))
+        if leaf.shape is None:
+            parts.append(ragged(column))
+        else:
+            parts.append(np.array(column) if column else np.empty((0, *leaf.shape), leaf.dtype))
     return assemble(space, parts)

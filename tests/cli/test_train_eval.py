@@ -3,6 +3,7 @@ import subprocess
 import sys
 
 import av
+import gymnasium
 import numpy as np
 import pytest
 
@@ -40,6 +41,28 @@ def test_eval_prints_json_and_records(run, tmp_path, capsys):
     np.testing.assert_equal(envkit.Trajectories.load(tmp_path / "demos.npz").raw_returns, result["returns"])
     with av.open(str(tmp_path / "play.mp4")) as video:
         assert len(list(video.decode())) >= 8
+
+
+class ReportsSuccess(gymnasium.Wrapper):
+    def step(self, action):
+        observation, *rest, info = self.env.step(action)
+        return observation, *rest, {**info, "is_success": observation[0] > 0}
+
+
+def test_eval_plays_the_episodes_of_evaluate_and_films_the_failures(run, tmp_path, capsys):
+    wrappers = [f"{__name__}.ReportsSuccess"]
+    with envkit.agents.make_envs(run, 2, wrappers=wrappers) as envs:
+        expected = envkit.evaluate(envkit.agents.load_policy(run, envs), envs, 6, seed=4)
+    words = f'eval {{run}} --wrappers ["{wrappers[0]}"] '
+    assert (
+        envkit_command(words + "--episodes 6 --seed 4 --json --video {tmp} --record failures", run=run, tmp=tmp_path)
+        == 0
+    )
+    result = json.loads(capsys.readouterr().out)
+    assert (tuple(result["seeds"]), result["success_rate"]) == (expected.seeds, expected.success_rate)
+    assert [path is None for path in result["videos"]] == expected.successes.tolist()
+    assert envkit_command(words + "--seeds " + " ".join(map(str, expected.seeds)), run=run) == 0
+    assert f"over 6 episodes, success rate {expected.success_rate:.1%}" in capsys.readouterr().out
 
 
 def test_resume_shows_progress(run, capsys):

@@ -73,6 +73,7 @@ def numbers(results):
 def test_tasks_keep_their_names_and_raw_scores_under_normalize(mode, tmp_path):
     tasks = [partial(Walk, pay=10.0), Careless]
     with envkit.make_vec(tasks, 2, 0, tmp_path, backend="dummy", autoreset=mode, normalize=True, start_rank=1) as envs:
+        envs.reset(), envs.step(idle(range(2)))
         result = envkit.evaluate(idle, envs, 3)
     assert list(zip(result.env_ids, result.returns, strict=True)) == [("Careless", 3), ("Walk", 30), ("Careless", 3)]
     assert envkit.load_results(tmp_path).groupby("env_id", observed=True).r.sum().to_dict() == {

@@ -13,6 +13,7 @@ import envkit
 from envkit.logs import load_results
 from envkit.vec import VecMonitor, VecNormalize, VecToTorch
 from tests.multi.parallel_envs import Doubled, Market
+from tests.rollout.envs import warmed_up
 
 make = partial(envkit.make_vec, Market, 2, 0, backend="dummy")
 ONES = np.ones(6, np.int64)
@@ -23,7 +24,7 @@ def test_evaluate_gives_the_raw_scores_of_agents_that_acted(mode, tmp_path):
     scores = []
     for options in {"log_dir": tmp_path, "wrappers": [Doubled]}, {"monitor": False}:
         with make(autoreset=mode, normalize=True, **options) as envs:
-            result = envkit.evaluate(lambda _: ONES, envs, 24)
+            result = envkit.evaluate(lambda _: ONES, warmed_up(envs), 24, seed=0)
         scores.append(list(zip(result.returns, result.lengths, strict=True)))
     log = load_results(tmp_path)
     assert len(scores[0]) == 24 and scores[0] == scores[1]

@@ -1,5 +1,8 @@
 """Envs for the rollout and adapter tests, in which every wrong transition shows."""
 
+import os
+import random
+
 import gymnasium
 import numpy as np
 from gymnasium import spaces
@@ -82,6 +85,68 @@ class Fragile(Count):
                 self.fuse.unlink()
             raise RuntimeError("blown")
         return super().step(action)
+
+
+class Maze(gymnasium.Env):
+    """Draws its length and each observation. Pays for matching their signs, which also draws one more number."""
+
+    metadata = {"render_modes": ["rgb_array"], "render_fps": 10}  # noqa: RUF012
+
+    def __init__(self, pay=1, render_mode=None):
+        self.observation_space, self.action_space = spaces.Box(-1, 1, (1,)), spaces.Discrete(2)
+        self.pay, self.render_mode, self.resets, self.steps, self.renders = pay, render_mode, 0, 0, 0
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.t, self.resets, self.options = 0, self.resets + 1, options or {}
+        self.length = self.options.get("length", self.np_random.integers(1, 9))
+        return self.observe(), {}
+
+    def step(self, action):
+        self.t, self.steps = self.t + 1, self.steps + 1
+        reward = self.pay * self.np_random.integers(1, 9) if action == (self.sign > 0) else 0
+        ended, odd, observation = self.t >= self.length, self.length % 2 == 1, self.observe()
+        reward += self.options.get("bonus", 0)
+        return observation, float(reward), ended and odd, ended and not odd, {"is_success": bool(reward > 4)}
+
+    def observe(self):
+        self.sign = self.np_random.uniform(-1, 1)
+        return np.float32([self.sign])
+
+    def render(self):
+        self.renders += 1
+        return np.full((8, 8, 3), 25 * self.t, np.uint8)
+
+
+class CarelessMaze(Maze):
+    def step(self, action):
+        observation, reward, *rest = super().step(action)
+        return observation, reward + np.random.rand() + random.random() + self.action_space.sample(), *rest
+
+
+class Mined(Maze):
+    """Ends its process once for each fuse, which names a seed and a step. Step 0 is the reset."""
+
+    def __init__(self, folder):
+        super().__init__()
+        self.folder = folder
+
+    def observe(self):
+        if (fuse := self.folder / f"{self.np_random_seed}-{self.t}").exists():
+            fuse.unlink()
+            os._exit(1)
+        return super().observe()
+
+
+def steer(observations):
+    return (observations[:, 0] > 0).astype(int)
+
+
+def warmed_up(envs):
+    """Give the normalisers in `envs` something to go by."""
+    envs.reset()
+    envs.step(envs.action_space.sample())
+    return envs
 
 
 def constant(envs, action=0):

@@ -7,7 +7,7 @@ from gymnasium.vector import AutoresetMode, SyncVectorEnv
 
 import envkit
 from envkit.testing.envs import Count
-from tests.rollout.envs import MODES, Fragile, Ladder, Nested, constant
+from tests.rollout.envs import MODES, Fragile, Ladder, Nested, constant, warmed_up
 
 
 def check_ladders(trajectories, n):
@@ -64,9 +64,11 @@ def test_nested_spaces(mode):
 
 
 @pytest.mark.parametrize("monitor", [True, False])
-def test_shaped_and_raw_returns_are_both_reported(monitor):
-    with envkit.make_vec(partial(Count, 5), 2, normalize=True, monitor=monitor, backend="dummy") as envs:
+def test_normalisers_are_frozen_and_both_kinds_of_return_are_reported(monitor):
+    with warmed_up(envkit.make_vec(partial(Count, 5), 2, normalize=True, monitor=monitor, backend="dummy")) as envs:
+        before = envs.statistics
         trajectories = envkit.collect(constant(envs), envs, 4)
+        np.testing.assert_equal((envs.statistics, envs.training), (before, True))
     stats = trajectories.stats()
     assert (stats["raw_return_mean"], stats["raw_return_std"], stats["steps"]) == (5, 0, 20)
     assert stats["return_max"] == max(trajectory.rewards.sum() for trajectory in trajectories) > 10

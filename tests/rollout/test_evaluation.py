@@ -12,7 +12,7 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 import envkit
 from envkit.testing.envs import Count
 from envkit.wrappers import EpisodicLife, FireReset, Monitor, Normalize, TimeLimit
-from tests.rollout.envs import MODES, Fragile, constant
+from tests.rollout.envs import MODES, Fragile, constant, warmed_up
 from tests.wrappers.arcade import Arcade, EndsAtFrame
 
 
@@ -51,24 +51,6 @@ def test_the_mean_over_random_lengths_is_unbiased():
     assert np.mean(means) == pytest.approx(5, abs=0.3)
 
 
-def test_results_depend_on_the_seed_but_not_on_the_mode_or_the_back_end():
-    def returns(seed, **options):
-        with envkit.make_vec("CartPole-v1", 3, **options) as envs:
-            return envkit.evaluate(lambda obs: (obs[:, 2] > 0).astype(int), envs, 7, seed).returns.tolist()
-
-    env, by_hand = gymnasium.make("CartPole-v1"), []
-    for i in range(3):
-        (obs, _), steps, ended = env.reset(seed=5 + i), 0, False
-        while not ended:
-            obs, _, ended, _, _ = env.step(int(obs[2] > 0))
-            steps += 1
-        by_hand.append(steps)
-    expected = returns(5, backend="subproc")
-    assert expected[:3] == by_hand
-    assert all(returns(5, backend="dummy", autoreset=mode) == expected for mode in MODES)
-    assert returns(50, backend="dummy") != expected
-
-
 def test_envs_that_have_given_their_share_stop(tmp_path):
     with counters([1, 20, 3], log_dir=tmp_path, backend="dummy") as envs:
         assert envkit.evaluate(constant(envs), envs, 2).returns.tolist() == [1, 20]
@@ -77,17 +59,24 @@ def test_envs_that_have_given_their_share_stop(tmp_path):
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_cap_ends_endless_episodes(mode):
-    with counters([10**6, 2, 5], autoreset=mode, backend="dummy", normalize=True) as envs:
+    with warmed_up(counters([10**6, 2, 5], autoreset=mode, backend="dummy", normalize=True)) as envs:
         result = envkit.evaluate(constant(envs), envs, 6, max_episode_steps=5)
     assert result.returns.tolist() == result.lengths.tolist() == [5, 2, 5] * 2
     assert result.capped.tolist() == [True, False, False] * 2
     assert str(result).endswith("2 capped")
 
 
-def test_a_limit_outside_the_monitor_ends_episodes():
-    envs = counters([50, 2], wrappers=[partial(TimeLimit, max_episode_steps=4)], backend="dummy")
-    with envs, pytest.warns(UserWarning, match="outside the monitor"):
-        assert envkit.evaluate(constant(envs), envs, 4).returns.tolist() == [4, 2, 4, 2]
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_limit_outside_the_monitor_ends_episodes_with_raw_scores(seed):
+    wrappers = [{"ScaleReward": {"scale": 10}}, partial(TimeLimit, max_episode_steps=4)]
+    with counters([50, 2], wrappers=wrappers, backend="dummy") as envs:
+        assert envkit.evaluate(constant(envs), envs, 4, seed).returns.tolist() == [4, 2, 4, 2]
+
+
+def test_a_monitor_that_missed_the_ending_gets_a_warning():
+    envs = SyncVectorEnv([lambda: TimeLimit(Monitor(Count(50)), 4)], autoreset_mode=AutoresetMode.SAME_STEP)
+    with pytest.warns(UserWarning, match="outside the monitor"):
+        assert envkit.evaluate(constant(envs), envs, 2).returns.tolist() == [4, 4]
 
 
 @pytest.mark.parametrize("monitor", [True, False])
@@ -107,8 +96,24 @@ def test_statistics_are_frozen_and_scores_are_raw(mode, monitor):
         assert not envs.training
 
 
+@pytest.mark.parametrize("run", [envkit.evaluate, envkit.collect])
+@pytest.mark.parametrize("options", [{"normalize": True}, {"wrappers": [Normalize]}])
+def test_statistics_that_have_seen_nothing_are_refused(run, options, backend):
+    with counters([3, 3], backend=backend, **options) as envs:
+        for _ in range(2):
+            with pytest.raises(ValueError, match=r"VecNormalize\.shared"):
+                run(constant(envs), envs, 2)
+            envs.reset()
+
+
+def test_a_second_set_plays_with_shared_statistics_or_with_rewards_alone_normalised():
+    with counters([3], backend="dummy", normalize=True) as training, counters([4], backend="dummy") as second:
+        assert envkit.evaluate(constant(second), envkit.vec.VecNormalize.shared(training, second), 1).mean == 4
+        assert envkit.evaluate(constant(second), envkit.vec.VecNormalize(second, obs=False), 1).mean == 4
+
+
 def test_normalisers_in_workers_are_frozen_and_put_back_after_an_error():
-    with counters([3, 3], wrappers=[Normalize], monitor=False, backend="subproc") as envs:
+    with warmed_up(counters([3, 3], wrappers=[Normalize], monitor=False, backend="subproc")) as envs:
         seen = []
 
         def policy(observations):
@@ -328,12 +333,12 @@ ONE_LIFE_LOST = [(1, 0), (1, -1), *[(1, 0)] * 4]
 
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize(
-    ("lives", "frame", "steps"), [([], 2, 2), ([], 5, 5), ([EpisodicLife], 1, 1), ([EpisodicLife], 5, 4)]
+    ("lives", "frame", "steps"), [([], 2, 2), ([], 5, 5), ([EpisodicLife], 1, 1), ([EpisodicLife], 5, 5)]
 )
 def test_a_wrapper_that_ends_a_game_with_lives_left_is_not_waited_out(mode, lives, frame, steps):
     wrappers = [*lives, partial(EndsAtFrame, frame=frame)]
     envs = envkit.make_vec(lambda: Arcade(ONE_LIFE_LOST), 2, autoreset=mode, backend="dummy", wrappers=wrappers)
-    with envs, pytest.warns(UserWarning, match="outside the monitor"):
+    with envs:
         result = envkit.evaluate(constant(envs), envs, 3, max_episode_steps=50)
     assert result.returns.tolist() == result.lengths.tolist() == [steps] * 3
 
@@ -357,7 +362,7 @@ def test_gymnasiums_episode_statistics_around_the_envs_do_not_turn_lives_into_ga
 
 @pytest.mark.parametrize("mode", MODES)
 def test_a_monitor_around_a_normaliser_does_not_give_the_raw_returns(mode):
-    with counters([8, 5], backend="dummy", autoreset=mode, monitor=False, normalize=True) as envs:
+    with warmed_up(counters([8, 5], backend="dummy", autoreset=mode, monitor=False, normalize=True)) as envs:
         data = envkit.collect(constant(envs), envkit.vec.VecMonitor(envs, None), 3)
     assert data.raw_returns.tolist() == [8, 5, 8]
 

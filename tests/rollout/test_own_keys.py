@@ -151,8 +151,8 @@ def test_an_env_that_keeps_its_own_score_is_evaluated_on_whole_games(mode):
         result = envkit.evaluate(constant(envs), envs, 3)
     assert (result.returns.tolist(), result.lengths.tolist()) == ([60] * 3, [6] * 3)
     envs = envkit.make_vec(Rounds, 2, autoreset=mode, backend="dummy", wrappers=[EndsAtOnce])
-    with envs, pytest.warns(UserWarning, match="outside the monitor"):
-        assert envkit.evaluate(constant(envs), envs, 3).returns.tolist() == [1] * 3
+    with envs:
+        assert envkit.evaluate(constant(envs), envs, 3).returns.tolist() == [10] * 3
 
 
 def test_a_vector_reward_is_named():

@@ -1,3 +1,4 @@
+import sys
 from functools import partial
 
 import gymnasium
@@ -15,7 +16,7 @@ from stable_baselines3.common.vec_env import DummyVecEnv
 import envkit
 from envkit.adapters import to_sb3
 from envkit.vec import VecToTorch
-from tests.rollout.envs import MODES, Ladder, constant
+from tests.rollout.envs import MODES, Ladder, constant, warmed_up
 
 KINDS = [*MODES, "subproc", "torch", "sb3", "to_sb3"]
 
@@ -75,6 +76,15 @@ def reference(evaluator, model, make):
     return sorted(evaluator(model, envs, 8, return_episode_rewards=True)[0])
 
 
+def seeded(envs, seed):
+    """Make env `i` go on from `seed + i` in the next evaluation, as Stable-Baselines3's `seed` does."""
+    if hasattr(envs, "env_method"):
+        envs.seed(seed)
+    else:
+        envs.set_attr("np_random", [np.random.default_rng(seed + i) for i in range(envs.num_envs)])
+    return envs
+
+
 @pytest.fixture(scope="module")
 def recurrent():
     model = RecurrentPPO("MlpLstmPolicy", Recall(), seed=0, device="cpu", policy_kwargs={"lstm_hidden_size": 8})
@@ -91,7 +101,7 @@ def masked():
 def test_recurrent_and_masked_agents_score_as_in_stable_baselines3(kind, recurrent, masked):
     for make, (model, expected) in [(Recall, recurrent), (Doors, masked)]:
         envs = build(kind, make)
-        returns = envkit.evaluate(model.policy if kind == "disabled" else model, envs, 8, seed=3).returns
+        returns = envkit.evaluate(model.policy if kind == "disabled" else model, seeded(envs, 3), 8).returns
         envs.close()
         assert sorted(returns) == pytest.approx(expected, abs=1e-6)  # Its Monitor rounds to six places.
 
@@ -99,14 +109,26 @@ def test_recurrent_and_masked_agents_score_as_in_stable_baselines3(kind, recurre
 def test_the_recurrent_state_matters_to_that_test(recurrent):
     model, expected = recurrent
     with build("same_step", Recall) as envs:
-        forgetful = envkit.evaluate(lambda obs: model.predict(obs, deterministic=True)[0], envs, 8, seed=3)
+        forgetful = envkit.evaluate(lambda obs: model.predict(obs, deterministic=True)[0], seeded(envs, 3), 8)
     assert sorted(forgetful.returns) != pytest.approx(expected, abs=0.01)
 
 
-def test_a_masked_agent_on_envs_without_masks_gets_a_warning():
+def test_a_masked_agent_on_envs_without_masks_is_an_error():
     model = MaskablePPO("MlpPolicy", Ladder(), device="cpu")
-    with build("same_step", Ladder) as envs, pytest.warns(UserWarning, match="no action_masks"):
+    with build("same_step", Ladder) as envs, pytest.raises(ValueError, match="no action_masks"):
         envkit.evaluate(model, envs, 2)
+
+
+def test_a_function_gets_the_masks_that_it_asks_for():
+    with build("same_step", Doors, 3) as envs:
+        assert envkit.evaluate(lambda _, action_masks: action_masks.argmax(axis=1), envs, seed=0).mean > 0
+
+
+def test_a_policys_annotations_may_be_for_type_checkers_alone():
+    names, future = {}, "" if sys.version_info >= (3, 14) else "from __future__ import annotations\n"
+    exec(future + "def policy(seen: Tensor, episode_start: Tensor) -> Tensor: return episode_start * 1", names)
+    with build("same_step", Ladder) as envs:
+        assert envkit.collect(names["policy"], envs, 1)[0].actions.tolist() == [1, 0, 0]
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -132,7 +154,7 @@ def test_infos_belong_to_each_rows_observation_even_while_others_reset_or_wait(k
         return [np.flatnonzero(row)[0] for row in doors]
 
     envs = build(kind, Doors, 3)
-    result = envkit.evaluate(policy, envs, 10, seed=1)
+    result = envkit.evaluate(policy, seeded(envs, 1), 10)
     envs.close()
     env, expected = Doors(), {}
     for number in sorted(range(10), key=lambda number: number % 3):
@@ -163,7 +185,7 @@ def test_episodes_are_named_by_their_tasks_without_pickling_a_spec():
 @pytest.mark.parametrize("options", [{}, {"monitor": False}, {"monitor": False, "normalize": True}])
 def test_tensors_change_no_score_and_no_trajectory(mode, options):
     def run(wrap, tensor):
-        with wrap(build(mode, Recall, **options)) as envs:
+        with wrap(warmed_up(build(mode, Recall, seed=0, **options))) as envs:
             result = envkit.evaluate(lambda obs: tensor([[0.123], [0.456]]), envs, 3, seed=0)
             last = envkit.collect(lambda obs: obs[:, :1], envs, 3, seed=0)[2]
         return result.returns, last.observations, last.actions, np.float32(last.rewards), last.raw_return

@@ -4,9 +4,13 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from gymnasium import spaces
 from gymnasium.utils.env_checker import data_equivalence
 
 from envkit.rollout import Trajectories, Trajectory
+from envkit.testing import Wander
+from envkit.wrappers import RecordTrajectory
+from tests.wrappers import playing
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "trajectories-v1.npz"
 
@@ -31,6 +35,35 @@ def test_a_file_gives_back_values_types_and_nesting(tmp_path):
         assert not any(arrays[name].dtype.hasobject for name in arrays)
 
 
+def test_seeds_successes_and_text_are_kept_exactly(tmp_path):
+    texts = ("", "naïve → 日本", "ends in a null\0", "\ud800", "x" * 5000)
+    data = [
+        Trajectory({"words": texts}, np.array(texts[1:], object), np.zeros(4), True, False, 0.0, seed, success)
+        for seed, success in [(2**100, True), (np.int64(0), np.False_), (None, None)]
+    ]
+    Trajectories(data).save(tmp_path / "data.npz")
+    loaded = Trajectories.load(tmp_path / "data.npz")
+    assert [(each.seed, each.success) for each in loaded] == [(2**100, True), (0, False), (None, None)]
+    assert all(each.observations == {"words": texts} and tuple(each.actions) == texts[1:] for each in loaded)
+
+
+def recorded(space):
+    env = RecordTrajectory(Wander(space))
+    return Trajectories(playing.episode(env, seed=seed).infos[-1]["trajectory"] for seed in range(3))
+
+
+@pytest.mark.parametrize("space", [spaces.Text(9), spaces.Tuple([spaces.Text(9), spaces.Discrete(3)])])
+def test_text_from_the_recording_wrapper_is_saved(tmp_path, space):
+    recorded(space).save(tmp_path / "data.npz")
+    assert same(Trajectories.load(tmp_path / "data.npz"), recorded(space))
+
+
+@pytest.mark.parametrize("space", [spaces.Sequence(spaces.Discrete(3)), spaces.Graph(spaces.Discrete(2), None)])
+def test_values_without_a_shape_are_named(tmp_path, space):
+    with pytest.raises(TypeError, match="Cannot save observations"):
+        recorded(space).save(tmp_path / "data.npz")
+
+
 def test_the_first_format_still_loads():
     assert same(Trajectories.load(SAMPLE), TWO)
 
@@ -48,7 +81,7 @@ def test_statistics_and_slices():
 @pytest.mark.parametrize(
     ("changes", "text"),
     [
-        ({"header": json.dumps({"format": "envkit.trajectories", "version": 2})}, "version 2.*upgrade"),
+        ({"header": json.dumps({"format": "envkit.trajectories", "version": 3})}, "version 3.*upgrade"),
         ({"header": "{}"}, "did not write it"),
         ({"lengths": np.array([2, 3])}, "rows"),
         ({"rewards": np.array([None] * 6)}, "pickle"),

@@ -1,0 +1,267 @@
+"""The loop under `evaluate` and `collect`."""
+
+from __future__ import annotations
+
+import warnings
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from numbers import Real
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from envkit.checks import switch, whole_number
+from envkit.errors import EnvError
+from envkit.outcomes import Outcome, Stepper
+from envkit.rollout.policies import Actor, Policy
+from envkit.rollout.schedule import Schedule, Start
+from envkit.rollout.videos import Videos
+from envkit.spaces import row as row_of
+
+_RESTARTS_IN_A_ROW = 10
+
+
+@dataclass
+class Result:
+    """What one row did in one episode or life. `steps` holds (observation, action, reward), if they are kept."""
+
+    start: Start
+    row: int
+    raw_return: float
+    length: int
+    info: dict[str, Any]
+    terminated: bool
+    truncated: bool
+    capped: bool
+    last_observation: Any = None
+    steps: list[tuple[Any, Any, float]] = field(default_factory=list)
+    video: Path | None = None
+
+
+def play(
+    policy: Policy,
+    stepper: Stepper,
+    schedule: Schedule,
+    max_episode_steps: int | None,
+    progress: bool | None,
+    videos: Videos,
+    keep_steps: bool = False,
+) -> list[Result]:
+    """Play the schedule with frozen normalisers, and return its results.
+
+    With `keep_steps` a result is what the agent sees as an episode, which may be one life, since the steps that an env
+    takes between two lives are hidden. Otherwise it is a whole game.
+    """
+    from tqdm import tqdm  # Not at the top, where every worker would pay for it.
+
+    cap = None if max_episode_steps is None else whole_number("max_episode_steps", max_episode_steps)
+    hidden = None if progress is None else not switch("progress", progress)  # None: shown on a terminal.
+    if stepper.untrained():
+        raise ValueError(
+            "These envs normalise by statistics that have seen nothing, so a trained policy would get wrong inputs. "
+            "Build them without normalising, and wrap them in envkit.vec.VecNormalize.shared(training_envs, envs) or "
+            "VecNormalize.load(path, envs). envkit.wrappers.Normalize has the same two methods."
+        )
+    actor = Actor(policy, stepper)
+    with ExitStack() as stack:
+        if schedule.fixed and stepper.can_hold:  # An autoreset would be wasted, and would lack the episode's options.
+            stack.enter_context(stepper.envs.unwrapped.manual_resets())
+        stack.enter_context(stepper.frozen(raw_rewards=not keep_steps))
+        stack.callback(videos.discard)
+        bar = stack.enter_context(tqdm(total=schedule.total, unit="episode", leave=False, disable=hidden, miniters=0))
+        player = _Player(actor, stepper, schedule, cap, videos, keep_steps)
+        while not schedule.complete:
+            player.start_episodes()
+            player.step()
+            bar.update(schedule.progress - bar.n)
+    return schedule.in_order()
+
+
+class _Player:
+    """Each env is playing an episode, or holds one that waits for its reset, or has none. Arrays are by row."""
+
+    def __init__(
+        self, actor: Actor, stepper: Stepper, schedule: Schedule, cap: int | None, videos: Videos, keep_steps: bool
+    ) -> None:
+        self._actor, self._stepper, self._schedule, self._videos = actor, stepper, schedule, videos
+        self._cap, self._keep_steps, self._width = cap, keep_steps, stepper.rows_per_env
+        # Otherwise an env that needs a reset of its own waits until all can be reset.
+        self._resets_singly = schedule.fixed and stepper.can_hold
+        self._first_seed = schedule.first_seed
+        self._starts: dict[int, Start] = {}
+        self._playing = np.zeros(stepper.n, bool)
+        self._moves, self._lengths, self._restarts = np.zeros((3, stepper.n), int)
+        self._sums, self._past_lives = np.zeros((2, stepper.n))
+        self._steps: list[list[tuple[Any, Any, float]]] = [[] for _ in range(stepper.n)]
+        self._lost_life: dict[int, dict[str, Any]] = {}  # The last info, for a game that ends inside the next reset.
+        self._has_free_envs = True
+
+    def start_episodes(self) -> None:
+        """Reset the free envs to the next episodes."""
+        stepper = self._stepper
+        while self._has_free_envs and (self._resets_singly or not self._playing.any()):
+            self._has_free_envs = False
+            free = [env for env in np.flatnonzero(~self._playing[:: self._width]).tolist() if self._assign(env)]
+            if not free:
+                return
+            starts = [self._starts.get(row // self._width) for row in range(stepper.n)]
+            mask = np.isin(np.arange(stepper.n) // self._width, free)
+            if self._schedule.fixed:
+                starts = [start or self._starts[free[0]] for start in starts]  # Spare envs may need options too.
+                seeds, options = [start.seed for start in starts], [start.options for start in starts]
+                some = self._resets_singly and self._actor.observations is not None
+                outcome = stepper.reset(seeds, options, mask if some else None, new_games=True)
+            else:
+                outcome, self._first_seed = stepper.reset(self._first_seed, new_games=True), None
+            self._actor.see(outcome)
+            self._playing |= mask
+            for env in free:
+                self._forget_game(env)
+                if self._schedule.fixed and outcome.restarted[env * self._width]:  # Its seed may be the restart's.
+                    self._drop(env)
+
+    def step(self) -> None:
+        """Step the envs that are playing, and take in what they finish."""
+        stepper, actor, playing = self._stepper, self._actor, self._playing
+        kept = np.flatnonzero(playing).tolist() if self._keep_steps else []
+        # Copies come first: the policy and the envs may both write over these arrays.
+        seen = [row_of(stepper.observation_space, actor.observations, row) for row in kept]
+        actions = actor.act()
+        taken = [row_of(stepper.action_space, actions, row) for row in kept]
+        self._videos.before_step(self._starts, playing & actor.episode_start)
+        outcome = stepper.step(actions, playing)
+        self._videos.after_step(outcome)
+        moved = outcome.moved & playing
+        self._moves += moved
+        self._lengths += outcome.acted & playing
+        self._sums += np.where(moved, outcome.raw_rewards, 0)
+        for row, observation, action in zip(kept, seen, taken, strict=True):
+            if outcome.acted[row]:
+                self._steps[row].append((observation, action, float(outcome.rewards[row])))
+        self._take(outcome)
+        if outcome.ended_rows and (self._resets_singly or stepper.needs_resets):
+            ended = outcome.ended & playing if self._resets_singly else outcome.ended
+            if ended.any():
+                self._take(stepper.reset(mask=ended))
+
+    def _take(self, outcome: Outcome) -> None:
+        self._actor.see(outcome)
+        events = outcome.ended | outcome.reset | outcome.restarted
+        if self._cap is not None:
+            events |= self._moves >= self._cap
+        for env in np.flatnonzero((events & self._playing)[:: self._width]).tolist():
+            row = env * self._width
+            if outcome.ended[row] and not outcome.failed[row]:
+                self._end(env, outcome)
+            elif outcome.reset[row] and row in outcome.reports:
+                self._end_inside_reset(env, outcome)
+            if self._playing[row] and outcome.restarted[row]:
+                self._drop(env)
+            if self._playing[row] and self._cap is not None and self._moves[row] >= self._cap:
+                self._stop(env, outcome)
+
+    def _end(self, env: int, outcome: Outcome) -> None:
+        goes_on = env in outcome.goes_on and self._width == 1
+        if goes_on:
+            self._lost_life[env] = outcome.last_infos[env]
+            if not self._keep_steps:
+                return
+        for row in self._rows(env):
+            score, length = self._so_far(row) if goes_on else self._final(row, outcome)
+            flags = bool(outcome.terminated[row]), bool(outcome.truncated[row]), False
+            self._add(row, score, length, outcome.last_infos[row], flags, outcome.last_observations[row])
+        if not (goes_on and self._schedule.fixed):  # A seed stands for a whole game. Without one, each life counts.
+            self._finish(env)
+        if not goes_on:
+            self._forget_game(env)
+
+    def _end_inside_reset(self, env: int, outcome: Outcome) -> None:
+        """The game ended in the steps that a reset takes after a lost life."""
+        if env in self._lost_life and not self._keep_steps:
+            self._add(env, *self._final(env, outcome), self._lost_life[env], (True, False, False), None)
+            self._finish(env)
+        elif env in self._lost_life and self._schedule.fixed:
+            last_life = self._schedule.results[self._starts[env].number][-1]
+            last_life.raw_return += self._final(env, outcome)[0] - float(self._past_lives[env])
+            self._finish(env)
+        self._forget_game(env)
+
+    def _stop(self, env: int, outcome: Outcome) -> None:
+        """End an episode that has reached the cap."""
+        for row in self._rows(env):
+            if self._lengths[row] or self._width > 1:  # Else a life has only just been kept.
+                observation = row_of(self._stepper.observation_space, outcome.observations, row)
+                self._add(row, *self._so_far(row), outcome.info(row), (False, True, True), observation)
+        self._finish(env, plays_on=False)
+
+    def _add(
+        self, row: int, score: float, length: int, info: dict[str, Any], flags: tuple[bool, bool, bool], last: Any
+    ) -> None:
+        start, (_, _, capped) = self._starts[row // self._width], flags
+        if self._lengths[row] or capped:  # Else this agent sat the episode out.
+            result = Result(start, row, score - float(self._past_lives[row]), length, info, *flags)
+            if self._keep_steps:
+                result.last_observation, result.steps, self._steps[row] = last, self._steps[row], []
+            self._schedule.results[start.number].append(result)
+        self._past_lives[row], self._lengths[row] = score, 0
+
+    def _finish(self, env: int, plays_on: bool = True) -> None:
+        """Close the episode. Unless episodes are fixed, the next starts from the env's own autoreset."""
+        number, rows = self._starts.pop(env).number, self._rows(env)
+        self._videos.finish(env, self._schedule.results[number])
+        self._schedule.finish(number)
+        self._moves[rows] = self._restarts[rows] = 0
+        self._playing[rows] = plays_on and not self._schedule.fixed and self._assign(env)
+        self._has_free_envs = True
+
+    def _drop(self, env: int) -> None:
+        """Forget an episode that a failure cut short. The rebuilt env plays it again."""
+        rows = self._rows(env)
+        self._videos.discard(env)
+        self._schedule.results[self._starts[env].number].clear()
+        self._forget_game(env)
+        for row in rows:
+            self._moves[row], self._lengths[row], self._steps[row] = 0, 0, []
+        self._playing[rows], self._has_free_envs = not self._schedule.fixed, True
+        self._restarts[rows] += 1
+        if self._restarts[rows[0]] >= _RESTARTS_IN_A_ROW:
+            raise EnvError(f"Env {env} was restarted {_RESTARTS_IN_A_ROW} times without finishing an episode.", env)
+
+    def _assign(self, env: int) -> bool:
+        if env not in self._starts and (start := self._schedule.take(env)) is not None:
+            self._starts[env] = start
+        return env in self._starts
+
+    def _forget_game(self, env: int) -> None:
+        self._sums[self._rows(env)] = self._past_lives[self._rows(env)] = 0
+        self._lost_life.pop(env, None)
+
+    def _rows(self, env: int) -> range:
+        return range(env * self._width, (env + 1) * self._width)
+
+    def _so_far(self, row: int) -> tuple[float, int]:
+        """The raw score and the length of a game that is still going on. A monitor sees rewards before any clipping."""
+        score, length = self._stepper.score_so_far(row), self._stepper.length_so_far(row)
+        return float(self._sums[row]) if score is None else score, length or int(self._lengths[row])
+
+    def _final(self, row: int, outcome: Outcome) -> tuple[float, int]:
+        """The same for one that has ended."""
+        if (reported := outcome.scores.get(row)) is not None:
+            return reported
+        has_monitor, lives = self._stepper.scoring[row].monitor, outcome.last_infos.get(row, {}).get("lives")
+        if has_monitor and self._stepper.agents is None and row not in outcome.reports:
+            if not outcome.began[row]:
+                return self._so_far(row)
+            warnings.warn(
+                "A wrapper outside the monitor ended an episode or replaced its report, so the score is the sum of the "
+                "agent's rewards, which may be clipped or shaped. Put the monitor outside that wrapper.",
+                stacklevel=2,
+            )
+        elif not has_monitor and not outcome.truncated[row] and isinstance(lives, Real) and float(lives) > 0:
+            warnings.warn(
+                "An episode ended with lives left and no monitor reports whole games, so the scores may be "
+                "per life and clipped. Build the envs with envkit.make_vec and leave monitor=True.",
+                stacklevel=2,
+            )
+        return float(self._sums[row]), int(self._lengths[row])

@@ -1,0 +1,85 @@
+"""Which episodes of an evaluation are filmed, and which films are kept."""
+
+from __future__ import annotations
+
+import mimetypes
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from envkit.checks import one_of, whole_number
+from envkit.outcomes import Outcome, Stepper
+from envkit.outcomes.film import Camera, Film
+from envkit.rollout.schedule import Start
+from envkit.system.video import check_video_path, free_path
+from envkit.wrappers.record_trajectory import success_in
+
+
+class Videos:
+    """Films episodes of the stepper's envs. `video` and `record` are `evaluate`'s."""
+
+    def __init__(
+        self, stepper: Stepper, video: str | os.PathLike[str] | None = None, record: str | int = "all"
+    ) -> None:
+        self._stepper, self._path = stepper, Path(video or "").expanduser().absolute()
+        self._films: dict[int, tuple[Film, Path]] = {}
+        self._only_failures, self._knows_success = record == "failures", False
+        if isinstance(record, str):
+            one_of("record, if it is not a count,", record, ("all", "failures"))
+        self._count = np.inf if isinstance(record, str) else whole_number("record", record, 0)
+        kind = mimetypes.guess_type(self._path.name)[0] or ""
+        self._is_file = self._path.suffix.lower() == ".webm" or kind.startswith(("video/", "image/"))
+        if (video is None or self._is_file) and record != "all":
+            raise ValueError(f"record={record!r} needs a folder for its videos, but video={video!r} was given.")
+        if video is None:
+            self._count = 0
+        elif self._is_file:
+            self._count = 1
+            check_video_path(self._path)
+        else:
+            check_video_path(self._path / "episode.mp4")
+            self._path.mkdir(parents=True, exist_ok=True)
+
+    def before_step(self, starts: Mapping[int, Start], beginning: np.ndarray) -> None:
+        """Start the films that are due. `beginning` marks the rows that show an episode's first observation."""
+        stepper = self._stepper
+        for env in np.flatnonzero(beginning[:: stepper.rows_per_env]).tolist() if self._count else ():
+            number, seed, _ = starts[env]
+            if env not in self._films and number < self._count:
+                name = f"episode{number:06}{'' if seed is None else f'-seed{seed}'}.mp4"
+                path = self._path if self._is_file else free_path(self._path / name)
+                self._films[env] = Film(Camera(stepper.inside, env, stepper.rows_per_env), path), path
+                self._films[env][0].shoot()
+        for film, _ in self._films.values():
+            film.before_step()
+
+    def after_step(self, outcome: Outcome) -> None:
+        """Add the step's frames."""
+        for film, _ in self._films.values():
+            film.after_step(outcome)
+
+    def finish(self, env: int, results: list[Any]) -> None:
+        """Keep or drop the film of an episode that gave `results`, and note its path in them."""
+        if self._only_failures:
+            successes = [success_in(result.info) for result in results]
+            self._knows_success |= any(success is not None for success in successes)
+            if not (self._knows_success or all(result.capped for result in results)):
+                raise ValueError(
+                    "record='failures' needs is_success or success in each episode's last info, but this env's has "
+                    f"only {list(results[0].info)}. Add it in a wrapper, or use record='all'."
+                )
+            if all(successes):
+                self.discard(env)
+        if env in self._films:
+            film, path = self._films.pop(env)
+            film.close()
+            for result in results:
+                result.video = path
+
+    def discard(self, env: int | None = None) -> None:
+        """Drop the film of `env`, or of every env, if there is one."""
+        for each in [each for each in self._films if env in (None, each)]:
+            self._films.pop(each)[0].discard()
