@@ -100,14 +100,14 @@ class LogFile:
             if self._check(file, self.path) is not None:
                 return
             if isinstance(position, str):
-                position = self._undone.named(position)
-            elif position is None or isinstance(position, int):
-                position = self._position_of(_read(file, 0), position)
-            if position and position[0] == self._contents.header["t_start"]:
-                self._move(file, position[1], position[2])
-                self._set_starts(tuple(position[3]))
+                found = self._undone.named(position)
+            else:
+                found = self._position_of(_read(file, 0), position) if isinstance(position, int | None) else position
+            if found and found[0] == self._contents.header["t_start"]:
+                self._move(file, found[1], found[2])
+                self._set_starts(tuple(found[3]))
 
-    def _position_of(self, data: bytes, size: int | None) -> Position:
+    def _position_of(self, data: bytes, size: int | None) -> Sequence[Any]:
         data = data[: data.rfind(b"\n", 0, None if size is None else max(size, self._contents.first_row)) + 1]
         t_start = self._contents.header["t_start"]
         last = t_start + max(map(float, _TIME_CELL.findall(data)), default=0)

@@ -111,7 +111,7 @@ def merge_logs(*runs: list[Log]) -> dict[str, np.ndarray]:
 
     `log` is each row's log and `order` its row, both counted over all the runs, end to end.
     """
-    parts, rows_before, logs_before = [], 0, 0
+    parts, rows_before, logs_before = list[dict[str, Any]](), 0, 0
     for logs in runs:
         t_start = _first_start(logs) or 0
         begins = {log.path: log.header.get("t_start", t_start) for log in logs[::-1]}

@@ -75,7 +75,8 @@ def make_report(
 
 def _name_games(runs: list[Run], notes: list[str]) -> dict[str, str]:
     """Give the ids of one Atari game one name, unless a method has several of them. Return each Atari task's game."""
-    by_game, protocols, games, mixed = defaultdict(list), defaultdict(dict[str, None]), {}, []
+    protocols: dict[str, dict[str, None]] = defaultdict(dict)
+    by_game, games, mixed = defaultdict(list), {}, []
     for run in runs:
         run.task, atari = run.task or _UNNAMED, run.header.get("atari")
         # A wrapper of the user's may hide the emulator from the Monitor, but these ids are ALE's alone.
