@@ -214,6 +214,8 @@ def _shared_start(paths: list[Parts]) -> Parts:
 
 def _labels(keys: list[Parts]) -> dict[Parts, str]:
     """Name each path by the parts that the others do not share."""
+    if len(keys) == 1:
+        return {keys[0]: next((part for part in keys[0][::-1] if not part.isdigit()), keys[0][-1])}
     start = min(len(_shared_start(keys)), min(map(len, keys)) - 1)
     names = [key[start:] for key in keys]
     while all(len(name) > 1 and name[-1] == names[0][-1] for name in names):

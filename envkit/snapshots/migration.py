@@ -29,7 +29,10 @@ MOVED = {
 # The stored name of a layer, and its class's.
 RENAMED: dict[str, str] = {}
 # By a layer's stored name, a function that changes its state in place: its "attributes", or its hooks' "own".
-UPGRADES: dict[str, Callable[[Layer], None]] = {}
+UPGRADES: dict[str, Callable[[Layer], None]] = {
+    # It knew no place in its log, and did not report the endings that wrappers add.
+    "Monitor": lambda saved: saved.update(own=(*saved["own"], None, (None, True, False, None, True))),
+}
 
 _ISOLATING = ("IsolateRNG", "ParallelIsolateRNG")
 # Format 1 has all the private attributes of envkit's layers. These are state, and the rest follow from arguments.

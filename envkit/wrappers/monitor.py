@@ -60,6 +60,7 @@ class Monitor(Wrapper):
         self._holds_rows = self._played = False
         self._held: tuple[Row, int] | None = None
         self._lives: Any = None
+        self._infos_as_released = False  # A run from an old snapshot logs outer endings, but must get the same infos.
 
     @property
     def log_path(self) -> str | None:
@@ -80,6 +81,8 @@ class Monitor(Wrapper):
         row = None
         if self._held is not None and self._played and (self._reported or self._held[1] == self._length):
             row = self._release()
+            row = None if self._infos_as_released else row
+        self._infos_as_released &= seed is None
         observation, info = self.env.reset(seed=seed, options=options)
         self._return, self._length, self._reported, self._held = 0.0, 0, False, None
         self._paused, self._resumed = False, self._paused
@@ -118,14 +121,13 @@ class Monitor(Wrapper):
 
     def envkit_snapshot(self) -> tuple[Any, ...]:
         """Save the running totals, and where the log ends."""
-        outer = self._held, self._played, self._paused, self._lives
+        outer = self._held, self._played, self._paused, self._lives, self._infos_as_released
         return self._return, self._length, self._reported, self._writer.position(), outer
 
     def envkit_restore(self, state: tuple[Any, ...]) -> None:
         """Go on from the saved totals, and take the log back if it is the one that the snapshot saw."""
-        position, outer = state[3:] or (None, (None, True, False, None))
-        self._return, self._length, self._reported = state[:3]
-        self._held, self._played, self._paused, self._lives = outer
+        self._return, self._length, self._reported, position, outer = state
+        self._held, self._played, self._paused, self._lives, self._infos_as_released = outer
         self._writer.rewind(position)
 
     @property
@@ -197,11 +199,11 @@ class OuterEnds(Wrapper):
             _check_info(info)
         lives, monitor._lives = monitor._lives, info.get("lives")
         if terminated or truncated:
-            return observation, reward, terminated, truncated, self._end(monitor, info, None if truncated else lives)
-        if monitor._held is None or not monitor._reported:
-            return result
-        monitor._reported = False  # The ending is hidden. Its row counts only if a wrapper resets the env next.
-        return observation, reward, terminated, truncated, {key: info[key] for key in info if key != "episode"}
+            info = self._end(monitor, info, None if truncated else lives)
+        elif monitor._held is not None and monitor._reported:
+            monitor._reported = False  # The ending is hidden. Its row counts only if a wrapper resets the env next.
+            info = {key: value for key, value in info.items() if key != "episode"}
+        return result if monitor._infos_as_released else (observation, reward, terminated, truncated, info)
 
     def _end(self, monitor: Monitor, info: dict[str, Any], lives_before: Any) -> dict[str, Any]:
         if not monitor._reported and monitor._played:  # Else a wrapper has reset the env, and the row is written.

@@ -10,6 +10,8 @@ import pytest
 
 import envkit
 from envkit import wrappers
+from envkit.introspection.layers import layers
+from envkit.logs.writer import LogWriter
 from envkit.testing.envs import Count
 from tests.snapshots import released
 from tests.snapshots.replaying import assert_replays
@@ -34,10 +36,21 @@ def test_a_released_snapshot_goes_on_identically(format, name):
         envkit.restore(env, state)
         envkit.restore(new, envkit.snapshot(env))
         for played in (released.play(env, 60), released.play(new, 60)):
-            for step in played if name == "rewards" else ():
-                if step[3] and step[4][1] == 6:  # That release did not report an episode that a wrapper ended.
-                    step[4] = []
             np.testing.assert_equal(played, expected)
+
+
+@pytest.mark.skipif(np.__version__.startswith("1."), reason="The sample holds pickles of NumPy 2.")
+def test_a_released_run_logs_the_endings_of_wrappers_and_reports_them_after_a_seeded_reset(tmp_path):
+    state, expected = pickle.loads(gzip.decompress((released.SAMPLES / "layers-v2.pickle.gz").read_bytes()))["rewards"]
+    with released.builders(2)["rewards"]() as env:
+        monitor = next(layer for layer in layers(env) if isinstance(layer, wrappers.Monitor))
+        monitor._writer = LogWriter(tmp_path)
+        envkit.restore(env, state)
+        np.testing.assert_equal(released.play(env, 60), expected)
+        assert any(step[3] and not step[4] for step in expected)
+        assert len(envkit.load_results(tmp_path)) == sum(step[2] or step[3] for step in expected)
+        env.reset(seed=0)
+        assert all(step[4] for step in released.play(env, 60) if step[3])
 
 
 def test_ignores_add_up_over_base_classes():
