@@ -3,6 +3,7 @@
 import socket
 import threading
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -51,3 +52,18 @@ def test_last_words_arrive():
     assert [take(near) for _ in range(3)] == ["first", "last", None]
     near.send("to nobody")
     near.close()
+
+
+def test_a_signal_handlers_timeout_is_not_taken_for_a_broken_link():
+    class Interrupted(socket.socket):
+        def send(self, _):
+            raise TimeoutError("from a handler")
+
+        recv = send
+
+    with Interrupted() as connection:
+        channel = Channel(connection)
+        for use in (channel.receive, lambda: channel.send("hello")):
+            with pytest.raises(TimeoutError, match="from a handler"):
+                use()
+        assert channel.outbox and not channel.ended
