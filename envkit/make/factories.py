@@ -20,7 +20,6 @@ from envkit.make.options import (
     NormalizeOptions,
     RunOptions,
     VecOptions,
-    WorkerEnv,
     check_normalize_options,
     with_advice,
 )
@@ -31,6 +30,7 @@ from envkit.system.resources import usable_cpus
 from envkit.vec import Pool, VecEnv, VecNormalize
 from envkit.vec.choice import BACKENDS, MAX_ENVS
 from envkit.vec.gymnasium_api import GymnasiumOptions, ObservationMode
+from envkit.vec.process import WorkerEnv
 from envkit.wrappers.first_seed import FirstSeed
 from envkit.wrappers.reset_options import ResetOptions
 

@@ -12,8 +12,8 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from envkit.checks import signature
 from envkit.extras import require
+from envkit.make.signatures import renders_by_mode, takes, takes_any
 from envkit.vec.registry import portable_spec
 
 
@@ -22,11 +22,6 @@ def is_old(env: Any) -> bool:
     if isinstance(env, gymnasium.Wrapper) or not hasattr(getattr(env, "action_space", None), "sample"):
         return False
     return _is_old_class(type(env)) and not hasattr(env, "num_envs")
-
-
-def renders_by_mode(env: Any) -> bool:
-    """Whether an old env, or its class, has the `render(mode)` of Gym 0.25 and before."""
-    return hasattr(env, "render") and takes(env.render, "mode")
 
 
 def build(creator: Callable[..., Any], /, **kwargs: Any) -> Any:
@@ -83,13 +78,3 @@ def _is_old_class(kind: Any) -> bool:
     if issubclass(kind, getattr(sys.modules.get("gym"), "Env", ())) and not issubclass(kind, gymnasium.Env):
         return True
     return not takes(kind.reset, "seed") and not takes_any(kind.reset)  # type: ignore[attr-defined]
-
-
-def takes(function: Callable[..., Any], name: str) -> bool:
-    """Whether `function` has a parameter of this name."""
-    return name in signature(function).parameters
-
-
-def takes_any(function: Callable[..., Any]) -> bool:
-    """Whether `function` has `**kwargs`."""
-    return any(given.kind is given.VAR_KEYWORD for given in signature(function).parameters.values())

@@ -14,10 +14,10 @@ from envkit.atari import AtariConfig
 from envkit.checks import signature
 from envkit.make.wrapper_entries import WrapperEntry
 from envkit.vec.gymnasium_api import GymnasiumOptions, ObservationMode
+from envkit.vec.process import WorkerEnv
 
 Folder = str | os.PathLike[str] | None
 ByRank = Mapping[str, Any] | Callable[[int], Mapping[str, Any] | None] | None
-WorkerEnv = Mapping[str, str] | Callable[[int], Mapping[str, str]] | None
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
 

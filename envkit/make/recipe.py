@@ -19,6 +19,7 @@ from envkit.make import old_gym
 from envkit.make.debug import check_layers, check_parallel_layers
 from envkit.make.ids import EnvIds, Source, is_list, require_family, tasks
 from envkit.make.options import EnvOptions, Folder
+from envkit.make.signatures import skip_failing_checker
 from envkit.make.wrapper_entries import parse_wrappers, warn_of_second_monitor
 from envkit.multi.rows import ParallelRows, as_env, declared_name, is_pettingzoo, possible_agents
 from envkit.seeding.search import own_generators
@@ -97,6 +98,7 @@ class Recipe(EnvFactory):
             env = self._plain(self.source)
             if not isinstance(env, gymnasium.Env):
                 return self._in_rows(env)
+            skip_failing_checker(env)
             env = env if monitor is None else monitor(env)
         for wrapper in self.wrappers:
             env = _an_env(wrapper(env), wrapper)

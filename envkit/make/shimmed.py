@@ -10,7 +10,7 @@ import gymnasium
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 from shimmy import GymV21CompatibilityV0
 
-from envkit.make.old_gym import renders_by_mode, takes, takes_any
+from envkit.make.signatures import renders_by_mode, takes, takes_any
 
 _FROM_GYM_MAKE = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "StepAPICompatibility")
 

@@ -17,10 +17,11 @@ from pettingzoo.utils.wrappers import (
     OrderEnforcingWrapper,
 )
 
-from envkit.logs.writer import LogWriter
+from envkit.logs.writer import LogWriter, Position
 from envkit.multi.rows import Info, layers, possible_agents, staying
 
 Parallel: TypeAlias = ParallelEnv[Any, Any, Any]
+_TOTALS = ("alive", "returns", "lengths", "last_infos", "reports")
 _BOOKKEEPING = ("agents", "agent_selection", "rewards", "_cumulative_rewards", "terminations", "truncations", "infos")
 
 
@@ -70,7 +71,6 @@ class ParallelMonitor(_Wrapper):
     """
 
     reports_episodes = True
-    envkit_ignores = ("_order", "_keywords", "_writer")
 
     def __init__(
         self, env: Parallel, open_log: Callable[[tuple[str, ...]], LogWriter], info_keywords: tuple[str, ...]
@@ -79,6 +79,7 @@ class ParallelMonitor(_Wrapper):
         self._order = possible_agents(env)
         self._keywords = tuple(key for key in info_keywords if key != "agent")
         self._writer = open_log((*self._keywords, "agent"))
+        self.log_path = self._writer.path
         self._alive: set[Any]
         self._start(set())
 
@@ -99,6 +100,23 @@ class ParallelMonitor(_Wrapper):
         if not alive:  # A wrapper outside may reset the env before anybody asks.
             self._finish()
         return result
+
+    def log_position(self) -> Position:
+        """As `Monitor.log_position`."""
+        return self._writer.position()
+
+    def rewind_log(self, position: Position) -> None:
+        """As `Monitor.rewind_log`."""
+        self._writer.rewind(position)
+
+    def envkit_snapshot(self) -> dict[str, Any]:
+        """Save the running totals, and where the log ends."""
+        return {"position": self.log_position(), **{key: vars(self)[f"_{key}"] for key in _TOTALS}}
+
+    def envkit_restore(self, state: dict[str, Any]) -> None:
+        """Go on from the saved totals, and take the log back."""
+        vars(self).update({f"_{key}": state[key] for key in _TOTALS})
+        self.rewind_log(state.get("position"))
 
     def _finish(self) -> dict[Any, Info]:
         """End the episode, if only a wrapper outside has done so, and return each agent's report."""

@@ -21,7 +21,8 @@ class FrameStacker:
     envs that a call affects. Frames are always given as a full batch; other rows are ignored.
 
     Args:
-        space: One env's observation space: a Box or a discrete space, or Dicts and Tuples of those.
+        space: One env's observation space: a Box or a discrete space, or Dicts and Tuples of those. Their text
+            parts, such as MiniGrid's mission, are passed through.
         k: Frames in a stack.
         axis: None for a new first axis, or the axis of a single frame along which frames are joined.
             A Discrete has no axis, and always becomes a MultiDiscrete of `k` entries.
@@ -38,7 +39,10 @@ class FrameStacker:
         k = whole_number("k", k)
         zeros = one_of("padding", padding, ("reset", "zero")) == "zero"
         batch = () if n is None else (n,)
-        self._parts = [_BoxStack(path, leaf, k, axis, zeros, batch) for path, leaf in leaves(space)]
+        self._parts = [
+            _LatestText(path, leaf) if path and _is_text(leaf) else _BoxStack(path, leaf, k, axis, zeros, batch)
+            for path, leaf in leaves(space)
+        ]
         self.space = assemble_space(space, [part.space for part in self._parts])
 
     def reset(self, frames: Any, rows: np.ndarray | None = None) -> None:
@@ -66,6 +70,27 @@ class FrameStacker:
         This is how an episode's last observation is stacked, before `reset` starts the row again.
         """
         return assemble(self.space, [part.peek(row, pick(frame, part.path)) for part in self._parts])
+
+
+class _LatestText:
+    """A text part, which is not stacked: one text, or a tuple of them for a batch."""
+
+    def __init__(self, path: Path, leaf: Space[Any]) -> None:
+        self.path, self.space = path, leaf
+        self._texts: Any = None
+
+    def push(self, texts: Any, rows: np.ndarray | None = None) -> None:
+        if rows is not None and self._texts is not None:
+            texts = tuple(new if chosen else old for new, old, chosen in zip(texts, self._texts, rows, strict=True))
+        self._texts = texts
+
+    reset = load = push
+
+    def stacked(self) -> Any:
+        return self._texts
+
+    def peek(self, row: int, text: str) -> str:
+        return text
 
 
 class _BoxStack:
@@ -158,6 +183,10 @@ class _BoxStack:
                     f"The env's {describe('observation', self.path)} has values that its space's {dtype} cannot hold."
                 )
         return array
+
+
+def _is_text(leaf: Space[Any]) -> bool:
+    return leaf.dtype is not None and leaf.dtype.kind == "U"
 
 
 def _as_box(leaf: Any) -> spaces.Box:

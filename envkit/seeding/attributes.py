@@ -14,27 +14,26 @@ from envkit.seeding import generators
 from envkit.seeding.search import is_env
 from envkit.spaces import leaves
 
+Key = tuple[str, ...]  # The layer's depth, the attribute, and the place inside it.
 _SPACES = ("action_space", "observation_space")
 
 
-def seed_attributes(env: gymnasium.Env[Any, Any], seed: int, actions: bool) -> None:
-    """Seed `np_random`, and each space and NumPy generator that nobody seeded. With `actions`, any action space."""
+def unseeded_attributes(env: gymnasium.Env[Any, Any], given: Container[int]) -> frozenset[Key]:
+    """The spaces and generators that a new env made without a seed. Generators whose ids are in `given` are not."""
+    found = {key: getattr(part, "_np_random", part) for key, part in _parts(env)}
+    return frozenset(key for key, generator in found.items() if generator is None or _is_fresh(generator, given))
+
+
+def seed_attributes(env: gymnasium.Env[Any, Any], seed: int, keys: Container[Key], actions: bool) -> None:
+    """Seed `np_random`, the attributes in `keys`, and unused action spaces. With `actions`, used ones too."""
     if isinstance(vars(env.unwrapped).get("_np_random"), np.random.Generator | None):
         gymnasium.Env.reset(env.unwrapped, seed=seed)
-    seen = set()
-    for (depth, name, *key), value in _attributes(env):
-        for path, part in leaves(value) if isinstance(value, Space) else [((), value)]:
-            if id(part) in seen:
-                continue
-            seen.add(id(part))
-            own = generators.digest(seed, depth, name, *map(str, (*key, *path)))
-            if isinstance(part, np.random.Generator):
-                if _is_unseeded(part):
-                    generators.reseed(part.bit_generator, np.random.SeedSequence(own))
-            elif (used := getattr(part, "_np_random", None)) is None or (
-                actions if name == "action_space" else _is_unseeded(used)
-            ):
-                part.seed(own)
+    for key, part in _parts(env):
+        if (actions or getattr(part, "_np_random", None) is None) if key[1] == "action_space" else key in keys:
+            if isinstance(part, Space):
+                part.seed(generators.digest(seed, key))
+            else:
+                generators.reseed(part.bit_generator, np.random.SeedSequence(generators.digest(seed, key)))
 
 
 def copy_spaces(env: gymnasium.Env[Any, Any], shared: Container[int]) -> None:
@@ -48,11 +47,21 @@ def copy_spaces(env: gymnasium.Env[Any, Any], shared: Container[int]) -> None:
                     own.seed()
 
 
-def _is_unseeded(generator: Any) -> bool:
-    """Fresh entropy has 128 bits, and so have the seeds that `seed_attributes` gives."""
-    sequence = getattr(getattr(generator, "bit_generator", None), "seed_seq", None)
-    entropy = getattr(sequence, "entropy", None)
-    return isinstance(entropy, int) and entropy >= 2**64 and not sequence.spawn_key  # type: ignore[union-attr]
+def _is_fresh(generator: Any, given: Container[int]) -> bool:
+    """Fresh entropy has 128 bits. A seed that large is replaced too, and the run still repeats."""
+    bits = getattr(generator, "bit_generator", None)
+    entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
+    return id(bits) not in given and isinstance(entropy, int) and entropy >= 2**64
+
+
+def _parts(env: Any) -> Iterator[tuple[Key, Any]]:
+    """Each generator and each leaf of a space, once, with a key that is the same in every process."""
+    seen = {}
+    for key, value in _attributes(env):
+        for path, part in leaves(value) if isinstance(value, Space) else [((), value)]:
+            if id(part) not in seen and key[1] != "_np_random":
+                seen[id(part)] = part
+                yield tuple(map(str, (*key, *path))), part
 
 
 def held_envs(env: Any) -> list[Any]:
@@ -66,7 +75,6 @@ def held_envs(env: Any) -> list[Any]:
 
 
 def _attributes(env: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Each space and generator, with a key that is the same in every process."""
     layers = held_envs(env)
     for name in _SPACES:
         for depth, layer in enumerate(layers):

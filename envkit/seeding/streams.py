@@ -13,6 +13,7 @@ import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
+from threading import get_ident
 from types import ModuleType
 from typing import Any, TypeVar
 
@@ -94,8 +95,12 @@ class Streams:
 
     def call_with(self, function: Callable[[Any], _T], argument: Any) -> _T:
         """A faster `call`. Python handles no signal between the plain assignments, so Ctrl-C cannot split a swap."""
-        global _current, _outer_head, _outer_python
-        if not self._swaps or not (_lock.acquire(False) or self._wait_for_turn()):
+        global _outer_head, _outer_python
+        if not self._swaps:
+            return function(argument)
+        if _current is _BATCH and not self.shared and _batch_thread == get_ident():
+            return self._call_installed(function, argument)
+        if not (_lock.acquire(False) or self._wait_for_turn()):
             return function(argument)
         try:
             if self._entered:
@@ -104,32 +109,19 @@ class Streams:
                 function = functools.partial(self._call_sharing, function)
                 if not self.active:
                     return function(argument)
-            torch = None
-            if _torch is not None:
-                torch, _torch.raw = _torch.raw, self._torch or self._first_torch()
             if _python_head.raw != _outer_head:
                 _outer_head, _outer_python = _python_head.raw, _python.raw
-            python, gauss = _outer_python, PYTHON.gauss_next
+            python, gauss, torch = _outer_python, PYTHON.gauss_next, None if _torch is None else _torch.raw
             bits, numpy = NUMPY._bit_generator, _numpy.raw
-            _python.raw = self._python
-            if gauss is not self._gauss:
-                PYTHON.gauss_next = self._gauss
-            NUMPY._bit_generator, _numpy.raw = self._bits, self._numpy
-            outer, _current, self._entered = _current, self, True
             try:
-                return function(argument)
+                return self._call_installed(function, argument)
             finally:
-                _current, self._entered = outer, False
-                if _python_head.raw != self._head:
-                    self._head, self._python = _python_head.raw, _python.raw
-                self._gauss, self._bits, self._numpy = PYTHON.gauss_next, NUMPY._bit_generator, _numpy.raw
                 _python.raw = python
-                if gauss is not self._gauss:
+                if PYTHON.gauss_next is not gauss:
                     PYTHON.gauss_next = gauss
                 NUMPY._bit_generator, _numpy.raw = bits, numpy
                 if _torch is not None:  # If the call imported it, nothing was set aside.
-                    self._torch = _torch.raw
-                    _torch.raw = torch or (_torch_as_imported if outer is None else outer._first_torch())
+                    _torch.raw = torch or (_torch_as_imported if _current is None else _current._first_torch())
         finally:
             _lock.release()
 
@@ -153,6 +145,26 @@ class Streams:
         return Streams, (None, self._always), self.get_state() if self.active else None
 
     __setstate__ = set_state
+
+    def _call_installed(self, function: Callable[[Any], _T], argument: Any) -> _T:
+        """Overwrite the process's generators, call the function, and keep what they then hold."""
+        global _current
+        if _torch is not None:
+            _torch.raw = self._torch or self._first_torch()
+        _python.raw = self._python
+        if PYTHON.gauss_next is not self._gauss:
+            PYTHON.gauss_next = self._gauss
+        NUMPY._bit_generator, _numpy.raw = self._bits, self._numpy
+        outer, _current, self._entered = _current, self, True
+        try:
+            return function(argument)
+        finally:
+            _current, self._entered = outer, False
+            if _python_head.raw != self._head:
+                self._head, self._python = _python_head.raw, _python.raw
+            self._gauss, self._bits, self._numpy = PYTHON.gauss_next, NUMPY._bit_generator, _numpy.raw
+            if _torch is not None:
+                self._torch = _torch.raw
 
     def _activate(self) -> None:
         if not self.active:
@@ -238,6 +250,25 @@ class Streams:
             f"This env draws from np.random, random or torch, and has waited {_LONGEST_TURN:g} s for an env in another "
             "thread to give them back. Pass isolate_rng=False to let envs share them, or True to wait without a limit."
         )
+
+
+_BATCH, _batch_thread = Streams(), 0
+
+
+def call_in_batch(function: Callable[..., _T], /, *args: Any) -> _T:
+    """Return `function(*args)`, which must draw only through active streams.
+
+    The process's own state is set aside once for all of their calls, which halves the cost of each.
+    """
+    global _batch_thread
+    if not _lock.acquire(False):
+        return function(*args)
+    try:
+        _BATCH._activate()
+        _batch_thread = get_ident()
+        return _BATCH.call(function, *args)
+    finally:
+        _lock.release()
 
 
 def first_branch(origin: int, seed: int | None, number: int) -> SeedSequence:

@@ -190,6 +190,8 @@ def _rules(kind: type, saver: type[Saver], *ignores: str) -> Rules:
         ours = [base for base in kind.__mro__ if inspection.package(base) == "envkit" and issubclass(base, WRAPPERS)]
         only = inspection.assigned((*heirs, *(base for base in ours if not hasattr(base, "envkit_snapshot"))))
         only |= {"_np_random", "_np_random_seed"}
+        if inspection.package(kind) == "envkit":  # A PettingZoo wrapper's `env` leads to the layers inside it.
+            only |= {"env"}
     slots = tuple(name for name in copyreg._slotnames(kind) if name not in skipped)  # type: ignore[attr-defined]
     passes_spaces = all(getattr(kind, name, None) is getattr(gymnasium.Wrapper, name, None) for name in _SPACES)
     return Rules(ignored, skipped, only, slots, inspection.from_library(kind), passes_spaces)

@@ -18,7 +18,7 @@ from envkit.multi.rows import as_env, inside
 from envkit.seeding import Streams, generators
 from envkit.seeding.attributes import copy_spaces, held_envs
 from envkit.seeding.search import own_generators, search, shared
-from envkit.seeding.streams import first_branch
+from envkit.seeding.streams import call_in_batch, first_branch
 from envkit.wrappers.isolate_rng import IsolateInVector, IsolateRNG
 
 Env = gymnasium.Env[Any, Any]
@@ -72,9 +72,10 @@ class Isolation:
         copy_spaces(env, {id(item.value) for item in spaces if item.in_code or _is_unused(item.value)})
         if self.mode is None and not streams.shared and is_quiet(env):
             return env
+        given = {id(item.value) for item in (*found, *more)}
         if not self.in_vector:
-            return IsolateRNG(env, streams)
-        isolated = IsolateInVector(env, streams)
+            return IsolateRNG(env, streams, given)
+        isolated = IsolateInVector(env, streams, given)
         isolated.from_factory = self.from_factory
         return isolated
 
@@ -125,6 +126,12 @@ def apply(env: Env, function: Callable[..., Any], /, *args: Any) -> Any:
     if isinstance(env, IsolateInVector):
         return env.streams.call(function, inside(env), *args)
     return function(inside(env), *args)
+
+
+def batched(step: Callable[..., None], envs: Iterable[Env], count: int) -> Callable[..., None]:
+    """`step`, which steps a shard's `count` envs. It is made cheaper if they are several, and all isolated."""
+    isolated = sum(isinstance(env, IsolateInVector) and env.streams.active for env in envs)
+    return functools.partial(call_in_batch, step) if isolated == count > 2 else step
 
 
 def is_quiet(env: Env) -> bool:

@@ -149,7 +149,12 @@ class Pickler(cloudpickle.Pickler):
             return _reduce_shared_tensor(obj)
         elif isinstance(obj, _class("omegaconf", "Container")):
             return loads, (cloudpickle.dumps(_resolved(copy.deepcopy(obj))),)
-        return super().reducer_override(obj)
+        try:
+            return super().reducer_override(obj)
+        except NameError:  # Python 3.14 evaluates annotations on demand, and some names are only for type checkers.
+            if not isinstance(obj, types.FunctionType):
+                raise
+            return super().reducer_override(_without_annotations(obj))
 
 
 class Unpickler(migration.Unpickler):
@@ -164,6 +169,13 @@ def importable(module: str) -> bool:
     """Whether a new interpreter with this `sys.path` would find the module."""
     top = module.partition(".")[0]
     return top != "__main__" and (top not in sys.modules or _findable(top, tuple(sys.path)))
+
+
+def _without_annotations(function: types.FunctionType) -> types.FunctionType:
+    bare = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
+    for name in ("__module__", "__name__", "__qualname__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__"):
+        setattr(bare, name, getattr(function, name))
+    return bare
 
 
 def _copy_plain(value: Any) -> Any:

@@ -15,6 +15,7 @@ class FrameStack(Wrapper):
 
     Args:
         env: An env that observes a Box or a discrete space, or Dicts and Tuples of those, each of which is stacked.
+            Text parts are passed through.
         k: Frames in a stack.
         axis: None for a new first axis, or an existing axis along which frames are joined. A Discrete has no
             axis, and always becomes a MultiDiscrete of `k` entries.

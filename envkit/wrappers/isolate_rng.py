@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
 from functools import partial
 from numbers import Integral
 from types import MethodType
@@ -10,7 +11,7 @@ from typing import Any, SupportsFloat
 import gymnasium
 
 from envkit.seeding import Streams, undoing_draws
-from envkit.seeding.attributes import seed_attributes
+from envkit.seeding.attributes import seed_attributes, unseeded_attributes
 from envkit.wrappers._base import Wrapper
 
 
@@ -24,16 +25,18 @@ class IsolateRNG(Wrapper):
     Args:
         env: Any env.
         streams: Those that the env was built with.
+        given: The ids of the bit generators that the env was given, which it did not make itself.
     """
 
-    def __init__(self, env: gymnasium.Env, streams: Streams | None = None) -> None:
+    def __init__(self, env: gymnasium.Env, streams: Streams | None = None, given: Container[int] = ()) -> None:
         super().__init__(env)
         self.streams = Streams() if streams is None else streams
+        self._unseeded = unseeded_attributes(env, given)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         if isinstance(seed, Integral) and seed >= 0:  # Any other seed is the env's to refuse.
             self.streams.seed(int(seed))
-            self.streams.call(seed_attributes, self.env, int(seed), self._seeds_actions(seed))
+            self.streams.call(seed_attributes, self.env, int(seed), self._unseeded, self._seeds_actions(seed))
         return self.streams.call(self.env.reset, seed=seed, options=options)
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:

@@ -231,3 +231,17 @@ def test_a_snapshot_replays_on_another_back_end_with_the_same_logs(mode, tmp_pat
 def test_snapshots_of_simple_spread(wrappers):
     spread, _ = pytest.importorskip("mpe2.simple_spread_v4"), pytest.importorskip("supersuit")
     check_snapshot(partial(make, spread.parallel_env, n=1, wrappers=wrappers, env_kwargs={"max_cycles": 8}), steps=20)
+
+
+def test_a_restore_takes_the_log_back(tmp_path):
+    with (
+        make(Steady, n=1, log_dir=tmp_path / "whole") as whole,
+        make(Steady, n=1, log_dir=tmp_path / "resumed") as envs,
+    ):
+        play(whole, 30), play(envs, 10)
+        state = envkit.snapshot(envs)
+        play(envs, 15, reset=False)
+        envkit.restore(envs, state)
+        play(envs, 20, reset=False)
+    whole, resumed = (load_results(tmp_path / name)[["agent", "l"]] for name in ("whole", "resumed"))
+    assert whole.to_numpy().tolist() == resumed.to_numpy().tolist() != []

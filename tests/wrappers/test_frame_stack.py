@@ -73,7 +73,7 @@ def test_joined_bounds_follow_their_entries():
         (None, {"axis": 1}, ValueError, r"axis.*\(3,\).*from -1 to 0"),
         (None, {"padding": "same"}, ValueError, "'reset', 'zero'"),
         (spaces.Box(0, 1, ()), {"axis": 0}, ValueError, "scalar"),
-        (spaces.Dict(room=spaces.Text(2)), {}, TypeError, r"observation\['room'\] is Text"),
+        (spaces.Text(2), {}, TypeError, "observation is Text"),
     ],
 )
 def test_refusals(space, arguments, error, message):

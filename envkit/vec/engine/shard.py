@@ -103,6 +103,7 @@ class Shard:
         self._meter = IdleMeter() if len(spec.indices) > 1 and not spec.replacements else None
         self._news: dict[str, Any] = {}  # The attributes of the next result.
         self._published = 0
+        self._step_all: Callable[..., None] = Shard._step
         if spec.buffers is not None:
             self._attach(spec.buffers)
         for index, replacement in spec.replacements.items():
@@ -114,7 +115,7 @@ class Shard:
         assert states is not None
         self._published = 0
         try:
-            self._step(indices, self._publish if self._spec.in_pool and wake else None)
+            self._step_all(self, indices, self._publish if self._spec.in_pool and wake else None)
         except BaseException as error:
             self._fail(error)
         if self._published:
@@ -138,6 +139,8 @@ class Shard:
             self._do(command)
         except BaseException as error:
             self._fail(error)
+        if not isinstance(command, c.Step | c.Call):  # The others may seed or replace an env.
+            self._step_all = isolation.batched(Shard._step, self._envs.values(), len(self._spec.indices))
         self._answer(ticket, command)
 
     def env(self, index: int) -> Env:
@@ -283,7 +286,7 @@ class Shard:
             case c.Step(indices, objects):
                 for rows in (objects or {}).values():
                     self._buffers.actions.objects.update(rows)
-                self._step(indices, None)
+                self._step_all(self, indices, None)
             case c.Reset(indices, seeds, options, fallback):
                 for index in indices:
                     self._reset(index, seeds[index], options[index], fallback)
