@@ -6,9 +6,9 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 from envkit import adapters, multi, vec, wrappers
 from envkit.atari import AtariConfig
 from envkit.errors import EnvError, EnvTimeout, LogError, SnapshotError
-from envkit.introspection.freezing import frozen, set_training
 from envkit.logs import finished_episodes, load_results
 from envkit.make import make_env, make_pool, make_vec
+from envkit.preprocessing.freezing import frozen, set_training
 from envkit.rollout import Evaluation, Trajectories, collect, compare, evaluate
 from envkit.snapshots import restore, snapshot
 from envkit.version import VERSION

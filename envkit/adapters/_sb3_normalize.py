@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
-from stable_baselines3.common.vec_env.base_vec_env import VecEnvObs, VecEnvStepReturn
+from stable_baselines3.common.vec_env.base_vec_env import VecEnvStepReturn
 
 from envkit import vec
 from envkit.preprocessing.statistics import EPSILON, RETURNS
@@ -32,10 +32,12 @@ class SB3Normalize(VecNormalize):
         self.metadata = venv.metadata
         self.clip_obs = self.clip_reward = normalizer.settings["clip"]
         self.gamma, self.epsilon = normalizer.settings["gamma"], EPSILON
-        self._names = {path[0] if len(path) == 1 else path: name for path, name in normalizer.names.items()}
+        self._names: dict[Any, str] = {
+            path[0] if len(path) == 1 else path: name for path, name in normalizer.names.items()
+        }
         self.norm_obs_keys = None if () in self._names else list(self._names)
 
-    def reset(self) -> VecEnvObs:
+    def reset(self) -> Any:
         self.old_obs = self.venv.reset()  # type: ignore[assignment]
         return self.old_obs
 

@@ -11,10 +11,10 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envkit.infos import NUMBERS, info_rows
-from envkit.introspection.monitors import is_report
 from envkit.multi import rows as parallel
 from envkit.outcomes import GymnasiumStepper, Outcome
 from envkit.outcomes.record import Infos
+from envkit.outcomes.scoring import is_report
 from envkit.spaces import assemble, is_array, named_leaves, numbers, split
 
 

@@ -124,7 +124,7 @@ def _mask(tensordict: TensorDictBase | None, key: str, n: int) -> np.ndarray:
 
 def _stacked(space: Any) -> spaces.Space[Any] | None:
     """For a Tuple of like parts, which TorchRL holds in one tensor, the space of that tensor."""
-    parts = space.spaces if isinstance(space, spaces.Tuple) else ()
+    parts: Any = space.spaces if isinstance(space, spaces.Tuple) else ()
     if len({(type(part), part.shape, part.dtype) for part in parts}) != 1:
         return None
     if isinstance(parts[0], spaces.Discrete):

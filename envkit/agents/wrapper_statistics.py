@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from gymnasium.wrappers import NormalizeObservation
 
-from envkit.introspection.freezing import set_training
 from envkit.introspection.layers import layers
+from envkit.preprocessing.freezing import set_training
 from envkit.wrappers import Normalize
 
 Statistics = list[dict[str, np.ndarray]]  # For each normaliser, from the outside in.

@@ -11,7 +11,7 @@ from gymnasium.error import ResetNeeded
 
 from envkit.atari.config import AtariConfig
 from envkit.atari.starts import remember_load, seed_console
-from envkit.introspection.games import abandon_game, resumes_game
+from envkit.outcomes.games import abandon_game, resumes_game
 from envkit.wrappers._base import Wrapper
 
 

@@ -15,9 +15,9 @@ from envkit.checks import whole_number
 from envkit.cli.env_options import add_env_arguments, env_options
 from envkit.cli.panels import draw_view
 from envkit.introspection.layers import layers
-from envkit.introspection.screens import frames_per_step, screen
 from envkit.logs.figures import picture_format, save_figure
 from envkit.make import make_env
+from envkit.video.screens import frames_per_step, screen
 from envkit.wrappers.first_seed import FirstSeed
 from envkit.wrappers.isolate_rng import IsolateRNG
 

@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from envkit.system.video import VideoFile, check_video_path
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
 from envkit.vec.wrappers.video import camera_for
+from envkit.video.file import VideoFile, check_video_path
 
 __all__ = ["RecordVideo", "VideoFile", "check_video_path"]
 

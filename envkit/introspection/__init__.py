@@ -1,1 +1,1 @@
-"""Looking inside any env or vector env: its wrappers, its sub-envs, its monitors and its normalisers."""
+"""Looking inside any env or vector env: its wrappers and its sub-envs."""

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from envkit.infos import info_row
-from envkit.introspection.monitors import is_report
+from envkit.outcomes.scoring import is_report
 
 _FINAL_OBSERVATIONS = frozenset(("final_obs", "_final_obs", "final_observation"))
 

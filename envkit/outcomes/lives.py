@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from envkit.introspection.monitors import ENVKIT, Resumes, Scoring
 from envkit.outcomes.record import Outcome
+from envkit.outcomes.scoring import ENVKIT, Resumes, Scoring
 
 
 class Lives:

@@ -12,7 +12,7 @@ from gymnasium.wrappers.vector import NormalizeReward
 
 from envkit.infos import info_row
 from envkit.introspection.layers import layers
-from envkit.introspection.monitors import Info, Scoring, scoring
+from envkit.outcomes.scoring import Info, Scoring, scoring
 from envkit.spaces import detached, row
 
 Infos = dict[str, Any]
@@ -186,13 +186,13 @@ class Decoder:
 
     def unscaled(self, rewards: np.ndarray) -> np.ndarray:
         """Undo what the vector wrappers did to the latest step's `rewards`."""
+        exact = getattr(self.envs, "exact_rewards", None)
+        rewards = rewards if exact is None else exact
         for layer in layers(self.envs):
             if getattr(layer, "raw_rewards", None) is not None:
                 rewards = layer.raw_rewards
             elif isinstance(layer, NormalizeReward):
                 rewards = rewards * np.sqrt(layer.return_rms.var + layer.epsilon)
-            elif layer is self.envs and getattr(layer, "exact_rewards", None) is not None:
-                rewards = layer.exact_rewards
         return np.array(rewards, float)
 
 

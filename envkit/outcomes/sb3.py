@@ -12,12 +12,12 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from envkit.introspection.freezing import frozen, untrained
-from envkit.introspection.monitors import Scoring, survey
 from envkit.introspection.sub_envs import spec_ids
 from envkit.outcomes.lives import Lives
 from envkit.outcomes.record import Moves, Outcome
+from envkit.outcomes.scoring import Scoring, survey
 from envkit.outcomes.steppers import GymnasiumStepper, Options, Seeds, Stepper
+from envkit.preprocessing.freezing import frozen, untrained
 from envkit.spaces import copied
 
 _MODULE = "stable_baselines3.common.vec_env"

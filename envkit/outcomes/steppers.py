@@ -13,18 +13,18 @@ from gymnasium import Space, spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv, VectorEnv
 from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
 
-from envkit.introspection import games
-from envkit.introspection.freezing import frozen, untrained
 from envkit.introspection.layers import layers
-from envkit.introspection.monitors import ENVKIT, Resumes, Scoring
 from envkit.introspection.sub_envs import rows_per_env, sub_envs, task_ids
+from envkit.outcomes import games
 from envkit.outcomes.lives import Lives
 from envkit.outcomes.record import Decoder, Moves, Outcome, merged_infos
+from envkit.outcomes.scoring import ENVKIT, Resumes, Scoring
+from envkit.preprocessing.freezing import frozen, untrained
 from envkit.spaces import assemble, copied, leaves, pick
 
 Seeds = int | Sequence[int | None] | None
 Options = dict[str, Any] | Sequence[dict[str, Any] | None] | None
-OPTIONS_BY_ROW = "envkit_options_by_row"
+OPTIONS_BY_ROW = "envkit_options_by_row"  # In the options of a reset of envkit's envs: a list of each row's own.
 
 
 class Stepper(ABC):
@@ -36,7 +36,6 @@ class Stepper(ABC):
         is_envkit: Whether the innermost vector env is envkit's, and `envs` has Gymnasium's interface.
         can_hold: Whether `step` leaves out the rows that its mask does not mark.
         can_reset_some: Whether `reset` takes a mask.
-        needs_resets: Whether a row that has ended must be reset before it steps again.
     """
 
     observation_space: Space[Any]
@@ -44,7 +43,7 @@ class Stepper(ABC):
     inside: Any
     agents: tuple[Any, ...] | None = None
     rows_per_env = 1
-    is_envkit = can_hold = can_reset_some = needs_resets = False
+    is_envkit = can_hold = can_reset_some = False
 
     def __init__(self, envs: Any) -> None:
         self.envs = envs
@@ -59,6 +58,11 @@ class Stepper(ABC):
     @abstractmethod
     def env_ids(self) -> tuple[str | None, ...]:
         """Each row's task."""
+
+    @property
+    def needs_resets(self) -> bool:
+        """Whether a row that has ended must be reset before it steps again."""
+        return False
 
     @abstractmethod
     def step(self, actions: Any, mask: np.ndarray | None = None) -> Outcome:
@@ -159,7 +163,6 @@ class GymnasiumStepper(Stepper):
         self.can_hold = all(hasattr(layer, "step_masked") for layer in stack)
         # Others, such as EnvPool's, would take a reset_mask without complaint and reset every env.
         self.can_reset_some = self.is_envkit or isinstance(base, (SyncVectorEnv, AsyncVectorEnv))
-        self.needs_resets = self.decoder.mode is AutoresetMode.DISABLED
         self._to_torch = next((layer for layer in stack if hasattr(layer, "to_tensors")), None)
         self._counters = [layer for layer in stack if isinstance(layer, RecordEpisodeStatistics)]
         self._reuses = not (
@@ -172,6 +175,10 @@ class GymnasiumStepper(Stepper):
     @property
     def scoring(self) -> list[Scoring]:
         return self.decoder.scoring
+
+    @property
+    def needs_resets(self) -> bool:
+        return self.decoder.mode is AutoresetMode.DISABLED
 
     @cached_property
     def env_ids(self) -> tuple[str | None, ...]:
@@ -242,7 +249,7 @@ class GymnasiumStepper(Stepper):
         if not self._has_been_reset:
             self.reset()
         infos: dict[str, Any] = {}
-        for index in np.flatnonzero(mask):
+        for index in np.flatnonzero(mask).tolist():
             one = self.reset(seeds, options[index], np.arange(self.n) == index)
             infos = merged_infos(infos, one.infos, one.reset)
         return Outcome(self.decoder, (one.observations, infos), Moves.of(one.moved, mask))

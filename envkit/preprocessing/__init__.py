@@ -1,1 +1,1 @@
-"""The arithmetic that single-env and vector wrappers share: running statistics and frame stacks."""
+"""What single-env and vector wrappers share: running statistics, freezing them, and frame stacks."""

@@ -12,9 +12,9 @@ import numpy as np
 
 from envkit.checks import one_of, whole_number
 from envkit.outcomes import Outcome, Stepper
-from envkit.outcomes.film import Camera, Film
 from envkit.rollout.schedule import Start
-from envkit.system.video import check_video_path, free_path
+from envkit.video.camera import Camera, Film
+from envkit.video.file import check_video_path, free_path
 from envkit.wrappers.record_trajectory import success_in
 
 

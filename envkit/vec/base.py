@@ -19,6 +19,7 @@ from envkit.checks import real_number, whole_number
 from envkit.errors import EnvError
 from envkit.logs.episodes import set_aside
 from envkit.multi import rows as parallel
+from envkit.outcomes.steppers import OPTIONS_BY_ROW
 from envkit.spaces import any_true
 from envkit.system.resources import usable_cpus
 from envkit.vec import gymnasium_api as api
@@ -366,7 +367,7 @@ class BaseVecEnv:
         self._check_open()
         seeds, indices = self._seeds(seed), self._indices(None)
         fallback: Packed = None
-        given: Any = {api.OPTIONS_BY_ROW: options} if isinstance(options, list | tuple) else options
+        given: Any = {OPTIONS_BY_ROW: options} if isinstance(options, list | tuple) else options
         if given is not None and "reset_mask" in given:
             given = dict(given)
             indices = self._masked("options['reset_mask']", given.pop("reset_mask")).tolist()
@@ -374,8 +375,8 @@ class BaseVecEnv:
                 raise ValueError("options['reset_mask'] must be True for at least one env.")
             if not given:  # Gymnasium passes the empty dict on, but it must not hide an env's default options.
                 given, fallback = None, ({},)
-        if isinstance(given, Mapping) and api.OPTIONS_BY_ROW in given:
-            each = self._for_each_env("reset options", given[api.OPTIONS_BY_ROW])
+        if isinstance(given, Mapping) and OPTIONS_BY_ROW in given:
+            each = self._for_each_env("reset options", given[OPTIONS_BY_ROW])
             own = {index: None if each[index] is None else _pack_options(each[index]) or ({},) for index in indices}
         else:
             own = dict.fromkeys(indices, None if given is None else pack((given,), "options", share=True))

@@ -24,7 +24,7 @@ from envkit.wrappers.isolate_rng import IsolateInVector, IsolateRNG
 Env = gymnasium.Env[Any, Any]
 Factory = Callable[[], Any]
 _QUIET_MODULES = (
-    *(f"envkit.{package}." for package in ("atari", "introspection", "make", "preprocessing", "wrappers")),
+    *(f"envkit.{package}." for package in ("atari", "introspection", "make", "outcomes", "preprocessing", "wrappers")),
     *("ale_py.", "gymnasium.", "contextlib", "numpy._core._ufunc_config"),  # The last two decorate with np.errstate.
 )
 _THIS_RUN = secrets.token_hex(8)

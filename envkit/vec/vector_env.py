@@ -17,8 +17,8 @@ from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
 from envkit.checks import real_number, switch
 from envkit.errors import SnapshotError
-from envkit.introspection.freezing import TrainingSwitch
 from envkit.outcomes.record import Moves
+from envkit.preprocessing.freezing import TrainingSwitch
 from envkit.spaces import any_true
 from envkit.vec.base import BaseVecEnv, EnvFns, ResetOptions, Step
 from envkit.vec.engine import commands as c

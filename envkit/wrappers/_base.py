@@ -7,10 +7,10 @@ from typing import Any
 import gymnasium
 from gymnasium.utils import RecordConstructorArgs
 
-from envkit.introspection.freezing import TrainingSwitch
 from envkit.introspection.layers import layers
-from envkit.introspection.monitors import is_report
 from envkit.logs.episodes import set_aside
+from envkit.outcomes.scoring import is_report
+from envkit.preprocessing.freezing import TrainingSwitch
 
 
 class Wrapper(TrainingSwitch, gymnasium.Wrapper, RecordConstructorArgs):

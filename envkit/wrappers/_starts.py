@@ -8,8 +8,8 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from envkit.introspection.games import finished_game, resumes_game
 from envkit.introspection.layers import layers
+from envkit.outcomes.games import finished_game, resumes_game
 from envkit.wrappers._base import Wrapper, keep_report
 from envkit.wrappers.first_seed import FirstSeed
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import gymnasium
 
-from envkit.introspection.games import resumes_game
+from envkit.outcomes.games import resumes_game
 from envkit.wrappers._base import Wrapper, keep_report
 from envkit.wrappers._console import button
 

@@ -10,12 +10,12 @@ from typing import Any, SupportsFloat
 import gymnasium
 import numpy as np
 
-from envkit.introspection import games
 from envkit.introspection.layers import layers
-from envkit.introspection.monitors import ENVKIT, is_report
 from envkit.logs.episodes import set_aside
 from envkit.logs.file import Position
 from envkit.logs.writer import LogWriter, Row, same_start
+from envkit.outcomes import games
+from envkit.outcomes.scoring import ENVKIT, is_report
 from envkit.wrappers._base import Wrapper
 
 

@@ -14,10 +14,10 @@ import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 
 from envkit.checks import real_number
-from envkit.introspection.games import clear_score
 from envkit.introspection.layers import layers
-from envkit.introspection.monitors import counts_episode
 from envkit.logs import same_start
+from envkit.outcomes.games import clear_score
+from envkit.outcomes.scoring import counts_episode
 from envkit.snapshots import check_fit, restore
 from envkit.wrappers._starts import Starter
 from envkit.wrappers.delayed_reward import DelayedReward

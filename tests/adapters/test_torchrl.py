@@ -125,8 +125,8 @@ def test_under_vector_wrappers_and_over_gymnasiums_envs():
 def test_a_lone_atari_game_goes_on_after_each_lost_life(mode):
     pytest.importorskip("ale_py")
     with envkit.make_vec("Breakout", seed=0, autoreset=mode, backend="dummy") as envs:
-        still = torch.zeros(1, dtype=torch.int64)
-        data = to_torchrl(envs).rollout(80, lambda tensordict: tensordict.set("action", still), break_when_any_done=False)
+        env, still = to_torchrl(envs), torch.zeros(1, dtype=torch.int64)
+        data = env.rollout(80, lambda tensordict: tensordict.set("action", still), break_when_any_done=False)
         assert envs.apply(lambda env: env.unwrapped.ale.lives())[0] == 5 - data["next", "done"].sum() < 5
 
 

@@ -11,10 +11,10 @@ from typing import Any, ClassVar, TypeVar
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
-from envkit.introspection.freezing import TrainingSwitch
 from envkit.introspection.layers import layers
 from envkit.introspection.sub_envs import Indices, sub_envs
 from envkit.outcomes.record import Decoder, Moves, Outcome
+from envkit.preprocessing.freezing import TrainingSwitch
 from envkit.spaces import detached
 from envkit.vec.gymnasium_api import NoCallError, OrderError, PendingCallError, WaitTimeout
 
@@ -61,7 +61,7 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
     envs, backend, workers, env_ids = _Inner(), _Inner(), _Inner(), _Inner()
     agents, restarts = _Inner(optional=True), _Inner(optional=True)
 
-    envkit_ignores = ("_decoder", "_moves", "_shared", "_pending")
+    envkit_ignores: tuple[str, ...] = ("_decoder", "_moves", "_shared", "_pending")
     _needs_arrays: ClassVar[bool] = False
     _cut_short = False  # Only over another library's envs. envkit's own keep this for the whole stack.
     _pending: tuple[Any, ...] | None = None  # "reset" or "call", and its arguments, until it is waited for.

@@ -11,14 +11,14 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from envkit.introspection import games
 from envkit.introspection.layers import layers
-from envkit.introspection.monitors import ENVKIT, Info
 from envkit.introspection.sub_envs import sub_envs, task_ids
 from envkit.logs.episodes import set_aside
 from envkit.logs.file import file_name
 from envkit.logs.writer import LogWriter, checked_keywords
+from envkit.outcomes import games
 from envkit.outcomes.record import Outcome
+from envkit.outcomes.scoring import ENVKIT, Info
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
 from envkit.wrappers.monitor import header_facts
 

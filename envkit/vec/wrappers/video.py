@@ -13,10 +13,10 @@ from gymnasium.vector import VectorEnv
 from envkit.checks import whole_number
 from envkit.introspection.sub_envs import rows_per_env
 from envkit.outcomes import Outcome
-from envkit.outcomes.film import Camera, Film
 from envkit.outcomes.lives import Lives
-from envkit.system.video import check_video_path, free_path
 from envkit.vec.wrappers.base import Infos, Options, Step, VecWrapper
+from envkit.video.camera import Camera, Film
+from envkit.video.file import check_video_path, free_path
 
 _MOST_EPISODES = 10**12
 

@@ -2,7 +2,7 @@
 
 For the agent, an episode may be one life with clipped rewards. A score is that of the whole game, from raw rewards.
 A layer takes part by having the attributes of one of the two protocols here; it need not inherit from them. Other
-code asks through the functions here and, for vector envs, through `monitors.scoring`.
+code asks through the functions here and, for vector envs, through `scoring`.
 """
 
 from __future__ import annotations

@@ -9,9 +9,9 @@ import gymnasium
 import numpy as np
 
 from envkit.introspection.layers import layers
-from envkit.introspection.screens import as_rgb, fps_in, frame_rate, screen
 from envkit.outcomes.record import Outcome
-from envkit.system.video import VideoFile
+from envkit.video.file import VideoFile
+from envkit.video.screens import as_rgb, fps_in, frame_rate, screen
 
 Frame = np.ndarray | str  # A picture, or why there is none.
 _TAKEN: dict[int, list[Frame]] = {}  # By the `id` of an env in this process, the frames of its latest step.

@@ -21,53 +21,6 @@ _SDL_DRIVERS = {"SDL_VIDEODRIVER": "offscreen", "SDL_AUDIODRIVER": "dummy"} if s
 _NO_PICTURE = "The env draws no picture with render_mode='rgb_array'."
 
 
-class Camera:
-    """Renders one env of a vector env, and no other.
-
-    Args:
-        envs: An object with envkit's `call` and `apply`. Where `apply` is not implemented, the env's `render` is
-            called by name, and Atari plays at the rate in its metadata.
-        index: The env.
-
-    Attributes:
-        fps: The env's steps in a second of its own time.
-    """
-
-    def __init__(self, envs: Any, index: int) -> None:
-        self._envs, self._index = envs, index
-        try:
-            (self.fps,), self._applies = envs.apply(frame_rate, [index]), True
-        except NotImplementedError:
-            self.fps, self._applies = float(self._attribute("metadata").get("render_fps") or _DEFAULT_FPS), False
-
-    def check(self) -> None:
-        """Raise ValueError unless the env was built to return pictures."""
-        if (mode := self._attribute("render_mode")) != "rgb_array":
-            raise ValueError(
-                f"Cannot record a video: env {self._index} has render_mode={mode!r}. "
-                "Build the envs with render_mode='rgb_array'."
-            )
-
-    def frame(self) -> np.ndarray:
-        """Return what the env shows now, as `screen` does. Raise ValueError if it cannot draw."""
-        if self._applies:
-            (frame,) = self._envs.apply(screen, [self._index])
-        else:
-            frame = as_rgb(self._envs.call("render", indices=[self._index])[0])
-        if isinstance(frame, str):
-            raise ValueError(f"Cannot record a video. {frame}")
-        return frame
-
-    def _attribute(self, name: str) -> Any:
-        try:
-            return self._envs.call("get_wrapper_attr", name, indices=[self._index])[0]
-        except NotImplementedError:
-            raise NotImplementedError(
-                "Cannot record a video: this vector env holds no separate envs, so one cannot be rendered alone. "
-                "Build the envs with envkit.make_vec."
-            ) from None
-
-
 def screen(env: gymnasium.Env[Any, Any]) -> np.ndarray | str:
     """Render `env` as uint8 of shape (height, width, 3), or return one line that says why it cannot be."""
     unset = {name: driver for name, driver in _SDL_DRIVERS.items() if name not in os.environ}

@@ -4,16 +4,14 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from enum import Enum
-from numbers import Real
 from typing import Any, NamedTuple
 
-import numpy as np
 from gymnasium.vector import VectorEnv
 from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
 
-from envkit.introspection import games
 from envkit.introspection.layers import layers
 from envkit.introspection.sub_envs import sub_envs
+from envkit.outcomes import games
 
 Info = Mapping[str, Any]
 
@@ -74,25 +72,10 @@ class Scoring(NamedTuple):
             places.insert(0, info if self.monitor is None else last_info)
         return next((place["episode"] for place in places if is_report(place.get("episode"))), None)
 
-    def lost_a_life(self, last_info: Info, lives_before: float) -> bool:
-        """Whether a termination that brought no report was only a life's, to judge by `info["lives"]`."""
-        lives = last_info.get("lives")
-        if not isinstance(lives, Real) or float(lives) <= 0 or self.resumes is Resumes.NEVER:
-            return False
-        return self.resumes is Resumes.UNTIL_GAME_OVER or lives < lives_before
-
 
 def is_report(value: Any) -> bool:
     """Return whether `value` has the form of a monitor's report."""
     return isinstance(value, Mapping) and "r" in value and "l" in value
-
-
-def lives_in(infos: Info, before: np.ndarray) -> np.ndarray:
-    """Return each row's `info["lives"]` from a vector env's infos, or its entry in `before` if it has none."""
-    lives = infos.get("lives")
-    if isinstance(lives, np.ndarray) and lives.shape == before.shape and lives.dtype.kind in "iuf":
-        return np.where(infos.get("_lives", True), lives, before)
-    return before
 
 
 def counts_episode(layer: Any) -> bool:
@@ -100,7 +83,7 @@ def counts_episode(layer: Any) -> bool:
     return any(hasattr(layer, name) for name in (games.KEEPS_SCORE, *(kind.mark for kind in MONITORS)))
 
 
-def is_vector_monitor(layer: Any) -> bool:
+def _is_vector_monitor(layer: Any) -> bool:
     """Return whether this one vector wrapper reports under "episode"."""
     if isinstance(layer, RecordEpisodeStatistics):
         return layer._stats_key == "episode"
@@ -113,7 +96,7 @@ def scoring(envs: VectorEnv) -> list[Scoring]:
         inside = survey(sub_envs(envs).call)
     except NotImplementedError:
         inside = [Scoring()]
-    around = [layer for layer in layers(envs)[:-1] if is_vector_monitor(layer)]
+    around = [layer for layer in layers(envs)[:-1] if _is_vector_monitor(layer)]
     # Gymnasium's reports stand where a reset's would in same-step mode, and are of single lives.
     clear = not any(isinstance(layer, RecordEpisodeStatistics) for layer in around)
     beneath = layers(around[-1]) if around else []

@@ -20,7 +20,7 @@ _FORMATS = {
     ".mp4": ({"movflags": "+faststart"}, "libx264", {"preset": "veryfast", "crf": "20"}),
     ".webm": ({}, "libvpx-vp9", {"deadline": "realtime", "cpu-used": "6", "crf": "28", "b": "0"}),
 }
-_SMALLEST_SIDE = 320
+_SMALLEST_SIDE = 320  # Of the longer one.
 
 
 def check_video_path(path: str | os.PathLike[str]) -> None:
@@ -67,8 +67,7 @@ class VideoFile:
         """Append a uint8 frame of shape (height, width, 3). One of another size is stretched to the first's."""
         if self._inherited:
             return
-        scale = -(-_SMALLEST_SIDE // min(frame.shape[:2]))
-        scale = max(1, min(scale, 4 * _SMALLEST_SIDE // max(frame.shape[:2])))
+        scale = -(-_SMALLEST_SIDE // max(frame.shape[:2]))
         frame = frame.repeat(scale, axis=0).repeat(scale, axis=1)
         frame = np.pad(frame, [(0, frame.shape[0] % 2), (0, frame.shape[1] % 2), (0, 0)], "edge")  # yuv420p is even.
         if not self._frames:
