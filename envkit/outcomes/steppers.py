@@ -24,7 +24,8 @@ from envkit.spaces import assemble, copied, leaves, pick
 
 Seeds = int | Sequence[int | None] | None
 Options = dict[str, Any] | Sequence[dict[str, Any] | None] | None
-OPTIONS_BY_ROW = "envkit_options_by_row"  # In the options of a reset of envkit's envs: a list of each row's own.
+# A key of a reset's options. It holds what `reset(options=[...])` takes, so that this can go with a "reset_mask".
+OPTIONS_BY_ROW = "envkit_options_by_row"
 
 
 class Stepper(ABC):

@@ -16,7 +16,6 @@ from envkit.errors import EnvTimeout
 Seeds = int | Sequence[int | None] | None
 ResetOptions = Mapping[str, Any] | Callable[[int], Mapping[str, Any] | None] | None
 ObservationMode = Literal["same", "different"] | tuple[Space[Any], Space[Any]]
-# A key of a reset's options. It holds what `reset(options=[...])` takes, so that this can go with a "reset_mask".
 _MODES = {mode.name.lower(): mode for mode in AutoresetMode}
 
 
