@@ -10,28 +10,7 @@ from tests.ray.namespace import run_pytest
 
 pytestmark = pytest.mark.timeout(1800)
 
-# Every test starts its own actors, at over a second each. ENVKIT_TEST_RAY=all runs them all.
-SAMPLE = {
-    "tests/vec/test_equals_sync.py": ["test_modes", "test_every_space_nested"],
-    "tests/vec/test_failures.py": [
-        "test_an_env_raises[ray-autoreset-reset]",
-        "test_a_worker_dies[ray-abort-2-SIGABRT]",
-        "test_the_timeout_is_for_each_env_not_for_their_sum",
-        "test_a_late_report_is_never_taken_for_a_new_one",
-        "test_close_survives_envs_that_raise_or_hang_in_it",
-    ],
-    "tests/vec/test_restart.py": [
-        "test_a_raising_env_restarts_alone_and_logs_no_episode",
-        "test_a_lost_worker_takes_only_its_own_envs[ray-hang]",
-    ],
-    "tests/vec/test_pool.py": ["test_each_trajectory_equals_lock_step[ray-same_step]", "test_restarts[ray-exit]"],
-    "tests/vec/test_stateful.py": ["test_against_a_model[ray-next_step]"],
-}
-
-
-ALL = os.environ.get("ENVKIT_TEST_RAY") == "all"
 FEATURES = "tests/ray/inside_features.py"
-SAMPLED = [f"{file}::{name}" for file, names in SAMPLE.items() for name in names]
 
 
 def test_features_and_equality_with_gymnasium():
@@ -41,7 +20,7 @@ def test_features_and_equality_with_gymnasium():
 
 @pytest.mark.slow
 def test_the_contract_of_every_back_end():
-    tests = ["tests/vec", "tests/make", "tests/multi"] if ALL else SAMPLED
+    tests = ["tests/vec", "tests/make", "tests/multi"]
     run_pytest("-p", "tests.ray.one_cluster", *tests, ENVKIT_TEST_BACKEND="ray")
 
 
@@ -52,7 +31,7 @@ def test_under_tls(tmp_path):
     request = ["req", "-x509", "-newkey", "rsa:2048", "-nodes", "-subj", "/CN=localhost", "-addext", names]
     subprocess.run(["openssl", *request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
     files = {"RAY_TLS_SERVER_KEY": key, "RAY_TLS_SERVER_CERT": certificate, "RAY_TLS_CA_CERT": certificate}
-    tests = [FEATURES, *SAMPLED] if ALL else [FEATURES, "-k", "pool or timeout"]
+    tests = [FEATURES, "-k", "pool or timeout"]
     run_pytest("-p", "tests.ray.one_cluster", *tests, ENVKIT_TEST_BACKEND="ray", RAY_USE_TLS="1", **files)
 
 

@@ -53,11 +53,14 @@ class Update(NamedTuple):
 
 def encode(message: object) -> bytes:
     """Ray would make arrays read-only, and send over 100 kB through its object store, which is slow next to a step."""
-    return _lz4.compress(pickle.dumps(message, pickle.HIGHEST_PROTOCOL), mode="fast", acceleration=4)
+    arrays: list[pickle.PickleBuffer] = []
+    parts = [pickle.dumps(message, 5, buffer_callback=arrays.append), *(array.raw() for array in arrays)]
+    return pickle.dumps([_lz4.compress(part, mode="fast", acceleration=4) for part in parts])
 
 
 def decode(payload: bytes) -> Any:
-    return pickle.loads(_lz4.decompress(payload))
+    message, *arrays = (_lz4.decompress(part, return_bytearray=True) for part in pickle.loads(payload))
+    return pickle.loads(message, buffers=arrays)
 
 
 class EnvShard:

@@ -16,6 +16,7 @@ import time
 import warnings
 from collections import deque
 from collections.abc import Mapping, Sequence
+from concurrent import futures
 from typing import Any
 
 from envkit.errors import EnvError, LogError
@@ -42,7 +43,7 @@ class RayWorker(Worker):
     def __init__(self, indices: range, actor: Any, backend: RayBackend) -> None:
         super().__init__(indices)
         self._actor, self._backend, self._cluster = actor, backend, backend.cluster
-        self.calls: deque[Any] = deque()
+        self.calls: deque[futures.Future[bytes]] = deque()
         self._last = Update(Activity(indices[0], Phase.IDLE))
         self._result: Result | None = None
         self._closing = False
@@ -54,7 +55,7 @@ class RayWorker(Worker):
         actions = self._backend.buffers.export_actions(command.indices) if type(command) is Step else ()
         self._closing |= type(command) is Close
         if self._actor is not None and self._cluster.connected():
-            self.calls.append(self._actor.exchange.remote(encode((request, actions))))
+            self.calls.append(self._actor.exchange.remote(encode((request, actions))).future())
 
     def poll(self) -> Result | None:
         while self._result is None:
@@ -62,8 +63,10 @@ class RayWorker(Worker):
                 raise WorkerLost(self._last.ended or "was ended")
             if not self.calls:
                 self.send(None)
-            if not self._receive(0):
-                return self._note_silence()
+            if not (self.calls and self.calls[0].done()):
+                self._note_silence()
+                return None
+            self._receive()
         result, self._result = self._result, None
         return result
 
@@ -76,10 +79,10 @@ class RayWorker(Worker):
 
     def stack(self) -> str:
         if self._last.pid and self._silence < _QUIET_SECONDS and self._cluster.connected():
-            self.calls.append(self._actor.end.remote())
+            self.calls.append(self._actor.end.remote().future())
             with contextlib.suppress(WorkerLost):
-                while self.calls and self._receive(_QUIET_SECONDS):
-                    pass
+                while self.calls and futures.wait([self.calls[0]], _QUIET_SECONDS).done:
+                    self._receive()
         return self._last.stack
 
     def kill(self) -> None:
@@ -92,23 +95,17 @@ class RayWorker(Worker):
                 os.kill(self._last.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
             self._cluster.ray.kill(actor)
 
-    def _receive(self, seconds: float) -> bool:
-        """Take the oldest call's update, if it comes in time. If a log fails, the next `poll` has the result."""
-        if not self._cluster.connected():
-            raise self._lost("ray.shutdown() was called")
-        ray = self._cluster.ray
-        try:
-            if not ray.wait([self.calls[0]], timeout=seconds)[0]:
-                return False
-            update: Update = decode(ray.get(self.calls.popleft()))
-        except ray.exceptions.RayError as error:
-            raise self._lost(f"{type(error).__name__}: {' '.join(str(error).split())}") from None
+    def _receive(self) -> None:
+        """Take the oldest call's update. If a log fails, the next `poll` has the result."""
+        call = self.calls.popleft()
+        if (error := call.exception()) is not None:
+            raise self._lost(f"{type(error).__name__}: {' '.join(str(error).split())}")
+        update: Update = decode(call.result())
         if update.result is not None and update.rows:
             self._backend.buffers.import_results(update.result.done, update.rows)
         self._last, self._result, self.last_output = update._replace(rows=()), update.result, update.last_output
         self._silence, self._polled = 0.0, time.monotonic()
         self._log(update.log_calls)
-        return True
 
     def _log(self, calls: Sequence[LogCall]) -> None:
         """One log that cannot be written costs the others no row."""
@@ -126,6 +123,8 @@ class RayWorker(Worker):
     def _note_silence(self) -> None:
         before, self._polled = self._polled, time.monotonic()
         self._silence += min(self._polled - before, 4 * HEARTBEAT_SECONDS)  # After a longer gap, the caller was away.
+        if (not self.calls or self._silence > HEARTBEAT_SECONDS) and not self._cluster.connected():
+            raise self._lost("ray.shutdown() was called")
         if self._last.pid:
             return
         if self._closing:
@@ -183,8 +182,8 @@ class RayBackend(Backend):
         return self.buffers
 
     def wait(self, workers: Sequence[Any], seconds: float) -> None:
-        if workers and all(worker.calls for worker in workers) and self.cluster.connected():
-            self.cluster.ray.wait([worker.calls[0] for worker in workers], timeout=seconds)
+        if workers and all(worker.calls for worker in workers):
+            futures.wait([worker.calls[0] for worker in workers], seconds, futures.FIRST_COMPLETED)
 
     def replay(self, records: Sequence[Any]) -> None:
         output.replay(records)
