@@ -11,7 +11,7 @@ from gymnasium import spaces
 from gymnasium.vector import VectorEnv
 
 from envkit.outcomes import Stepper, stepper_for
-from envkit.rollout.player import Result, play
+from envkit.rollout.player import Player, Result
 from envkit.rollout.policies import Policy
 from envkit.rollout.schedule import Options, Schedule
 from envkit.rollout.trajectories import Trajectories
@@ -51,7 +51,7 @@ def collect(
                 f"collect stores arrays, and values of {leaf} have no fixed shape. Wrap the env so that they have one."
             )
     schedule = Schedule(stepper, episodes, seed, seeds, options)
-    played = play(policy, stepper, schedule, max_episode_steps, progress, Videos(stepper), keep_steps=True)
+    played = Player(policy, stepper, schedule, max_episode_steps, Videos(stepper), keep_steps=True).play(progress)
     return Trajectories([_stacked(each, stepper) for each in played], stepper.observation_space, stepper.action_space)
 
 

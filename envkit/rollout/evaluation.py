@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from envkit.outcomes import stepper_for
-from envkit.rollout.player import play
+from envkit.rollout.player import Player
 from envkit.rollout.policies import Policy
 from envkit.rollout.schedule import Options, Schedule
 from envkit.rollout.videos import Videos
@@ -122,7 +122,7 @@ def evaluate(
     stepper = stepper_for(envs)
     schedule = Schedule(stepper, episodes, seed, seeds, options)
     ids, agents = stepper.env_ids, stepper.agents or [None] * stepper.n
-    played = play(policy, stepper, schedule, max_episode_steps, progress, Videos(stepper, video, record))
+    played = Player(policy, stepper, schedule, max_episode_steps, Videos(stepper, video, record), False).play(progress)
     return Evaluation(
         returns=np.array([each.raw_return for each in played]),
         lengths=np.array([each.length for each in played]),

@@ -22,6 +22,7 @@ def write_minari(episodes: Any, dataset_id: str, options: dict[str, Any]) -> Any
         if (space := options.get(key, getattr(episodes, key) or getattr(options.get("env"), key, None))) is None:
             raise ValueError(f"These trajectories do not know their spaces. Give to_minari the env, or its {key}=.")
         known[key] = _with_text_spaces(space, [getattr(episode, f"{name}s") for episode in episodes])
+    played = [episode for episode in episodes if len(episode)]  # Minari cannot store one without steps.
     buffers = [
         minari.data_collector.EpisodeBuffer(
             seed=episode.seed,
@@ -32,17 +33,14 @@ def write_minari(episodes: Any, dataset_id: str, options: dict[str, Any]) -> Any
             truncations=(np.arange(len(episode)) == len(episode) - 1) & episode.truncated,
             infos={},
         )
-        for episode in episodes
-        if len(episode)  # An agent that never acted has no steps, and Minari cannot store that.
+        for episode in played
     ]
     folder = minari.storage.get_dataset_path(dataset_id)
     was_free = not folder.exists()
     try:
         dataset = minari.create_dataset_from_buffers(dataset_id, buffers, **{"jpeg_encoding": False} | options | known)
         dataset[0]  # Minari writes some things that it cannot read, such as a key with a slash.
-        dataset.storage.update_episode_metadata(
-            {} if episode.success is None else {"success": episode.success} for episode in episodes if len(episode)
-        )
+        dataset.storage.update_episode_metadata({} if e.success is None else {"success": e.success} for e in played)
     except BaseException:
         if was_free:
             shutil.rmtree(folder, ignore_errors=True)

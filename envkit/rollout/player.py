@@ -39,53 +39,25 @@ class Result:
     video: Path | None = None
 
 
-def play(
-    policy: Policy,
-    stepper: Stepper,
-    schedule: Schedule,
-    max_episode_steps: int | None,
-    progress: bool | None,
-    videos: Videos,
-    keep_steps: bool = False,
-) -> list[Result]:
-    """Play the schedule with frozen normalisers, and return its results.
+class Player:
+    """Plays a schedule. Each env is playing an episode, or holds one that waits for its reset, or has none.
 
     With `keep_steps` a result is what the agent sees as an episode, which may be one life, since the steps that an env
     takes between two lives are hidden. Otherwise it is a whole game.
     """
-    from tqdm import tqdm  # Not at the top, where every worker would pay for it.
-
-    cap = None if max_episode_steps is None else whole_number("max_episode_steps", max_episode_steps)
-    hidden = None if progress is None else not switch("progress", progress)  # None: shown on a terminal.
-    if stepper.untrained():
-        raise ValueError(
-            "These envs normalise by statistics that have seen nothing, so a trained policy would get wrong inputs. "
-            "Build them without normalising, and wrap them in envkit.vec.VecNormalize.shared(training_envs, envs) or "
-            "VecNormalize.load(path, envs). envkit.wrappers.Normalize has the same two methods."
-        )
-    actor = Actor(policy, stepper)
-    with ExitStack() as stack:
-        if schedule.fixed and stepper.can_hold:  # An autoreset would be wasted, and would lack the episode's options.
-            stack.enter_context(stepper.envs.unwrapped.manual_resets())
-        stack.enter_context(stepper.frozen(raw_rewards=not keep_steps))
-        stack.callback(videos.discard)
-        bar = stack.enter_context(tqdm(total=schedule.total, unit="episode", leave=False, disable=hidden, miniters=0))
-        player = _Player(actor, stepper, schedule, cap, videos, keep_steps)
-        while not schedule.complete:
-            player.start_episodes()
-            player.step()
-            bar.update(schedule.progress - bar.n)
-    return schedule.in_order()
-
-
-class _Player:
-    """Each env is playing an episode, or holds one that waits for its reset, or has none. Arrays are by row."""
 
     def __init__(
-        self, actor: Actor, stepper: Stepper, schedule: Schedule, cap: int | None, videos: Videos, keep_steps: bool
+        self, policy: Policy, stepper: Stepper, schedule: Schedule, cap: int | None, videos: Videos, keep_steps: bool
     ) -> None:
-        self._actor, self._stepper, self._schedule, self._videos = actor, stepper, schedule, videos
-        self._cap, self._keep_steps, self._width = cap, keep_steps, stepper.rows_per_env
+        if stepper.untrained():
+            raise ValueError(
+                "These envs normalise by statistics that have seen nothing, so a trained policy would get wrong "
+                "inputs. Build them without normalising, and wrap them in VecNormalize.shared(training_envs, envs) "
+                "or VecNormalize.load(path, envs). The wrapper Normalize has the same two methods."
+            )
+        self._actor, self._stepper, self._schedule, self._videos = Actor(policy, stepper), stepper, schedule, videos
+        self._cap = np.inf if cap is None else whole_number("max_episode_steps", cap)
+        self._keep_steps, self._width = keep_steps, stepper.rows_per_env
         # Otherwise an env that needs a reset of its own waits until all can be reset.
         self._resets_singly = schedule.fixed and stepper.can_hold
         self._first_seed = schedule.first_seed
@@ -97,7 +69,25 @@ class _Player:
         self._lost_life: dict[int, dict[str, Any]] = {}  # The last info, for a game that ends inside the next reset.
         self._has_free_envs = True
 
-    def start_episodes(self) -> None:
+    def play(self, progress: bool | None) -> list[Result]:
+        """Return the schedule's results, played with frozen normalisers."""
+        from tqdm import tqdm  # Not at the top, where every worker would pay for it.
+
+        hidden = None if progress is None else not switch("progress", progress)  # None: shown on a terminal.
+        schedule = self._schedule
+        with ExitStack() as stack:
+            if self._resets_singly:  # An autoreset would be wasted, and would lack the episode's options.
+                stack.enter_context(self._stepper.envs.unwrapped.manual_resets())
+            stack.enter_context(self._stepper.frozen(raw_rewards=not self._keep_steps))
+            stack.callback(self._videos.discard)
+            with tqdm(total=schedule.total, unit="episode", leave=False, disable=hidden, miniters=0) as bar:
+                while not schedule.complete:
+                    self._start_episodes()
+                    self._step()
+                    bar.update(schedule.progress - bar.n)
+        return schedule.in_order()
+
+    def _start_episodes(self) -> None:
         """Reset the free envs to the next episodes."""
         stepper = self._stepper
         while self._has_free_envs and (self._resets_singly or not self._playing.any()):
@@ -105,13 +95,11 @@ class _Player:
             free = [env for env in np.flatnonzero(~self._playing[:: self._width]).tolist() if self._assign(env)]
             if not free:
                 return
-            starts = [self._starts.get(row // self._width) for row in range(stepper.n)]
             mask = np.isin(np.arange(stepper.n) // self._width, free)
-            if self._schedule.fixed:
-                starts = [start or self._starts[free[0]] for start in starts]  # Spare envs may need options too.
-                seeds, options = [start.seed for start in starts], [start.options for start in starts]
-                some = self._resets_singly and self._actor.observations is not None
-                outcome = stepper.reset(seeds, options, mask if some else None, new_games=True)
+            if self._schedule.fixed:  # A spare env, if it is reset, may need options too.
+                starts = [self._starts.get(row // self._width, self._starts[free[0]]) for row in range(stepper.n)]
+                some = mask if self._resets_singly and self._actor.observations is not None else None
+                outcome = stepper.reset([s.seed for s in starts], [s.options for s in starts], some, new_games=True)
             else:
                 outcome, self._first_seed = stepper.reset(self._first_seed, new_games=True), None
             self._actor.see(outcome)
@@ -121,7 +109,7 @@ class _Player:
                 if self._schedule.fixed and outcome.restarted[env * self._width]:  # Its seed may be the restart's.
                     self._drop(env)
 
-    def step(self) -> None:
+    def _step(self) -> None:
         """Step the envs that are playing, and take in what they finish."""
         stepper, actor, playing = self._stepper, self._actor, self._playing
         kept = np.flatnonzero(playing).tolist() if self._keep_steps else []
@@ -147,9 +135,7 @@ class _Player:
 
     def _take(self, outcome: Outcome) -> None:
         self._actor.see(outcome)
-        events = outcome.ended | outcome.reset | outcome.restarted
-        if self._cap is not None:
-            events |= self._moves >= self._cap
+        events = outcome.ended | outcome.reset | outcome.restarted | (self._moves >= self._cap)
         for env in np.flatnonzero((events & self._playing)[:: self._width]).tolist():
             row = env * self._width
             if outcome.ended[row] and not outcome.failed[row]:
@@ -158,11 +144,11 @@ class _Player:
                 self._end_inside_reset(env, outcome)
             if self._playing[row] and outcome.restarted[row]:
                 self._drop(env)
-            if self._playing[row] and self._cap is not None and self._moves[row] >= self._cap:
+            if self._playing[row] and self._moves[row] >= self._cap:
                 self._stop(env, outcome)
 
     def _end(self, env: int, outcome: Outcome) -> None:
-        goes_on = env in outcome.goes_on and self._width == 1
+        goes_on = self._width == 1 and env in outcome.goes_on
         if goes_on:
             self._lost_life[env] = outcome.last_infos[env]
             if not self._keep_steps:
@@ -190,21 +176,19 @@ class _Player:
     def _stop(self, env: int, outcome: Outcome) -> None:
         """End an episode that has reached the cap."""
         for row in self._rows(env):
-            if self._lengths[row] or self._width > 1:  # Else a life has only just been kept.
-                observation = row_of(self._stepper.observation_space, outcome.observations, row)
-                self._add(row, *self._so_far(row), outcome.info(row), (False, True, True), observation)
+            observation = row_of(self._stepper.observation_space, outcome.observations, row)
+            self._add(row, *self._so_far(row), outcome.info(row), (False, True, True), observation)
         self._finish(env, plays_on=False)
 
     def _add(
         self, row: int, score: float, length: int, info: dict[str, Any], flags: tuple[bool, bool, bool], last: Any
     ) -> None:
-        start, (_, _, capped) = self._starts[row // self._width], flags
-        if self._lengths[row] or capped:  # Else this agent sat the episode out.
+        start = self._starts[row // self._width]
+        if self._lengths[row]:  # Else this agent sat the episode out, or the cap came just as a life was kept.
             result = Result(start, row, score - float(self._past_lives[row]), length, info, *flags)
-            if self._keep_steps:
-                result.last_observation, result.steps, self._steps[row] = last, self._steps[row], []
+            result.last_observation, result.steps = last if self._keep_steps else None, self._steps[row]
             self._schedule.results[start.number].append(result)
-        self._past_lives[row], self._lengths[row] = score, 0
+        self._past_lives[row], self._lengths[row], self._steps[row] = score, 0, []
 
     def _finish(self, env: int, plays_on: bool = True) -> None:
         """Close the episode. Unless episodes are fixed, the next starts from the env's own autoreset."""

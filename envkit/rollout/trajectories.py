@@ -17,28 +17,16 @@ from envkit.wrappers.record_trajectory import Trajectory
 
 _FORMAT = "envkit.trajectories"
 _VERSION = 2
-_SPACE_ARGUMENTS = {
-    "Box": ("low", "high"),
-    "Discrete": ("n", "start"),
-    "MultiDiscrete": ("nvec", "start"),
-    "MultiBinary": ("n",),
-}
+_SPACES = {"Box": "low high", "Discrete": "n start", "MultiDiscrete": "nvec start", "MultiBinary": "n"}  # Arguments.
 
 
 class Trajectories(Sequence[Trajectory]):
     """A sequence of the given `trajectories`, each a `Trajectory`. It has statistics, and saves to one `.npz` file.
 
-    Attributes:
-        observation_space: That of one step, which `to_minari` needs. `collect` sets it, and a file keeps it.
-        action_space: The same, for actions.
+    `observation_space` and `action_space` are for `to_minari`. `collect` sets them, and a file keeps them.
     """
 
-    def __init__(
-        self,
-        trajectories: Iterable[Trajectory],
-        observation_space: Space[Any] | None = None,
-        action_space: Space[Any] | None = None,
-    ) -> None:
+    def __init__(self, trajectories: Iterable[Trajectory], observation_space: Any = None, action_space: Any = None):
         self._items, self.observation_space, self.action_space = tuple(trajectories), observation_space, action_space
 
     def __len__(self) -> int:
@@ -92,11 +80,11 @@ class Trajectories(Sequence[Trajectory]):
         - `header`: JSON with `format` ("envkit.trajectories"), `version` (2), each episode's `seeds` and `successes`,
           and the nesting of `observations`, `actions` and `rewards`. A nesting is an array's name, `{"parts": [...]}`
           for a tuple, `{"keys": [...], "parts": [...]}` for a dict, or `{"text": name}` for an array that holds the
-          bytes of a JSON list of strings. `spaces` names the class of each array's space, whose arguments are in arrays
-          such as `actions.low`.
+          bytes of a JSON list of strings.
         - `lengths`, `raw_returns`, `terminated` and `truncated`: an entry for each episode.
         - `observations`, or `observations.0` and so on: `length + 1` rows for each episode.
         - `actions`, or `actions.0` and so on, and `rewards`: `length` rows for each episode.
+        - `actions.space`, `actions.low` and so on: the class and the arguments of each array's space, if it is known.
         """
         self._check_not_empty()
         arrays: dict[str, Any] = {
@@ -105,12 +93,10 @@ class Trajectories(Sequence[Trajectory]):
             "terminated": np.array([item.terminated for item in self], bool),
             "truncated": np.array([item.truncated for item in self], bool),
         }
-        header: dict[str, Any] = {"format": _FORMAT, "version": _VERSION, "spaces": {}}
+        header: dict[str, Any] = {"format": _FORMAT, "version": _VERSION}
         header |= {"seeds": [item.seed for item in self], "successes": [item.success for item in self]}
-        for name in ("observations", "actions", "rewards"):
-            header[name] = _pack(name, [getattr(item, name) for item in self], arrays)
-        for name, space in [("observations", self.observation_space), ("actions", self.action_space)]:
-            header["spaces"] |= _pack_space(name, space, arrays)
+        for name, space in ("observations", self.observation_space), ("actions", self.action_space), ("rewards", None):
+            header[name] = _pack(name, [getattr(item, name) for item in self], space, arrays)
         _unpack_all(header, arrays)  # Trajectories put together by hand may have rows missing.
         with atomic_write(path) as file:
             np.savez_compressed(file, header=json.dumps(header, default=np.generic.item), **arrays)
@@ -132,8 +118,7 @@ class Trajectories(Sequence[Trajectory]):
                             f"it has format version {header['version']} and this envkit reads up to {_VERSION}, "
                             "so upgrade envkit"
                         )
-                    kinds = header.get("spaces", {})
-                    found = (_unpack_space(name, header[name], kinds, arrays) for name in ("observations", "actions"))
+                    found = (_unpack_space(name, header[name], arrays) for name in ("observations", "actions"))
                     return cls(_unpack_all(header, arrays), *found)
             except MemoryError:
                 raise
@@ -155,29 +140,27 @@ class Trajectories(Sequence[Trajectory]):
             raise ValueError("There are no trajectories.")
 
 
-def _pack(name: str, values: list[Any], arrays: dict[str, Any]) -> Any:
+def _pack(name: str, values: Sequence[Any], space: Any, arrays: dict[str, Any]) -> Any:
     """Join the episodes' arrays end to end into `arrays`, and return their nesting with names for leaves."""
     first = values[0]
     if isinstance(first, dict):
-        parts = [_pack(f"{name}.{i}", [value[key] for value in values], arrays) for i, key in enumerate(first)]
+        parts = [_pack(f"{name}.{i}", [v[k] for v in values], space and space[k], arrays) for i, k in enumerate(first)]
         return {"keys": list(first), "parts": parts}
-    if _is_text(first):
+    if (isinstance(first, tuple) or np.asarray(first).dtype.hasobject) and all(isinstance(x, str) for x in first):
         arrays[name] = np.frombuffer(json.dumps([text for value in values for text in value]).encode(), np.uint8)
         return {"text": name, "tuple": isinstance(first, tuple)}
     try:
         if isinstance(first, tuple):
-            return {"parts": [_pack(f"{name}.{i}", part, arrays) for i, part in enumerate(zip(*values, strict=True))]}
+            columns = enumerate(zip(*values, strict=True))
+            return {"parts": [_pack(f"{name}.{i}", column, space and space[i], arrays) for i, column in columns]}
         arrays[name] = np.concatenate(values)
     except ValueError:
         raise TypeError(f"Cannot save {name}: its values differ in shape, as a Sequence's or a Graph's do.") from None
     if arrays[name].dtype.hasobject:
         raise TypeError(f"Cannot save {name}: it holds Python objects, which would need pickle.")
+    if (kind := type(space).__name__) in _SPACES:
+        arrays |= {f"{name}.space": kind} | {f"{name}.{key}": getattr(space, key) for key in _SPACES[kind].split()}
     return name
-
-
-def _is_text(value: Any) -> bool:
-    holds_objects = isinstance(value, tuple) or (isinstance(value, np.ndarray) and value.dtype.hasobject)
-    return holds_objects and all(isinstance(each, str) for each in value)
 
 
 def _unpack(layout: Any, arrays: Mapping[str, np.ndarray], rows: np.ndarray) -> list[Any]:
@@ -195,31 +178,18 @@ def _unpack(layout: Any, arrays: Mapping[str, np.ndarray], rows: np.ndarray) -> 
     return [dict(zip(layout["keys"], episode, strict=True)) for episode in episodes] if "keys" in layout else episodes
 
 
-def _pack_space(name: str, space: Any, arrays: dict[str, Any]) -> dict[str, str]:
-    """Put the arguments of each part of `space` into `arrays`, and return the parts' classes, named as `_pack` does."""
-    if isinstance(space, spaces.Dict | spaces.Tuple):
-        parts = enumerate(space.values() if isinstance(space, spaces.Dict) else space)
-        return {key: kind for i, part in parts for key, kind in _pack_space(f"{name}.{i}", part, arrays).items()}
-    for kind, arguments in _SPACE_ARGUMENTS.items():
-        if isinstance(space, getattr(spaces, kind)):
-            arrays |= {f"{name}.{argument}": np.asarray(getattr(space, argument)) for argument in arguments}
-            return {name: kind}
-    return {}
-
-
-def _unpack_space(name: str, layout: Any, kinds: dict[str, str], arrays: Mapping[str, np.ndarray]) -> Any:
-    """Undo `_pack_space`. None if the file lacks any part."""
+def _unpack_space(name: str, layout: Any, arrays: Mapping[str, np.ndarray]) -> Any:
+    """The space that `_pack` stored, or None if the file lacks any part."""
     if isinstance(layout, dict) and "parts" in layout:
-        parts = [_unpack_space(f"{name}.{i}", part, kinds, arrays) for i, part in enumerate(layout["parts"])]
+        parts = [_unpack_space(f"{name}.{i}", part, arrays) for i, part in enumerate(layout["parts"])]
         if any(part is None for part in parts):
             return None
         return spaces.Dict(list(zip(layout["keys"], parts, strict=True))) if "keys" in layout else spaces.Tuple(parts)
-    if name not in kinds:
+    if (kind := str(arrays.get(f"{name}.space"))) not in _SPACES:
         return Space() if isinstance(layout, dict) else None  # Text, whose bounds `to_minari` takes from the data.
-    stored = {argument: arrays[f"{name}.{argument}"] for argument in _SPACE_ARGUMENTS[kinds[name]]}
-    if kinds[name] == "Box":
-        return spaces.Box(stored["low"], stored["high"], dtype=stored["low"].dtype)
-    return getattr(spaces, kinds[name])(**{argument: array.tolist() for argument, array in stored.items()})
+    if kind == "Box":
+        return spaces.Box(low := arrays[f"{name}.low"], arrays[f"{name}.high"], dtype=low.dtype)
+    return getattr(spaces, kind)(**{key: arrays[f"{name}.{key}"].tolist() for key in _SPACES[kind].split()})
 
 
 def _unpack_all(header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> list[Trajectory]:
