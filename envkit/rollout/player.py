@@ -98,8 +98,9 @@ class Player:
             mask = np.isin(np.arange(stepper.n) // self._width, free)
             if self._schedule.fixed:  # A spare env, if it is reset, may need options too.
                 starts = [self._starts.get(row // self._width, self._starts[free[0]]) for row in range(stepper.n)]
+                options: list[Any] = [start.options for start in starts]
                 some = mask if self._resets_singly and self._actor.observations is not None else None
-                outcome = stepper.reset([s.seed for s in starts], [s.options for s in starts], some, new_games=True)
+                outcome = stepper.reset([s.seed for s in starts], options, some, new_games=True)
             else:
                 outcome, self._first_seed = stepper.reset(self._first_seed, new_games=True), None
             self._actor.see(outcome)
@@ -184,7 +185,8 @@ class Player:
         self, row: int, score: float, length: int, info: dict[str, Any], flags: tuple[bool, bool, bool], last: Any
     ) -> None:
         start = self._starts[row // self._width]
-        if self._lengths[row]:  # Else this agent sat the episode out, or the cap came just as a life was kept.
+        # Not an agent that sat a whole episode out, nor a life that the cap ended before its first step.
+        if self._lengths[row] or (flags[2] and self._width > 1):
             result = Result(start, row, score - float(self._past_lives[row]), length, info, *flags)
             result.last_observation, result.steps = last if self._keep_steps else None, self._steps[row]
             self._schedule.results[start.number].append(result)

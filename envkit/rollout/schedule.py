@@ -118,7 +118,7 @@ def _lanes(env_fns: Sequence[Any]) -> list[list[int]]:
         (fn.task, _key((fn.kwargs, fn.wrappers, fn.reset_options))) if isinstance(fn, Recipe) else (0, _key(fn))
         for fn in env_fns
     ]
-    tasks, lanes = sorted({task for task, _ in kinds}), {}
+    tasks, lanes = sorted({task for task, _ in kinds}), dict[Any, list[int]]()
     for turn, task in enumerate(tasks):
         variants = dict.fromkeys(kind for kind in kinds if kind[0] == task)
         lanes |= {kind: [turn + i * len(tasks), len(variants) * len(tasks)] for i, kind in enumerate(variants)}
@@ -128,7 +128,7 @@ def _lanes(env_fns: Sequence[Any]) -> list[list[int]]:
 def _key(value: Any, depth: int = 5) -> Hashable:
     """Equal only for values that are surely alike. Others that are alike just cost some waiting."""
     if isinstance(value, int | float | str | None):
-        return type(value), value
+        return repr(value)
     parts = list(value.items()) if type(value) is dict else value
     if type(value) is partial:
         parts = value.func, value.args, value.keywords

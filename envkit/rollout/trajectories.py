@@ -146,7 +146,7 @@ def _pack(name: str, values: Sequence[Any], space: Any, arrays: dict[str, Any]) 
     if isinstance(first, dict):
         parts = [_pack(f"{name}.{i}", [v[k] for v in values], space and space[k], arrays) for i, k in enumerate(first)]
         return {"keys": list(first), "parts": parts}
-    if (isinstance(first, tuple) or np.asarray(first).dtype.hasobject) and all(isinstance(x, str) for x in first):
+    if (isinstance(first, tuple) or getattr(first, "dtype", "") == "O") and all(isinstance(x, str) for x in first):
         arrays[name] = np.frombuffer(json.dumps([text for value in values for text in value]).encode(), np.uint8)
         return {"text": name, "tuple": isinstance(first, tuple)}
     try:
