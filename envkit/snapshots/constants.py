@@ -45,7 +45,8 @@ def table(kinds: tuple[type, ...], code: list[Any], held: Callable[[], set[int]]
     functions = tuple(thing for thing in code if not isinstance(thing, type) and _is_users(thing, thing))
     if not classes and not functions:
         return []
-    ids, found = held(), {}
+    ids = held()
+    found: dict[int, tuple[Any, Key, Any]] = {}
     # A function is not remembered, since its closure may hold the env.
     for survey in (_remembered(classes).refreshed(), _Survey(functions)):
         for root in survey.roots if not ids.isdisjoint(survey.ids) else ():

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from envkit.errors import SnapshotError
-from envkit.seeding import Streams, named_generators
+from envkit.seeding import named_generators
 from envkit.snapshots import displays, inspection, memory, migration
 from envkit.snapshots.savers import Saver
 
@@ -20,9 +20,9 @@ from envkit.snapshots.savers import Saver
 class Unpickler(migration.Unpickler):
     """Loads what `serialization` dumps. The names of the builders, here and in `_BUILDERS`, are stored."""
 
-    def __init__(self, data: bytes, savers: list[Saver], streams: list[Streams], originals: Sequence[Any] = ()) -> None:
+    def __init__(self, data: bytes, savers: list[Saver], originals: Sequence[Any] = ()) -> None:
         super().__init__(io.BytesIO(data))
-        self._savers, self._streams, self._originals = savers, streams, originals
+        self._savers, self._originals = savers, originals
 
     def persistent_load(self, pid: Any) -> Any:
         if isinstance(pid, str):
@@ -34,7 +34,7 @@ class Unpickler(migration.Unpickler):
         return _BUILDERS.get(pid[1]) or getattr(self, f"_{pid[1]}")
 
     def _generator(self, name: str) -> Any:
-        return named_generators(self._streams)[name]
+        return named_generators(self._savers[-1].streams)[name]
 
     def _class(self, module: str, qualname: str) -> type:
         for found in self._candidates(module, qualname):
@@ -104,6 +104,7 @@ _BUILDERS: dict[str, Callable[..., Any]] = {
     "Generator": np.random.Generator,
     "PCG64": _pcg64,
     "SeedSequence": _seed_sequence,
+    "array": lambda data, dtype, shape: np.ndarray(shape, dtype, data).copy(),
     "part": memory.view,
     "subclass": _subclass,
     "tensor": lambda array: __import__("torch").from_numpy(array),

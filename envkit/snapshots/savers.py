@@ -37,14 +37,14 @@ class Saver:
         resources: Attributes that are never replaced. References to them from anywhere in the stack lead, after a
             restore, to the restored env's own.
         ignores: As `envkit_ignores`, for a class of another library.
-        streams: The env's own global generators, if the layer lies inside `IsolateRNG`.
+        streams: Those of each `IsolateRNG` around the layer, outermost first.
         spaces: The spaces that the layer does not take from the one inside it, by attribute.
         parts: Those and the spaces inside them, each of which samples from a generator of its own.
     """
 
     resources: tuple[str, ...] = ()
     ignores: tuple[str, ...] = ()
-    streams: Streams | None = None
+    streams: tuple[Streams, ...] = ()
 
     def __init__(self, layer: Any) -> None:
         self.layer, self.name = layer, type(layer).__name__
@@ -155,9 +155,9 @@ class HookedSaver(Saver):
         self._call(self.layer.envkit_restore, own)
 
     def _call(self, hook: Callable[..., Any], *arguments: Any) -> Any:
-        if self.streams is None or self.rules.from_library:
+        if not self.streams or self.rules.from_library:
             return hook(*arguments)
-        return self.streams.call(hook, *arguments)
+        return self.streams[-1].call(hook, *arguments)
 
 
 class Rules(NamedTuple):

@@ -21,9 +21,10 @@ import numpy as np
 from gymnasium.utils import EzPickle
 
 from envkit.errors import SnapshotError
-from envkit.seeding import Streams, named_generators
+from envkit.seeding import named_generators
 from envkit.snapshots import constants, displays, inspection, memory
 from envkit.snapshots.ale_screens import Unpainted
+from envkit.snapshots.memory import Sharing
 from envkit.snapshots.references import Unpickler
 from envkit.snapshots.savers import Saver, make_generator
 
@@ -33,24 +34,26 @@ States = list[dict[str, Any]]
 Refills = list[tuple[Any, Any]]
 
 
-def dump(states: States, savers: list[Saver], streams: list[Streams]) -> tuple[bytes, frozenset[str]]:
+def dump(states: States, savers: list[Saver]) -> tuple[bytes, frozenset[str]]:
     """Pickle each layer's state, or say which attribute of which layer stands in the way.
 
     Returns:
         The pickle, and the packages of the objects in it.
     """
     try:
-        data, pickler = _dumps((states, []), savers, streams)
-        if pickler.needs_streams and savers[0].streams is None:  # They do not serve the layers outside them.
-            outside = _Pickler(savers, [])
-            outside.dumps([state for state, saver in zip(states, savers, strict=True) if saver.streams is None])
+        data, pickler = _dumps((states, []), savers)
+        if (
+            pickler.needs_streams and not savers[0].streams and pickler.isolated
+        ):  # They do not serve the layers outside them.
+            outside = _Pickler(savers, inside=False)
+            outside.dumps([state for state, saver in zip(states, savers, strict=True) if not saver.streams])
             if outside.needs_streams:  # It has made the generators that were missing.
-                data, pickler = _dumps((states, []), savers, streams)
+                data, pickler = _dumps((states, []), savers)
         kinds = (*(type(saver.layer) for saver in savers), *pickler.reducers)
         if table := constants.table(kinds, pickler.code, pickler.held):
-            data, _ = _dumps((states, table), savers, streams)
+            data, _ = _dumps((states, table), savers)
     except Exception as error:
-        place, cause = _culprit(states, savers, streams, error)
+        place, cause = _culprit(states, savers, error)
         raise SnapshotError(
             f"Cannot save {place} exactly: {str(cause).rstrip('.')}. If it has no bearing on results, name it in the "
             "class's envkit_ignores. Otherwise define envkit_snapshot and envkit_restore."
@@ -58,16 +61,16 @@ def dump(states: States, savers: list[Saver], streams: list[Streams]) -> tuple[b
     return data, _packages(kinds)
 
 
-def load(data: bytes, savers: list[Saver], streams: list[Streams]) -> tuple[States, Refills]:
+def load(data: bytes, savers: list[Saver]) -> tuple[States, Refills]:
     """A fresh copy of each layer's state, whose references lead into the stack of `savers`.
 
     Returns:
         The states, and the arguments of `constants.refill` for the module-level objects that have changed since.
     """
     try:
-        loaded = Unpickler(data, savers, streams).load()
+        loaded = Unpickler(data, savers).load()
         states, table = (loaded, []) if isinstance(loaded, list) else loaded  # Format 1 has no table.
-        return _with_constants(states, table, savers, streams) if table else (states, [])
+        return _with_constants(states, table, savers) if table else (states, [])
     except SnapshotError:
         raise
     except Exception as error:
@@ -81,17 +84,15 @@ def _packages(kinds: tuple[type, ...]) -> frozenset[str]:
     return frozenset(map(inspection.package, kinds))
 
 
-def _dumps(
-    value: Any, savers: list[Saver], streams: list[Streams], replaced: Mapping[int, Any] = {}
-) -> tuple[bytes, _Pickler]:
+def _dumps(value: Any, savers: list[Saver], replaced: Mapping[int, Any] = {}) -> tuple[bytes, _Pickler]:
     """The pickle, and the pass that found what is in it. A second one is made only if some arrays share memory."""
-    first = _Pickler(savers, streams, replaced)
+    first = _Pickler(savers, replaced)
     data = first.dumps(value)
     if first.has_views:
         held = {id(thing): thing for _, thing in sorted(first.memo.copy().values(), key=lambda entry: entry[0])}
-        sharing = memory.Sharing(held.values(), _fixed_memory(savers, held))
+        sharing = Sharing(held.values(), _fixed_memory(savers, held))
         if sharing.blocks:
-            data = _Pickler(savers, streams, replaced, sharing).dumps(value)
+            data = _Pickler(savers, replaced, sharing).dumps(value)
     return data, first
 
 
@@ -106,9 +107,7 @@ def _is_mujoco_struct(thing: Any) -> bool:
     return type(thing).__name__ in ("MjModel", "MjData") and inspection.package(type(thing)) == "mujoco"
 
 
-def _with_constants(
-    states: States, table: list[Any], savers: list[Saver], streams: list[Streams]
-) -> tuple[States, Refills]:
+def _with_constants(states: States, table: list[Any], savers: list[Saver]) -> tuple[States, Refills]:
     """Copy `states` once more, with the objects that are in this process in place of the stored ones in `table`."""
     here = {root: constants.named_by(root) for root in {root for root, _, _ in table}}
     originals, changed = {}, []
@@ -116,19 +115,19 @@ def _with_constants(
         thing = here[root].get(key, stored)
         if thing is stored or type(thing) is not type(stored):
             continue
-        if not _same(thing, stored, lambda value: _Pickler(savers, streams).dumps(value)):
+        if not _same(thing, stored, lambda value: _Pickler(savers).dumps(value)):
             if not constants.can_refill(key, thing, stored):
                 continue
             changed.append((stored, constants.contents(stored)))
         originals[id(stored)] = thing
-    data, _ = _dumps((states, changed), savers, streams, {key: index for index, key in enumerate(originals)})
-    return Unpickler(data, savers, streams, list(originals.values())).load()
+    data, _ = _dumps((states, changed), savers, {key: index for index, key in enumerate(originals)})
+    return Unpickler(data, savers, list(originals.values())).load()
 
 
-def _culprit(states: States, savers: list[Saver], streams: list[Streams], error: Exception) -> tuple[str, Exception]:
+def _culprit(states: States, savers: list[Saver], error: Exception) -> tuple[str, Exception]:
     for saver, state in zip(reversed(savers), reversed(states), strict=True):
         for name, value in {**state["attributes"], "envkit_snapshot()": state["own"]}.items():
-            pickler = _Pickler(savers, streams if saver.streams else [])
+            pickler = _Pickler(savers, inside=bool(saver.streams))
             try:
                 pickler.dumps(value)
             except Exception as cause:
@@ -157,9 +156,9 @@ class _Pickler(pickle.Pickler):
 
     Args:
         savers: The stack.
-        streams: The global generators that are the env's own.
         replaced: The ids of objects that stand for one of the unpickler's `originals`, with its index.
         sharing: The memory that several arrays share.
+        inside: Whether the value belongs to a layer inside the stack's `IsolateRNG`, if it has one.
 
     Attributes:
         reducers: The type of each object met so far, and what reduces it, unless pickle needs no help.
@@ -169,17 +168,14 @@ class _Pickler(pickle.Pickler):
     """
 
     def __init__(
-        self,
-        savers: list[Saver],
-        streams: list[Streams],
-        replaced: Mapping[int, int] = {},
-        sharing: memory.Sharing | None = None,
+        self, savers: list[Saver], replaced: Mapping[int, int] = {}, sharing: Sharing | None = None, inside: bool = True
     ) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, _PROTOCOL)
         self.reducers: dict[type, Reducer | None] = {}
         self.code: list[Any] = []
         self.has_views = self.needs_streams = False
+        streams = savers[-1].streams if inside else ()
         self.isolated, self.sharing = bool(streams), sharing
         self._generators = {id(generator): name for name, generator in named_generators(streams).items()}
         self._anchored = [saver.anchors() for saver in savers]  # This keeps each id in use.
@@ -212,7 +208,7 @@ class _Pickler(pickle.Pickler):
                 )
             self.needs_streams = True
             return _builder("generator"), (self._generators[id(obj)],)
-        kind = type(obj)
+        kind: Any = type(obj)
         if kind not in self.reducers:
             self.reducers[kind] = _reducer(kind)
         reduce = self.reducers[kind]
@@ -232,7 +228,7 @@ def _reducer(kind: Any) -> Reducer | None:
     if issubclass(kind, ModuleType):
         return lambda _, module: (_builder("module"), (module.__name__,))
     if "_ctypes" in packages:
-        return lambda pickler, _: setattr(pickler, "has_views", True) or NotImplemented
+        return _note_view
     if inspection.package(kind) in inspection.TRUSTED:
         return None
     if "pygame" in packages and kind.__name__ == "Surface":
@@ -262,6 +258,8 @@ def _reduce_array(pickler: _Pickler, array: Any) -> Any:
     if not block or (block.place is None and array is block.owner):
         if own and type(array).__reduce__ is np.ndarray.__reduce__:  # That would drop a subclass's attributes.
             return _builder("subclass"), (array.view(np.ndarray), type(array), own)
+        if type(array) is np.ndarray and array.flags.c_contiguous and _is_plain(array.dtype):
+            return _builder("array"), (array.tobytes(), array.dtype.str, array.shape)
         return NotImplemented
     if memory.is_tensor(array):
         return _builder("tensor"), (array.numpy(),)
@@ -270,6 +268,15 @@ def _reduce_array(pickler: _Pickler, array: Any) -> Any:
     whole = block.place or block.owner
     offset = memory.address(array) - block.start
     return _builder("view" if block.place else "part"), (whole, array.shape, array.dtype, offset, array.strides)
+
+
+def _note_view(pickler: _Pickler, _: Any) -> Any:
+    pickler.has_views = True
+    return NotImplemented
+
+
+def _is_plain(dtype: np.dtype[Any]) -> bool:
+    return dtype.isbuiltin == 1 and dtype.char in "?bBhHiIfd"  # Their names mean the same types on every system.
 
 
 def _reduce_class(pickler: _Pickler, kind: type) -> Any:
@@ -305,7 +312,7 @@ def _reduce_seeds(_: _Pickler, seeds: np.random.SeedSequence) -> Any:
     return _builder("SeedSequence"), (seeds.entropy, seeds.spawn_key, seeds.pool_size, seeds.n_children_spawned)
 
 
-# NumPy's own pickle of its usual generator would take as long as all the rest of a small env.
+# NumPy's own pickles of generators and arrays would take as long as all the rest of a small env.
 _EXACT_TYPES: dict[type, Reducer] = {
     np.random.Generator: lambda _, generator: (_builder("Generator"), (generator.bit_generator,)),
     np.random.PCG64: _reduce_pcg64,

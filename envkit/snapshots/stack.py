@@ -39,14 +39,14 @@ def snapshot(env: gymnasium.Env | VectorEnv) -> dict[str, Any]:
     Raises:
         SnapshotError: Some part cannot be saved exactly.
     """
-    savers, streams = _savers(env, held=True)
-    data, packages = serialization.dump([saver.save() for saver in savers], savers, streams)
+    savers = _savers(env, held=True)
+    data, packages = serialization.dump([saver.save() for saver in savers], savers)
     return {
         "format": _FORMAT,
         "version": _VERSION,
         "layers": [compatibility.describe_layer(saver) for saver in savers],
         "versions": dict(compatibility.versions(packages, inspection.package(type(savers[-1].layer)))),
-        "generators": [each.get_state() for each in streams],
+        "generators": [each.get_state() for each in savers[-1].streams],
         "states": data,
     }
 
@@ -81,7 +81,7 @@ def check_fit(env: gymnasium.Env | VectorEnv, state: dict[str, Any]) -> None:
 
 def _checked(env: Any, state: Any) -> tuple[list[tuple[Saver, Any]], list[tuple[Streams, Any]], serialization.Refills]:
     """Savers and streams, innermost first, each with a fresh copy of its state, and the constants to put back."""
-    savers, streams = _savers(env, held=not (isinstance(state, dict) and state.get("version") == 1))
+    savers = _savers(env, held=not (isinstance(state, dict) and state.get("version") == 1))
     if not isinstance(state, dict) or state.get("format") != _FORMAT:
         raise SnapshotError(f"This {type(state).__name__} is no snapshot. Give what envkit.snapshot(env) returned.")
     if state.get("version") not in range(1, _VERSION + 1):
@@ -94,11 +94,12 @@ def _checked(env: Any, state: Any) -> tuple[list[tuple[Saver, Any]], list[tuple[
     found = [compatibility.describe_layer(saver) for saver in savers]
     if state["version"] == _VERSION:
         compatibility.compare(state["layers"], found)
-        (states, refills), generators = serialization.load(state["states"], savers, streams), state["generators"]
+        (states, refills), generators = serialization.load(state["states"], savers), state["generators"]
     else:
         compatibility.compare(migration.layers(state["layers"], found), found)
-        states, refills = serialization.load(state["states"], migration.by_old_depth(state, savers), streams)
+        states, refills = serialization.load(state["states"], migration.by_old_depth(state, savers))
         states, generators = migration.states(state, states, savers)
+    streams = savers[-1].streams
     if any(saved.get("drawn", True) for saved in generators[::-1][len(streams) :]):
         raise SnapshotError(
             "The snapshot does not fit: its env had global random generators of its own, and this env has none. "
@@ -110,8 +111,8 @@ def _checked(env: Any, state: Any) -> tuple[list[tuple[Saver, Any]], list[tuple[
     return pairs, list(zip(streams[::-1], generators[::-1], strict=False)), refills
 
 
-def _savers(env: Any, held: bool) -> tuple[list[Saver], list[Streams]]:
-    """A saver for each layer, outermost first, and the streams among the layers.
+def _savers(env: Any, held: bool) -> list[Saver]:
+    """A saver for each layer, outermost first.
 
     With `held`, each saver is followed by those of other libraries' envs that the layer holds for its whole life.
     These are restored in place, as layers are.
@@ -120,20 +121,20 @@ def _savers(env: Any, held: bool) -> tuple[list[Saver], list[Streams]]:
         raise TypeError(f"env must be a gymnasium.Env or a gymnasium.vector.VectorEnv, not {type(env).__name__}.")
     kinds = tuple(getattr(sys.modules[module], name) for module, name in _HELD if held and module in sys.modules)
     found: dict[int, Saver] = {}
-    streams: list[Streams] = []
+    streams: tuple[Streams, ...] = ()
     waiting = layers(env)[::-1]
     while waiting:
         layer = waiting.pop()
         if isinstance(own := vars(layer).get("streams"), Streams):
-            streams.append(own)
+            streams += (own,)
         elif id(layer) not in found and not _only_watches(type(layer)):
             saver = found[id(layer)] = _saver_for(layer)
-            saver.streams = streams[-1] if streams else None
+            saver.streams = streams
             if kinds and any(isinstance(value, kinds) for value in vars(layer).values()):
                 replaced = inspection.assigned(type(layer).__mro__, "__init__")
                 attributes = reversed(saver.attributes()[0].items())
                 waiting += [value for name, value in attributes if isinstance(value, kinds) and name not in replaced]
-    return list(found.values()), streams
+    return list(found.values())
 
 
 def _only_watches(kind: type) -> bool:
@@ -162,9 +163,9 @@ def _saver_for(layer: Any) -> Saver:
         return _AtariSaver(layer)
     is_physics = inspection.is_a(layer, *_PHYSICS)
     if is_physics or inspection.is_a(layer, "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv"):
-        from envkit.snapshots import physics  # It imports MuJoCo.
+        from envkit.snapshots.physics import MujocoSaver, PhysicsSaver  # It imports MuJoCo.
 
-        return (physics.PhysicsSaver if is_physics else physics.MujocoSaver)(layer)
+        return PhysicsSaver(layer) if is_physics else MujocoSaver(layer)
     return Saver(layer)
 
 
