@@ -92,7 +92,7 @@ def main(link: Any, notes: Any, authkey: bytes | None) -> None:
             send(connection, Report(carried, problem, can_fork, output.take()))
         output.take()
         if can_fork:
-            connection, lifeline = _serve(connection, lifeline, notes, load.same_session)
+            connection = _serve(connection, lifeline, notes, load.same_session)
         work, descriptors = receive(connection)
     except EOFError:
         os._exit(0)
@@ -100,7 +100,7 @@ def main(link: Any, notes: Any, authkey: bytes | None) -> None:
     if problem:
         work.factories.update(dict.fromkeys(work.factories, functools.partial(_refuse, problem)))
     handles = [descriptors.pop(0) if isinstance(handle, int) else handle for handle in work.handles]
-    _work(connection, lifeline, load.code, work._replace(handles=handles))
+    _work(connection, load.code, work._replace(handles=handles))
 
 
 def run_forked(
@@ -114,11 +114,11 @@ def run_forked(
     _attach(connection, lifeline, notes)
     code.settings.listener.install()
     code.settings.apply()
-    _work(connection, lifeline, code, work)
+    _work(connection, code, work)
 
 
-def _serve(control: socket.socket, lifeline: int, notes: int, same_session: bool) -> tuple[socket.socket, int]:
-    """Fork a worker for each request, and report how each ends. This returns only in a worker, with its links."""
+def _serve(control: socket.socket, lifeline: int, notes: int, same_session: bool) -> socket.socket:
+    """Fork a worker for each request, and report how each ends. This returns only in a worker, with its socket."""
 
     def reap(*_: object) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -140,7 +140,7 @@ def _serve(control: socket.socket, lifeline: int, notes: int, same_session: bool
         if not pid:
             os.setpgid(0, 0) if same_session else os.setsid()
             _attach(connection := socket.socket(fileno=links[0]), links[1], links[2])
-            return connection, links[1]
+            return connection
 
 
 def _ask(connection: socket.socket, module: str) -> bytes:
@@ -197,21 +197,21 @@ def _attach(connection: socket.socket, lifeline: int, notes: int) -> None:
     if sys.platform == "linux":  # The kernel kills this group, which needs no thread and works without the GIL.
         fcntl.fcntl(lifeline, fcntl.F_SETOWN, -os.getpgrp())
         fcntl.fcntl(lifeline, getattr(fcntl, "F_SETSIG", 10), signal.SIGKILL)
-        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC)
+        fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
+        with contextlib.suppress(BlockingIOError):
+            _end_with_caller(lifeline)  # It may have gone already.
     else:
-        _watch(lifeline)
+        threading.Thread(target=_end_with_caller, args=(lifeline,), name="envkit-lifeline", daemon=True).start()
 
 
-def _work(connection: socket.socket, lifeline: int, code: Code, work: Work) -> NoReturn:
+def _work(connection: socket.socket, code: Code, work: Work) -> NoReturn:
     output.in_worker = True
     if sys.platform != "win32":
         for handle in work.handles:
             os.set_inheritable(handle, False)
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    if sys.platform == "linux":
-        _watch(lifeline)  # In case it closed before `_attach`, or a sandbox's kernel sends no signal.
-        if work.cpus is not None:
-            os.sched_setaffinity(0, work.cpus)
+    if sys.platform == "linux" and work.cpus is not None:
+        os.sched_setaffinity(0, work.cpus)
     code.settings.apply_threads()
     random.seed()
     np.random.seed()
@@ -228,12 +228,9 @@ def _work(connection: socket.socket, lifeline: int, code: Code, work: Work) -> N
         os._exit(status)  # Tearing down the interpreter would take a worker with torch a quarter of a second.
 
 
-def _watch(lifeline: int) -> None:
-    def watch() -> None:
-        os.read(lifeline, 1)
-        os.killpg(0, signal.SIGKILL)
-
-    threading.Thread(target=watch, name="envkit-lifeline", daemon=True).start()
+def _end_with_caller(lifeline: int) -> None:
+    os.read(lifeline, 1)
+    os.killpg(0, signal.SIGKILL)
 
 
 def _watch_on_windows(lifeline: int, notes: int) -> None:
