@@ -23,6 +23,7 @@ from envkit.vec.process import output
 
 STACK_SIGNAL = getattr(signal, "SIGWINCH", 0)  # Harmless until it has a handler, and no terminal sends it here.
 LOST = 1 << 40  # In place of an exit code that nobody was there to collect.
+_KEPT = ("source", "carried")
 _LENGTH = struct.Struct("<Q")
 _MOST_DESCRIPTORS = 253  # In one message, on Linux.
 
@@ -154,7 +155,7 @@ class Child:
     def kept(self) -> list[output.Record]:
         """What it has left in its notes for good."""
         if self._ending is None:
-            self._kept = [each for each in output.parse(self._read_notes()) if each[0] in ("source", "carried")]
+            self._kept = [each for each in output.parse(self._read_notes()) if each[0] in _KEPT]
         return self._kept
 
     def kill(self) -> str:
@@ -166,8 +167,8 @@ class Child:
                         send_to(self.pid, signal.SIGKILL)
             self._end()
             ending = _describe_exit(self.exit_code(1.0))
-            kept = self.kept()
-            self.last_output = [each for each in output.parse(self._read_notes()) if each not in kept]
+            self.kept()
+            self.last_output = [each for each in output.parse(self._read_notes()) if each[0] not in _KEPT]
             self._ending = ending
             self.disown()
         return self._ending

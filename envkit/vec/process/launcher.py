@@ -110,7 +110,7 @@ class Launcher:
         factories = {index: self._program.factories[index] for index in self._shares[number]}
         if again := number in self._workers:
             self._gather_notes()
-        sources = self._kept["source"] if again else {}
+        sources = self._kept["source"] if again and self._templates else {}
         work = Work(main, factories, list(handles), argument, self._cpus, sources)
         if self._method == "fork":
             if again:

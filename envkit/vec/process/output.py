@@ -28,7 +28,6 @@ _MOST_REPEATS = 100  # Of a warning that the caller's filters, as they were at t
 _NO_KEYBOARD = "A worker has no keyboard. To use breakpoint(), pdb or input() in an env, use backend='dummy'."
 
 pending: list[Record] = []  # In a worker: what `take` would return.
-in_worker = False  # Not so in the template.
 _notes, _kept_bytes, _owner = -1, 0, 0
 _shown: dict[str, dict[Any, Any]] = collections.defaultdict(dict)  # For modules that only workers have imported.
 
@@ -100,42 +99,44 @@ class Listener(NamedTuple):
     terminals: list[bool]
 
     def install(self) -> None:
-        """Collect from now on."""
-        handle, repeats = logging.Logger.callHandlers, collections.Counter[Any]()
+        """Collect prints and log records from now on."""
+        handle = logging.Logger.callHandlers
 
         def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
-            if not _collecting():
-                return handle(logger, record)
+            chain = list(_chain(logger))
+            handlers = {handler for each in chain for handler in each.handlers}
+            handled = bool(handlers - {CALLERS_HANDLERS})  # By one that the env added here.
             if self.is_news():
-                chain = list(_chain(logger))
-                handlers = {handler for each in chain for handler in each.handlers}
-                handled = bool(handlers - {CALLERS_HANDLERS})  # By one that the env added here.
                 if not handled or CALLERS_HANDLERS in handlers or chain[-1] is logging.root:
                     _add("log", _log_fields(record), handled)
                 if handled:
                     handle(logger, record)
 
-        def show(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
-            if not self.is_news():
-                return
-            module = next((f.f_globals.get("__name__") for f in _frames() if f.f_code.co_filename == filename), None)
-            kinds = [class_name(kind) for kind in category.__mro__]
-            action = self._action(str(message), kinds, module or filename, lineno)
-            if action == "error":
-                raise message
-            repeats[filename, lineno] += 1
-            if action in ("always", "all") or repeats[filename, lineno] <= _MOST_REPEATS:
-                _add("warning", str(message), kinds, filename, lineno, module or filename)
-
         logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign, assignment]
-        warnings.resetwarnings()
-        warnings.simplefilter("always")
-        warnings.showwarning = show
         sys.stdout, sys.stderr = (
             io.TextIOWrapper(_Stream(number, self), "utf-8", "backslashreplace", "\n", write_through=True)
             for number in (1, 2)
         )
         sys.stdin, sys.breakpointhook = _NoKeyboard(), _NoKeyboard().readline
+
+    def take_warnings(self) -> None:
+        """Collect every warning. One that the caller's filters make an error is raised here, inside the env."""
+        repeats = collections.Counter[tuple[str, int]]()
+
+        def show(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
+            if not self.is_news():
+                return
+            names = (frame.f_globals.get("__name__") for frame in _frames() if frame.f_code.co_filename == filename)
+            module, kinds = next(names, None) or filename, [class_name(kind) for kind in category.__mro__]
+            if (action := self._action(str(message), kinds, module, lineno)) == "error":
+                raise message
+            repeats[filename, lineno] += 1
+            if action in ("always", "all") or repeats[filename, lineno] <= _MOST_REPEATS:
+                _add("warning", str(message), kinds, filename, lineno, module)
+
+        warnings.resetwarnings()
+        warnings.simplefilter("always")
+        warnings.showwarning = show
 
     def is_news(self) -> bool:
         """False inside the import of a module that the caller has imported too."""
@@ -197,8 +198,10 @@ def _add(*record: Any) -> None:
     if _collecting():
         pending.append(record)
         _write(record)
-    elif record[0] == "warning":
-        print(f"{record[3]}:{record[4]}: {record[1]}", file=sys.stderr)
+    elif record[0] == "log" and not record[2]:
+        print(record[1]["msg"], file=sys.stderr)
+    elif record[0] == "warning" and class_name(DeprecationWarning) not in record[2]:
+        print(record[1], file=sys.stderr)
 
 
 def _write(record: Record) -> int:
@@ -208,8 +211,9 @@ def _write(record: Record) -> int:
 
 
 def _frames() -> Iterator[types.FrameType]:
+    """Those of this process. A fork of the caller has the caller's beneath them."""
     frame: types.FrameType | None = sys._getframe(1)
-    while frame is not None:
+    while frame is not None and frame.f_globals.get("__name__") != "envkit.vec.process.template":
         yield frame
         frame = frame.f_back
 

@@ -40,7 +40,7 @@ class Code(NamedTuple):
         """Import it into this new interpreter. Returns the names that were carried, and any difference that remains."""
         importer = modules.Importer(self.modules, sources, self.early, self.only, self.settings.apply_to)
         sys.meta_path.insert(0, importer)
-        self.settings.listener.install()
+        self.settings.install()
         importer.ask = ask
         try:
             self._import(importer)
@@ -53,7 +53,6 @@ class Code(NamedTuple):
         return importer.carried, ""
 
     def _import(self, importer: modules.Importer) -> None:
-        self.settings.apply()
         registry.import_registry(self.registry)
         with importer.importing():
             for name in filter(self.settings.listener.imported.__contains__, self.imports):

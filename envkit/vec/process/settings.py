@@ -15,55 +15,80 @@ from envkit.vec.process import output
 class Settings:
     """The caller's, as they are when this is made."""
 
+    _in_worker = False
+
     def __init__(self) -> None:
-        self._numpy: Any = np.geterr()
+        self._numpy: Any = {kind: "warn" if mode in ("call", "log") else mode for kind, mode in np.geterr().items()}
         self._recursion = sys.getrecursionlimit()
         self._disabled = logging.root.manager.disable
         self._loggers = {
-            name: (each.level, each.propagate, each.disabled, bool(each.handlers))
-            for name, each in {**logging.root.manager.loggerDict, "": logging.root}.items()
-            if isinstance(each, logging.Logger)
+            each.name: (each.level, each.propagate, each.disabled, bool(each.handlers)) for each in _loggers()
         }
         self._torch = None
         if hasattr(torch := sys.modules.get("torch"), "get_default_dtype"):
             self._torch = _torch_settings(torch)
-        self._threads_at_import: int | None = None
         self.listener = output.Listener(
             frozenset(sys.modules),
             [(action, text, output.class_name(kind), *rest) for action, text, kind, *rest in warnings.filters],
             [bool(stream and getattr(stream, "isatty", bool)()) for stream in (sys.stdout, sys.stderr)],
         )
 
+    def install(self) -> None:
+        """In a worker or its template: take these settings, and collect all output from now on."""
+        get = logging.root.manager.getLogger
+
+        def get_logger(name: str) -> logging.Logger:  # A library may give its logger a class, so none is made early.
+            is_new = not isinstance(logging.root.manager.loggerDict.get(name), logging.Logger)
+            logger = get(name)
+            if is_new:
+                self._configure(logger)
+            return logger
+
+        logging.root.manager.getLogger = get_logger  # type: ignore[method-assign]
+        self.listener.install()
+        self.apply()
+
     def apply(self) -> None:
-        """In a worker. Do it again after imports that the caller has made too, as they may have set some."""
+        """Do this again after imports that the caller has made too, as they may have changed some."""
         np.seterr(**self._numpy)
         sys.setrecursionlimit(self._recursion)
-        logging.disable(self._disabled)
-        for name, (level, propagate, disabled, handled) in self._loggers.items():
-            logger = logging.getLogger(name)
-            logger.level, logger.propagate, logger.disabled = level, propagate, disabled
-            logger.handlers = [output.CALLERS_HANDLERS] * handled
-        logging.root.setLevel(logging.root.level)  # This clears every logger's cache of levels.
+        for logger in _loggers():
+            self._configure(logger)
+        logging.disable(self._disabled)  # This also clears each logger's cache of levels.
+        self.listener.take_warnings()
         self.apply_to("torch")
 
     def apply_to(self, module: str) -> None:
         """Call this when a module has been imported."""
         if module == "torch" and self._torch is not None and (torch := sys.modules.get(module)):
-            ours = _torch_settings(torch)
-            self._threads_at_import = self._threads_at_import or ours["threads"]
-            torch.set_default_dtype(getattr(torch, self._torch["dtype"]))
-            if ours["precision"] != self._torch["precision"]:
-                torch.set_float32_matmul_precision(self._torch["precision"])
-            if ours["deterministic"] != (wanted := self._torch["deterministic"]):
-                torch.use_deterministic_algorithms(wanted[0], warn_only=wanted[1])
-            if output.in_worker:
-                self.apply_threads()
+            ours, theirs = _torch_settings(torch), self._torch
+            torch.set_default_dtype(getattr(torch, theirs["dtype"]))
+            if ours["precision"] != theirs["precision"]:
+                torch.set_float32_matmul_precision(theirs["precision"])
+            if ours["deterministic"] != theirs["deterministic"]:
+                torch.use_deterministic_algorithms(theirs["deterministic"][0], warn_only=theirs["deterministic"][1])
+            if self._in_worker:
+                self.enter_worker()
 
-    def apply_threads(self) -> None:
-        """This starts threads, so it waits until after the fork. A count that the env's module chose stays."""
-        torch = sys.modules.get("torch")
-        if torch and self._torch and torch.get_num_threads() == self._threads_at_import != self._torch["threads"]:
+    def enter_worker(self) -> None:
+        """Follow the caller to fewer threads. That may start some, so a template must not."""
+        self._in_worker, torch = True, sys.modules.get("torch")
+        if torch and self._torch and torch.get_num_threads() > self._torch["threads"]:
             torch.set_num_threads(self._torch["threads"])
+
+    def _configure(self, logger: logging.Logger) -> None:
+        if logger.name in self._loggers:
+            for handler in logger.handlers:
+                if type(handler) is logging.FileHandler:
+                    handler.close()
+            logger.level, logger.propagate, logger.disabled, handled = self._loggers[logger.name]
+            logger.handlers = [output.CALLERS_HANDLERS] * handled
+
+
+def _loggers() -> list[logging.Logger]:
+    return [
+        each for each in (logging.root, *logging.root.manager.loggerDict.values()) if isinstance(each, logging.Logger)
+    ]
 
 
 def _torch_settings(torch: Any) -> dict[str, Any]:

@@ -57,9 +57,9 @@ def _close_files() -> None:
                 file.flush()
                 if type(file).__module__ in ("gzip", "bz2", "lzma"):
                     file.close()
-    for file in files:
+    for file in (*files, sys.__stdout__):
         with contextlib.suppress(Exception):
-            if isinstance(file, io.BufferedWriter):
+            if isinstance(file, io.BufferedWriter) or file is sys.__stdout__:
                 file.flush()
     if sys.platform != "win32":
         ctypes.CDLL(None).fflush(None)

@@ -84,16 +84,17 @@ def main(link: Any, notes: Any, authkey: bytes | None) -> None:
     _attach(connection, lifeline, notes)
     try:
         load: Load = receive(connection)[0]
+        order = None if load.answer else receive(connection)  # The caller must not wait for the imports to send it.
         files = _open_files() if load.forks else set()
         carried, problem = load.code.load(load.sources, functools.partial(_ask, connection) if load.answer else None)
         can_fork = load.forks and not problem and _can_fork(files)
         gc.enable()
         if load.answer:
             send(connection, Report(carried, problem, can_fork, output.take()))
-        output.take()
+        output.take()  # A replacement's imports say nothing new.
         if can_fork:
             connection = _serve(connection, lifeline, notes, load.same_session)
-        work, descriptors = receive(connection)
+        work, descriptors = order or receive(connection)
     except EOFError:
         os._exit(0)
     load.sources.update(work.sources)
@@ -112,8 +113,7 @@ def run_forked(
     gc.freeze()  # The caller's files and exit handlers are not ours to finish.
     atexit._clear()
     _attach(connection, lifeline, notes)
-    code.settings.listener.install()
-    code.settings.apply()
+    code.settings.install()
     _work(connection, code, work)
 
 
@@ -133,7 +133,7 @@ def _serve(control: socket.socket, lifeline: int, notes: int, same_session: bool
         if pid := _fork():
             send(control, (token, pid, None))
         else:
-            signal.signal(signal.SIGCHLD, before)
+            signal.signal(signal.SIGCHLD, before or signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
         for descriptor in links if pid else (control.detach(), lifeline, notes):
             os.close(descriptor)
@@ -157,7 +157,8 @@ def _can_fork(files: set[str]) -> bool:
     if len(os.listdir("/proc/self/task")) > 1:  # OpenBLAS has threads, but is made for this: it ends them at a fork.
         if not (pid := _fork()):
             os._exit(0)
-        os.waitpid(pid, 0)
+        with contextlib.suppress(ChildProcessError):  # The caller may ignore SIGCHLD, which is inherited.
+            os.waitpid(pid, 0)
     return any(len(os.listdir("/proc/self/task")) == 1 or time.sleep(0.002) for _ in range(10))  # type: ignore[func-returns-value]
 
 
@@ -181,7 +182,8 @@ def _attach(connection: socket.socket, lifeline: int, notes: int) -> None:
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
     output.use_notes(notes)
-    faulthandler.enable(2)
+    with contextlib.suppress(OSError, ValueError):
+        faulthandler.enable(2)
     connection.set_inheritable(False)
     if sys.platform == "win32":
         threading.Thread(target=_watch_on_windows, args=(lifeline, notes), daemon=True).start()
@@ -205,14 +207,13 @@ def _attach(connection: socket.socket, lifeline: int, notes: int) -> None:
 
 
 def _work(connection: socket.socket, code: Code, work: Work) -> NoReturn:
-    output.in_worker = True
     if sys.platform != "win32":
         for handle in work.handles:
             os.set_inheritable(handle, False)
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
     if sys.platform == "linux" and work.cpus is not None:
         os.sched_setaffinity(0, work.cpus)
-    code.settings.apply_threads()
+    code.settings.enter_worker()
     random.seed()
     np.random.seed()
     if hasattr(torch := sys.modules.get("torch"), "default_generator"):
