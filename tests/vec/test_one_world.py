@@ -318,6 +318,26 @@ def test_a_large_value_is_carried_and_is_looked_at_only_if_the_env_imports_its_m
     assert views(game.Game) == [4, 4]
 
 
+def test_a_changed_array_that_is_too_large_to_carry_is_a_difference(project):
+    game = project.load(user_game="import numpy\nTABLE = numpy.zeros(9_000_000)\n" + PAYS.format("TABLE[-1]"))
+    assert views(game.Game, 1) == [0]
+    game.TABLE[-1] = 4
+    with pytest.raises(TypeError, match=r"user_game\.TABLE .*64 MiB"):
+        views(game.Game, 1)
+
+
+def test_an_alias_of_a_value_whose_copy_is_never_quite_equal(project):
+    config = """
+        class Clock:
+            ticks = 0
+            def __setstate__(self, state): self.ticks = state["ticks"] + 1
+        CLOCK = Clock()
+    """
+    game = project.load(user_config=config, user_game="from user_config import CLOCK\n" + PAYS.format("CLOCK.ticks"))
+    game.CLOCK.ticks = 5
+    assert views(game.Game, 1) == [6]
+
+
 def test_what_modules_commonly_hold_is_no_difference(project):
     source = """
         import abc, collections, contextlib, ctypes, dataclasses, enum, functools, logging, os, pathlib, queue, re, sys

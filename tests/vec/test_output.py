@@ -116,6 +116,30 @@ def test_nothing_is_said_twice_or_out_of_order(tmp_path, method):
     assert (printed.splitlines(), errors) == (["imported", "built", *["root a", "b", "c"] * 2, "reset"], "")
 
 
+def test_a_library_may_give_its_logger_a_class(tmp_path):
+    Project(tmp_path).write(
+        user_game="""
+        import logging
+        class Loud(logging.Logger):
+            def shout(self, text): self.info(text.upper())
+        logging.setLoggerClass(Loud)
+        LOG = logging.getLogger("loud")
+        """,
+        user_main="""
+        import logging, user_game
+        from envkit.vec import SubprocVecEnv
+        logging.basicConfig(format="%(message)s")
+        user_game.LOG.setLevel("INFO")
+        for method in (None, "fork")[: 1 + hasattr(__import__("os"), "fork")]:
+            SubprocVecEnv([Count], start_method=method).apply(__import__("__main__").shout)
+        """,
+    )
+    code = (
+        "shout = lambda env: __import__('user_game').LOG.shout('hey')\nimport user_main"
+    )
+    assert start(code, tmp_path).communicate() == ("", "HEY\n" * (1 + hasattr(os, "fork")))
+
+
 def test_a_logged_exception_keeps_its_traceback(caplog):
     def log(env):
         try:

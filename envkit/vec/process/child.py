@@ -118,7 +118,7 @@ class Child:
             for descriptor in (connection, *others):
                 os.close(descriptor)
         self.adopt(process.pid or 0, lambda: process.exitcode)
-        self._links.callback(lambda: self._ending and process.exitcode is not None and process.close())
+        self._links.callback(lambda: process.close() if self.ended and process.exitcode is not None else None)
 
     def far_ends(self) -> list[int]:
         return [self._far_connection.fileno(), self._far_lifeline.fileno(), self._notes.fileno()]
@@ -198,7 +198,7 @@ def send(connection: socket.socket, message: Any, descriptors: Sequence[int] = (
 
 def receive(connection: socket.socket) -> tuple[Any, list[int]]:
     """One message and its descriptors, reading no further. Raises EOFError if the other end is gone."""
-    data, descriptors = bytearray(), []
+    data, descriptors = bytearray(), list[int]()
     try:
         if sys.platform != "win32":
             first, descriptors, *_ = socket.recv_fds(connection, _LENGTH.size, _MOST_DESCRIPTORS)

@@ -36,9 +36,14 @@ _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 def look_up(name: Name, default: Any = None) -> Any:
     """The value of that name, without importing anything or running a descriptor."""
     try:
-        return functools.reduce(lambda holder, key: vars(holder)[key], name[1:], sys.modules[name[0]])
-    except (KeyError, TypeError):
+        return functools.reduce(lambda holder, key: _namespace(holder)[key], name[1:], sys.modules[name[0]])
+    except (KeyError, AttributeError):
         return default
+
+
+def _namespace(holder: Any) -> Any:
+    """`vars`, but a lazy module stays unloaded."""
+    return vars(holder) if issubclass(type(holder), type) else object.__getattribute__(holder, "__dict__")
 
 
 def home(value: Any) -> Name:
@@ -59,7 +64,7 @@ class Fingerprints:
 
     Args:
         modules: Those whose functions count by their code. Any other function counts by its name.
-        rewritten: Files whose code an import hook changed in the caller, as pytest's does. Only its names count.
+        rewritten: Those of them whose code an import hook changed in the caller, as pytest's does. It cannot count.
 
     Attributes:
         own: By id, the names of the objects of which each process keeps its own, such as `sys.stdout`.
@@ -89,7 +94,9 @@ class Fingerprints:
             elif kind is pickle.PickleBuffer:
                 digest.update(item.raw())
             elif kind is types.CodeType:
-                todo.append(item.co_name if item.co_filename in self._rewritten else _code(item))
+                todo.append(_code(item))
+            elif issubclass(kind, np.dtype):  # Whether two are one object is an accident.
+                todo.append(repr(item))
             elif kind is frozenset:
                 todo.append(("frozenset", *sorted(self.take(each)[0] for each in item)))
             elif name := self.name_of(item):
@@ -111,15 +118,15 @@ class Fingerprints:
         """The name by which another process would find its counterpart of `value`, if that is all that counts."""
         kind = type(value)
         if issubclass(kind, types.ModuleType):
-            return (value.__name__,)
+            return (_namespace(value).get("__name__", ""),)
         if issubclass(kind, type) or (kind is types.FunctionType and not self._counts_by_code(value)):
             built_in = issubclass(kind, type) and value.__module__ == "builtins"
             return home(value) if built_in or look_up(home(value)) is value else None
         return self.own.get(id(value))
 
     def _counts_by_code(self, function: types.FunctionType) -> bool:
-        file = getattr(sys.modules.get(function.__module__), "__file__", None)
-        return function.__module__ in self.modules and (file not in self._rewritten or "." in function.__qualname__)
+        module = function.__module__
+        return module in self.modules and (module not in self._rewritten or "." in function.__qualname__)
 
     def _contents(self, value: Any) -> Any:
         kind, torch = type(value), sys.modules.get("torch")
@@ -133,7 +140,8 @@ class Fingerprints:
             value.__globals__.get("__name__") in self.modules or "__wrapped__" not in vars(value)
         ):
             defaults = value.__defaults__, tuple((value.__kwdefaults__ or {}).items())
-            return value.__code__, defaults, value.__closure__, tuple(vars(value).items())
+            code = value.__code__.co_name if value.__globals__.get("__name__") in self._rewritten else value.__code__
+            return code, defaults, value.__closure__, tuple(vars(value).items())
         if kind is types.CellType:
             return (value.cell_contents,)
         if issubclass(kind, type):

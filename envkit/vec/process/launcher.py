@@ -121,7 +121,8 @@ class Launcher:
             child, variables = self._new_child(), dict(self._variables[number])
             child.fork(functools.partial(template.run_forked, self._code, variables, work))
         else:
-            child = self._ready.pop(number, None) or self._fork_template(number) or self._spawn(number)
+            ready: Child | None = self._ready.pop(number, None)
+            child = ready or self._fork_template(number) or self._spawn(number)
             send(child.connection, work, [handle for handle in handles if isinstance(handle, int)])
         self._workers[number] = child
         return child

@@ -1,41 +1,30 @@
-"""Making the user's modules in a worker what they are in the caller.
+"""Describing the user's modules in the caller, for `importer` to compare with a worker's.
 
-The caller describes each global and class attribute, functions included: a fingerprint, and a pickle if it can have
-one. A worker imports the module and takes the caller's value wherever the fingerprints differ. A difference that
-remains is a `WorkersDiffer`. A value that holds another refers to it by name, so aliases keep their identity.
+Each global and class attribute, functions included, gets a fingerprint, and a pickle if it can have one. A value that
+holds another refers to it by name, so aliases keep their identity.
 """
 
 from __future__ import annotations
 
-import contextlib
-import dis
 import enum
-import functools
 import importlib
-import io
-import linecache
 import math
 import pickle
 import site
 import sys
 import sysconfig
 import types
-from collections.abc import Callable, Collection, Iterator, Mapping
-from importlib.machinery import ModuleSpec, SourceFileLoader
-from pathlib import Path
+from collections.abc import Collection, Iterator, Mapping
+from importlib.machinery import SourceFileLoader
 from typing import Any, NamedTuple
 
 from envkit.vec import serialization
-from envkit.vec.process import output
 from envkit.vec.process.fingerprint import ATOMS, Fingerprints, Name, attributes, home, look_up
-from envkit.vec.registry import WorkersDiffer
 
 MOST_BYTES, SMALL_BYTES = 64 << 20, 1 << 20  # Once the pickles pass the first, only those under the second are kept.
+TOO_LARGE = f"the values of your modules take over {MOST_BYTES >> 20} MiB"
 _SMALL_STEPS = 20_000  # Of a fingerprint. A larger value is described only when its module is asked for.
-_ROUNDS = 8  # Each round repairs the aliases that the last one broke. Only a cycle needs more.
 _INSTALLED = (*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")), site.getusersitepackages())
-_MISSING = object()
-_LATE = "To avoid that, import its module at the top of the env's file."
 
 
 class Value(NamedTuple):
@@ -58,7 +47,7 @@ class Modules(NamedTuple):
     Attributes:
         values: Each one's pickled `Value`s, by name.
         partial: Those with a large value that has not been described. Its digest is empty.
-        rewritten: The files whose code an import hook changed.
+        rewritten: Those whose code an import hook changed.
     """
 
     values: dict[str, bytes]
@@ -81,13 +70,11 @@ class Describer:
     """
 
     def __init__(self, also: Collection[str]) -> None:
-        found = {name: each for name, each in sys.modules.copy().items() if name in also or _is_users(name, each)}
-        loaders = {getattr(each, "__file__", ""): getattr(each, "__loader__", None) for each in found.values()}
-        self.modules = Modules(
-            {}, set(), {file for file, each in loaders.items() if type(each) is not SourceFileLoader}
-        )
-        self._prints, self._room = Fingerprints(found, self.modules.rewritten), MOST_BYTES
-        self._values = {module: dict(_values((module,))) for module in found}
+        found = dict.fromkeys(name for name in sys.modules.copy() if name in also or is_users(name))
+        rewritten = {name for name in found if type(look_up((name, "__loader__"))) is not SourceFileLoader}
+        self.modules = Modules({}, set(), rewritten)
+        self._prints, self._room = Fingerprints(found, rewritten), MOST_BYTES
+        self._values = {module: dict(values_in((module,))) for module in found}
         self._owners: dict[int, Name] = {}
         for values in self._values.values():  # In the order in which imports finished, so where an object was made.
             for name, value in values.items():
@@ -124,199 +111,6 @@ class Describer:
         return Value(digest, home(type(value)), aliases, payload)
 
 
-class Importer:
-    """A worker's import hook.
-
-    Args:
-        sources: Modules as an earlier worker read them. They are run in place of files that have been edited since.
-        early: Whether a module takes the caller's values as soon as it is imported, so that those which import it see
-            them. Otherwise they wait for the outermost import.
-        only: For some modules, the only names that may be carried, because `worker_env` accounts for the others.
-        imported: Called with the name of each module that has been imported.
-
-    Attributes:
-        carried: For each of the caller's modules that has been imported, the names that took the caller's value.
-        ask: While the caller is listening, returns the whole description of a module.
-    """
-
-    ask: Callable[[str], bytes] | None = None
-
-    def __init__(
-        self,
-        modules: Modules,
-        sources: dict[str, bytes],
-        early: bool,
-        only: dict[str, set[Name]] | None,
-        imported: Callable[[str], None],
-    ) -> None:
-        self._modules, self._sources, self._early, self._only, self._imported = modules, sources, early, only, imported
-        self.carried: dict[str, set[Name]] = {}
-        self._theirs: dict[Name, Value] = {}
-        self._accepted: dict[Name, bytes] = {}  # Digests of values that differ from the caller's, and may.
-        self._open: set[str] = set()  # Modules that the outermost import has yet to check.
-        self._running: list[str] = []
-        self._due: set[Name] = set()
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
-        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
-        watched = spec and (name in self._modules.values or name == "torch" or _is_users_file(name, spec.origin))
-        if watched and not isinstance(spec.loader, type) and hasattr(spec.loader, "exec_module"):
-            spec.loader.exec_module = functools.partial(self._execute, spec.loader)
-        return spec
-
-    @contextlib.contextmanager
-    def importing(self, module: str = "") -> Iterator[None]:
-        """After the outermost of these, the modules are as in the caller, whatever their imports did to each other."""
-        intact = set() if self._running else self._theirs.keys() - self._differing(self._theirs)
-        self._running.append(module)
-        try:
-            yield
-            if len(self._running) == 1:
-                self._running[0] = ""
-                self._check(intact)
-        finally:
-            self._running.pop()
-
-    def _execute(self, loader: Any, module: types.ModuleType) -> None:
-        vars(loader).pop("exec_module", None)
-        if (name := module.__name__) not in self._modules.values:
-            self._run(loader, module)
-        else:
-            with self.importing(name):
-                self._run(loader, module)
-                self._running[-1] = ""
-                whole = self.ask(name) if self.ask and name in self._modules.partial else None
-                self._theirs |= (values := pickle.loads(whole or self._modules.values[name]))
-                for large in (each for each, value in values.items() if not value.digest):
-                    output.warn(f"{'.'.join(large)} is large, so in the workers it is as imported. {_LATE}")
-                self.carried[name] = set()
-                self._open.add(name)
-                if self._early and len(self._running) > 1:
-                    self._carry(self._differing(self._names({name})))
-        self._imported(name)
-
-    def _run(self, loader: Any, module: types.ModuleType) -> None:
-        name, file = module.__name__, str(getattr(module, "__file__", None))
-        if type(loader) is SourceFileLoader and _is_users_file(name, file):
-            source = Path(file).read_bytes()
-            if name not in self._sources:
-                output.keep("source", name, source)
-            elif source != (source := self._sources[name]):
-                linecache.cache[file] = len(source), None, source.decode(errors="replace").splitlines(True), file
-                return exec(compile(source, file, "exec", dont_inherit=True), vars(module))
-        return loader.exec_module(module)
-
-    def _names(self, modules: Collection[str]) -> set[Name]:
-        """The caller's names in these modules, and any class attribute that only this process has."""
-        names = {name for name in self._theirs if name[0] in modules}
-        names |= {name for module in modules for name, _ in _values((module,)) if name[:-1] in self._theirs}
-        only = self._only or {}
-        return {name for name in names if name[0] not in only or name in only[name[0]]}
-
-    def _differing(self, names: Collection[Name]) -> set[Name]:
-        prints, differing = Fingerprints(self._modules.values, self._modules.rewritten), set()
-        ours = {name: value for module in {name[0] for name in names} for name, value in _values((module,))}
-        for name in names:
-            if name not in ours or name not in self._theirs:
-                same = name not in ours and name not in self._theirs
-            elif not self._theirs[name].digest:
-                same = True
-            elif (taken := prints.take(ours[name]))[0] == self._theirs[name].digest:
-                aliases = self._theirs[name].aliases.items()
-                same = name in self._accepted or all(
-                    taken[1][at] is look_up(owner) for at, owner in aliases if owner[0] in self.carried
-                )
-            else:
-                same = taken[0] == self._accepted.get(name)
-            if not same:
-                differing.add(name)
-        return differing
-
-    def _check(self, also: set[Name]) -> None:
-        for _ in range(_ROUNDS):
-            if not (due := self._differing(also | self._names(self._open))):
-                self._open = set()
-                return
-            failed = self._carry(due)
-            problems = {name: reason for name, reason in failed.items() if not self._excuse(name, reason)}
-            if problems and len(failed) == len(due):
-                break
-        else:
-            problems = problems or dict.fromkeys(due, "it is in a cycle of values that hold each other")
-        listed = "; ".join(f"{'.'.join(name)} ({problems[name]})" for name in sorted(problems)[:5])
-        raise WorkersDiffer(
-            f"Importing your code afresh does not give what this process has, and this cannot be carried to the "
-            f"workers: {listed}. Set such values in the env's constructor, or use start_method='fork'."
-        )
-
-    def _carry(self, names: set[Name]) -> dict[Name, str]:
-        """Give these names the caller's values. Returns the reason for each that stays as it is."""
-        self._due, before, failed = set(names), self._due, {}
-        for name in sorted(names):
-            try:
-                self._take(name)
-            except Exception as error:
-                failed[name] = str(error)
-        self._due = before
-        return failed
-
-    def _take(self, name: Name) -> None:
-        if name not in self._due:
-            return
-        self._due.remove(name)
-        try:
-            self._replace(name)
-        except Exception:
-            self._due.add(name)
-            raise
-        self.carried[name[0]].add(name)
-        output.keep("carried", ".".join(name), None)
-        if self._only is not None and name[0] not in self._only:
-            output.warn(f"{'.'.join(name)} takes the caller's value, whatever worker_env makes of it. {_LATE}")
-
-    def _replace(self, name: Name) -> None:
-        holder, old, theirs = look_up(name[:-1]), look_up(name, _MISSING), self._theirs.get(name)
-        if theirs is None:
-            return delattr(holder, name[-1])
-        if isinstance(theirs.payload, str):
-            raise ValueError(theirs.payload)
-        value = _Unpickler(theirs.payload, self._resolve).load()
-        if value is old:
-            raise ValueError("it is pickled by name, and that name has other code here")
-        if type(value) is bool and _is_set_on_first_use(name):
-            raise ValueError("its own module sets it after checking it, as for set-up that each process needs")
-        setattr(holder, name[-1], value)
-        self._accept(name, theirs)
-
-    def _resolve(self, name: Name) -> Any:
-        if name[0] in self._modules.values and name[0] not in self.carried and len(self._running) > 1:
-            raise ImportError("not before the outermost import has finished")
-        importlib.import_module(name[0])
-        self._take(name)
-        return look_up(name) if len(name) == 1 else vars(look_up(name[:-1]))[name[-1]]
-
-    def _accept(self, name: Name, theirs: Value) -> None:
-        digest = Fingerprints(self._modules.values, self._modules.rewritten).take(look_up(name))[0]
-        self._accepted.pop(name, None)
-        if digest != theirs.digest:
-            self._accepted[name] = digest
-
-    def _excuse(self, name: Name, reason: str) -> bool:
-        """Whether this is something of which each process makes its own, such as a library's client. If so, warn."""
-        theirs, kind = self._theirs.get(name), home(type(look_up(name)))
-        package = kind[0].partition(".")[0]
-        installed = package not in sys.stdlib_module_names and kind[0] not in self._modules.values
-        if theirs is None or not ((installed and kind == theirs.kind) or _is_set_on_first_use(name)):
-            return False
-        self._accept(name, theirs)
-        output.warn(
-            f"{'.'.join(name)} cannot be carried to the workers ({reason}), so there it is as importing {name[0]} "
-            "leaves it. If the script changed it, pass it in env_kwargs or use start_method='fork'."
-        )
-        return True
-
-
 class _Pickler(serialization.Pickler):
     """Pickles one value. Others that it holds go by name, and functions keep the globals of their module."""
 
@@ -329,7 +123,7 @@ class _Pickler(serialization.Pickler):
         data = data.raw() if isinstance(data, pickle.PickleBuffer) else data
         self._room -= len(data)
         if self._room < 0:
-            raise ValueError(f"the values of your modules take over {MOST_BYTES >> 20} MiB")
+            raise ValueError(TOO_LARGE)
         self.pieces.append(bytes(data))
 
     def persistent_id(self, obj: Any) -> Name | None:
@@ -339,42 +133,27 @@ class _Pickler(serialization.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if type(obj) is types.FunctionType and not self._prints.name_of(obj):
             module = obj.__globals__.get("__name__", "__main__")
-            if getattr(sys.modules.get(module), "__dict__", None) is obj.__globals__ and serialization.importable(
-                module
-            ):
+            live = getattr(sys.modules.get(module), "__dict__", None) is obj.__globals__
+            if live and serialization.importable(module):
                 kept = {key: getattr(obj, key) for key in ("__kwdefaults__", "__qualname__", "__module__", "__doc__")}
                 arguments = module, obj.__code__, obj.__name__, obj.__defaults__, obj.__closure__
                 return _function, arguments, (vars(obj) or None, kept)
         return super().reducer_override(obj)
 
 
-class _Unpickler(serialization.Unpickler):
-    def __init__(self, payload: bytes, resolve: Callable[[Name], Any]) -> None:
-        super().__init__(io.BytesIO(payload))
-        self._resolve = resolve
-
-    def persistent_load(self, name: Name) -> Any:
-        return self._resolve(name)
-
-    def find_class(self, module: str, name: str) -> Any:
-        self._resolve((module,))
-        return super().find_class(module, name)
-
-
 def _function(module: str, code: types.CodeType, *rest: Any) -> types.FunctionType:
     return types.FunctionType(code, vars(importlib.import_module(module)), *rest)
 
 
-def _values(place: Name) -> Iterator[tuple[Name, Any]]:
+def values_in(place: Name) -> Iterator[tuple[Name, Any]]:
     """The values in a module or a class, and in the classes defined there. An installed one's private data stay out."""
-    holder = look_up(place)
-    users = _is_users_file(place[0], getattr(sys.modules.get(place[0]), "__file__", None))
+    holder, users = look_up(place), is_users(place[0])
     for key, value in attributes(holder) if holder is not None else ():
         name, kind = (*place, key), type(value)
         if issubclass(kind, type) and home(value) == name:
             members = tuple((each, member.value) for each, member in _members(value).items())
             yield name, _Class(tuple(map(home, value.__mro__)), members)
-            yield from _values(name)
+            yield from values_in(name)
         elif key in _members(holder) or (kind is types.ModuleType and value.__name__ == ".".join(name)):
             continue
         elif kind is not types.MemberDescriptorType and (users or key[0] != "_" or kind is types.FunctionType):
@@ -385,25 +164,13 @@ def _members(holder: Any) -> Mapping[str, enum.Enum]:
     return holder.__members__ if isinstance(holder, enum.EnumMeta) else {}
 
 
-def _is_set_on_first_use(name: Name) -> bool:
-    """Whether this is a private name such as `_ready` in `if not _ready: start_library(); _ready = True`."""
-    value = look_up(name, _MISSING)
-    if not name[-1].startswith("_") or (value is not None and value is not False):
-        return False
-    scope = "GLOBAL" if len(name) == 2 else "ATTR"
-    codes = [sys.modules[name[0]].__loader__.get_code(name[0])]  # type: ignore[union-attr]
-    for code in codes:
-        codes += [inner for inner in code.co_consts if isinstance(inner, types.CodeType)]
-    uses = ({each.opname for each in dis.get_instructions(code) if each.argval == name[-1]} for code in codes[1:])
-    return any({f"LOAD_{scope}", f"STORE_{scope}"} <= each for each in uses)
+def is_users(module: str) -> bool:
+    """Whether this imported module is the user's own, and a worker would import it too."""
+    named = is_users_file(module, look_up((module, "__file__"))) and look_up((module, "__name__")) == module
+    return named and serialization.importable(module)
 
 
-def _is_users(name: str, module: Any) -> bool:
-    file = vars(module).get("__file__") if type(module) is types.ModuleType else None
-    return _is_users_file(name, file) and module.__name__ == name and serialization.importable(name)
-
-
-def _is_users_file(module: str, file: Any) -> bool:
+def is_users_file(module: str, file: Any) -> bool:
     """Whether this is Python source outside the standard library, installed packages and envkit."""
     if not isinstance(file, str) or not file.endswith(".py") or module.partition(".")[0] == "envkit":
         return False

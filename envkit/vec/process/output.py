@@ -136,7 +136,7 @@ class Listener(NamedTuple):
 
         warnings.resetwarnings()
         warnings.simplefilter("always")
-        warnings.showwarning = show
+        warnings.showwarning = show  # type: ignore[assignment]
 
     def is_news(self) -> bool:
         """False inside the import of a module that the caller has imported too."""
@@ -244,7 +244,7 @@ def _replay_log(fields: dict[str, Any], handled: bool) -> None:
 
 def _replay_warning(text: str, kinds: list[tuple[str, str]], filename: str, lineno: int, module: str) -> None:
     found = (getattr(sys.modules.get(home), name, None) for home, name in kinds)
-    category = next(kind for kind in found if isinstance(kind, type))
+    category: Any = next(kind for kind in found if isinstance(kind, type))
     registry = vars(sys.modules[module]).setdefault("__warningregistry__", {}) if module in sys.modules else None
     message = category.__new__(category, text)  # Its constructor may want other arguments.
     warnings.warn_explicit(

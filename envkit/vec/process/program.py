@@ -12,9 +12,9 @@ from math import inf
 from typing import Any, NamedTuple
 
 from envkit.vec import registry, serialization
-from envkit.vec.process import modules
 from envkit.vec.process.fingerprint import Name
-from envkit.vec.process.modules import Modules
+from envkit.vec.process.importer import Importer
+from envkit.vec.process.modules import Describer, Modules
 from envkit.vec.process.settings import Settings
 from envkit.vec.registry import WorkersDiffer
 
@@ -38,7 +38,7 @@ class Code(NamedTuple):
 
     def load(self, sources: dict[str, bytes], ask: Callable[[str], bytes] | None) -> tuple[dict[str, set[Name]], str]:
         """Import it into this new interpreter. Returns the names that were carried, and any difference that remains."""
-        importer = modules.Importer(self.modules, sources, self.early, self.only, self.settings.apply_to)
+        importer = Importer(self.modules, sources, self.early, self.only, self.settings.apply_to)
         sys.meta_path.insert(0, importer)
         self.settings.install()
         importer.ask = ask
@@ -52,7 +52,7 @@ class Code(NamedTuple):
             importer.ask = None
         return importer.carried, ""
 
-    def _import(self, importer: modules.Importer) -> None:
+    def _import(self, importer: Importer) -> None:
         registry.import_registry(self.registry)
         with importer.importing():
             for name in filter(self.settings.listener.imported.__contains__, self.imports):
@@ -107,8 +107,8 @@ class Program:
         return Code(names, self.describer.modules, registry.export_registry(), Settings())
 
     @functools.cached_property
-    def describer(self) -> modules.Describer:
-        return modules.Describer(set(filter(serialization.importable, self._env_modules)))
+    def describer(self) -> Describer:
+        return Describer(set(filter(serialization.importable, self._env_modules)))
 
     def release(self) -> None:
         """Let go of the caller's values, once no interpreter will ask for more of them."""

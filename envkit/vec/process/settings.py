@@ -27,9 +27,10 @@ class Settings:
         self._torch = None
         if hasattr(torch := sys.modules.get("torch"), "get_default_dtype"):
             self._torch = _torch_settings(torch)
+        filters: list[Any] = [each for each in warnings.filters if isinstance(each[2], type)]
         self.listener = output.Listener(
             frozenset(sys.modules),
-            [(action, text, output.class_name(kind), *rest) for action, text, kind, *rest in warnings.filters],
+            [(action, text, output.class_name(kind), *rest) for action, text, kind, *rest in filters],
             [bool(stream and getattr(stream, "isatty", bool)()) for stream in (sys.stdout, sys.stderr)],
         )
 
@@ -77,6 +78,10 @@ class Settings:
             torch.set_num_threads(self._torch["threads"])
 
     def _configure(self, logger: logging.Logger) -> None:
+        above = logger.name
+        while above := above.rpartition(".")[0]:
+            if above in self._loggers:  # Its level may be the one that counts.
+                logging.getLogger(above)
         if logger.name in self._loggers:
             for handler in logger.handlers:
                 if type(handler) is logging.FileHandler:

@@ -50,7 +50,7 @@ def _end_multiprocessing(util: Any) -> None:
 def _close_files() -> None:
     """Write out what is buffered in files that were left open. One that compresses has to be closed for that."""
     gc.collect()
-    files = [each for each in gc.get_objects() if issubclass(type(each), io.IOBase.__mro__[1])]
+    files: list[Any] = [each for each in gc.get_objects() if issubclass(type(each), io.IOBase.__mro__[1])]
     for file in sorted(files, key=lambda file: not isinstance(file, io.TextIOBase)):
         with contextlib.suppress(Exception):
             if file.writable():
@@ -59,7 +59,7 @@ def _close_files() -> None:
                     file.close()
     for file in (*files, sys.__stdout__):
         with contextlib.suppress(Exception):
-            if isinstance(file, io.BufferedWriter) or file is sys.__stdout__:
+            if file and (isinstance(file, io.BufferedWriter) or file is sys.__stdout__):
                 file.flush()
     if sys.platform != "win32":
         ctypes.CDLL(None).fflush(None)

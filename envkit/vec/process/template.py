@@ -216,7 +216,7 @@ def _work(connection: socket.socket, code: Code, work: Work) -> NoReturn:
     code.settings.enter_worker()
     random.seed()
     np.random.seed()
-    if hasattr(torch := sys.modules.get("torch"), "default_generator"):
+    if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
     status = 1
     try:
