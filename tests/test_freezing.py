@@ -86,7 +86,7 @@ def test_a_restarted_env_stays_frozen_until_the_block_ends():
             with pytest.warns(RuntimeWarning, match="Restarting"):
                 envs.step(envs.action_space.sample())
             assert (envs.training, envs.get_attr("scales_rewards")) == (False, (False,))
-            assert envs.get_attr("statistics")[0]["observation.count"] < 1
+            assert envs.get_attr("statistics")[0]["observation.count"] == pytest.approx(1, abs=0.01)  # The first reset.
         assert (envs.training, envs.get_attr("scales_rewards")) == (True, (True,))
 
 

@@ -67,7 +67,9 @@ def test_frames_stream_to_disk(tmp_path):
 
 def test_an_env_without_pictures_leaves_an_older_video_alone(tmp_path):
     (tmp_path / "a.mp4").write_text("old")
-    with RecordVideo(DummyVecEnv([Count]), tmp_path / "a.mp4") as envs, pytest.raises(ValueError, match="no picture"):
+    envs = DummyVecEnv([Count])
+    envs.set_attr("render_mode", "rgb_array")
+    with RecordVideo(envs, tmp_path / "a.mp4") as envs, pytest.raises(ValueError, match="no picture"):
         envs.reset()
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a.mp4", "old")]
 
