@@ -211,7 +211,7 @@ class SB3SubprocVecEnv(SB3VecEnv):
 
     Args:
         env_fns: One function for each env, which builds it.
-        start_method: "spawn" (the default), "forkserver", which means the same, or "fork".
+        start_method: As for `envkit.vec.VecEnv`.
         options: Those of `envkit.vec.SubprocVecEnv`, such as `workers`, `timeout` and `on_error`.
     """
 

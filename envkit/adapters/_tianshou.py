@@ -120,6 +120,7 @@ class TianshouVectorEnv(BaseVectorEnv):
 
     def close(self) -> None:
         self.vector_env.close()
+        self._manual.close()
         self.is_closed = True
 
     def _reset(self, ids: list[int], seeds: list[int | None] | None, options: dict[str, Any] | None) -> None:

@@ -204,6 +204,10 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         """Set the `options` for every later reset of the envs in `indices`, autoresets and restarts included."""
         self._inner_method("set_reset_options")(options, indices)
 
+    def render(self, indices: Indices = None) -> Any:
+        """Return the frame of each env in `indices`, by default all."""
+        return self.env.render() if indices is None else self.call("render", indices=indices)
+
     def state(self) -> Any:
         """Return each multi-agent env's global state."""
         return self._inner_method("state")()

@@ -146,7 +146,7 @@ def test_render_is_passed_on():
     pytest.importorskip("pygame")
     with VecNormalize(INSIDES["dummy"]([lambda: gymnasium.make("CartPole-v1", render_mode="rgb_array")])) as envs:
         envs.reset()
-        assert envs.render()[0].shape == (400, 600, 3)
+        assert envs.render()[0].shape == envs.render([0])[0].shape == (400, 600, 3)
 
 
 def test_ale_final_observations_come_out_in_gymnasiums_layout():
