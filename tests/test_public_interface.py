@@ -38,31 +38,42 @@ def shown(pages):
     return set(re.findall(r"\w+", code + " " + code.replace("-", "_").replace("__", " ")))
 
 
-def offered(root):
-    """The names of a package's classes, functions, arguments, fields and flags, less all inside private ones."""
+def members(node):
+    """The names of a class or a function, and of its methods, arguments and fields, less the private ones."""
+    match node:
+        case ast.ClassDef():
+            yield node.name
+            yield from (name for child in node.body for name in members(child))
+        case ast.FunctionDef() if node.name == "__init__" or not node.name.startswith("_"):
+            yield node.name
+            yield from (each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg))
+            stores = [
+                each for each in ast.walk(node) if isinstance(each, ast.Attribute) and type(each.ctx) is ast.Store
+            ]
+            yield from (each.attr for each in stores if ast.unparse(each.value) == "self")
+        case ast.AnnAssign(target=ast.Name(id=name)) | ast.Assign(targets=[ast.Name(id=name)]):
+            yield name
 
-    def names(node):
-        name = getattr(node, "name", None) or ""
-        if name.startswith("_") and name != "__init__" and isinstance(node, ast.FunctionDef):
-            return
-        match node:
-            case ast.ClassDef() | ast.FunctionDef():
-                yield name
-            case ast.arg(arg=name) | ast.AnnAssign(target=ast.Name(id=name)):
-                yield name
-            case ast.Attribute(value=ast.Name(id="self"), attr=name, ctx=ast.Store()):
-                yield name
-            case ast.Constant(value=str(flag)) if re.fullmatch(r"--[\w-]+", flag):
-                yield flag[2:].replace("-", "_")
-        for child in ast.iter_child_nodes(node):
-            yield from names(child)
 
-    files = root.glob("envkit/**/*.py")
-    return {name for file in files for name in names(ast.parse(file.read_text(encoding="utf-8")))}
+def offered(root, exported=True):
+    """The names in a package's flags and in what it exports, with their bases and `**options`, or in all of it."""
+    trees = [ast.parse(file.read_text(encoding="utf-8")) for file in root.glob("envkit/**/*.py")]
+    top = [node for tree in trees for node in tree.body]
+    lists = [node.value for node in top if isinstance(node, ast.Assign) and ast.unparse(node.targets[0]) == "__all__"]
+    public, found = {name for names in lists for name in ast.literal_eval(names)}, []
+    public |= set() if exported else {node.name for node in top if hasattr(node, "name")}
+    while new := [node for node in top if getattr(node, "name", None) in public and node not in found]:
+        found += new
+        for each in (each for node in new for each in ast.walk(node)):
+            for link in filter(None, [*getattr(each, "bases", ()), getattr(each, "kwarg", None)]):
+                public |= set(re.findall(r"\w+", ast.unparse(link)))
+    texts = [node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)]
+    flags = {text[2:].replace("-", "_") for text in texts if re.fullmatch(r"--[\w-]+", str(text))}
+    return flags | {name for node in found for name in members(node) if not name.startswith("_")}
 
 
 def silently_gone(old, new):
-    return (shown(manual(old)) & offered(old)) - offered(new) - shown([new / "CHANGELOG.md"])
+    return (shown(manual(old)) & offered(old)) - offered(new, exported=False) - shown([new / "CHANGELOG.md"])
 
 
 def test_every_name_that_was_shown_remains_or_is_in_the_changelog(release):
@@ -72,8 +83,8 @@ def test_every_name_that_was_shown_remains_or_is_in_the_changelog(release):
 def test_a_name_that_goes_without_a_word_is_found(tmp_path):
     files = {
         "old/README.md": "Call `play(env, steps, seed)`, or pass `--log-dir`.",
-        "old/envkit/a.py": "def play(env, steps, seed, unshown): add('--log-dir')",
-        "new/envkit/a.py": "def play(env): ...\ndef _helper(seed): ...",
+        "old/envkit/a.py": "__all__ = ['play']\ndef play(env, steps, seed, unshown): add('--log-dir')",
+        "new/envkit/a.py": "__all__ = ['play']\ndef play(env): ...\ndef _helper(seed): ...",
         "new/CHANGELOG.md": "`steps` is gone. A seed is a word here.",
     }
     for name, text in files.items():
