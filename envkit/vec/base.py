@@ -30,7 +30,7 @@ from envkit.vec.engine import compatibility
 from envkit.vec.engine.closing import STUCK_SECONDS
 from envkit.vec.engine.restarts import Restarts, Settings
 from envkit.vec.engine.shard import ShardSpec
-from envkit.vec.engine.supervisor import DeadlinePassed, Supervisor
+from envkit.vec.engine.supervisor import Supervisor
 from envkit.vec.gymnasium_api import ClosedError, OrderError, Seeds
 from envkit.vec.memory.buffers import BufferSpec
 from envkit.vec.memory.info_columns import unpack_from
@@ -182,7 +182,7 @@ class BaseVecEnv:
             return
         self._close_seconds, self.closed = -1.0 if terminate else timeout, True
         if self._running:
-            self._supervisor.deadline = time.monotonic() + STUCK_SECONDS
+            self._supervisor.close_at = time.monotonic() + STUCK_SECONDS
         if not self._running:
             self._shut_down()
 
@@ -265,7 +265,8 @@ class BaseVecEnv:
 
     def _ask(self, command: c.Command) -> tuple[Any, ...]:
         self._before_call()
-        return self._run(command)
+        values = self._supervisor.call_by_flags(command) if type(command) is c.Call else None
+        return self._run(command) if values is None else values
 
     def _run(self, command: c.Command) -> tuple[Any, ...]:
         """Do a command, and return its value for each of its indices."""
@@ -274,29 +275,17 @@ class BaseVecEnv:
         return self._values(indices)
 
     def _values(self, indices: Sequence[int]) -> tuple[Any, ...]:
-        try:
-            values = self._supervisor.finish_call()
-        except DeadlinePassed:
-            self._check_open()
-            raise
+        values = self._supervisor.finish_call()
         return tuple([unpack_from(index, values.get(index)) for index in indices])
 
     def _method_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], indices: Indices) -> c.Call:
         arguments = pack((name, args, kwargs), "The arguments", share=True) if args or kwargs else (name,)
         return c.Call(self._indices(indices), "call", arguments)
 
-    def _wait_for(self, count: int, among: range) -> None:
-        try:
-            self._supervisor.wait(count, among)
-        except DeadlinePassed:
-            self._check_open()
-            raise
-
     def _take(self, envs: Any, rows: np.ndarray | None, ended: np.ndarray | None) -> dict[str, Any]:
-        """Take these envs back. Returns the infos of `rows` or of all, with the last steps of those that `ended`."""
+        """Take these envs' results. Gives the infos of `rows` or of all, with the last steps of those that `ended`."""
         supervisor = self._supervisor
         buffers = supervisor.buffers
-        supervisor.states.set(envs, HELD)
         infos = buffers.infos.batch(rows)
         if infos and not self._own_keys.isdisjoint(infos):
             infos = self._with_own_keys_free(infos)
@@ -314,6 +303,7 @@ class BaseVecEnv:
             np.logical_not(infos.get("alive", False), out=buffers.actions.absent, where=infos.get("_alive", False))
             infos["alive"], infos["_alive"] = ~buffers.actions.absent, np.ones(self.num_envs, np.bool_)
         if supervisor.restarts is not None:
+            supervisor.states.set(envs, HELD)  # From here on, the last good rows are those that the policy keeps.
             moved = envs if type(envs) is range else envs.tolist()
             next_step, shown = not (self._same_step or self._manual), range(self._count) if rows is None else moved
             self.restarts = supervisor.restarts.report(moved, shown, next_step)

@@ -125,6 +125,7 @@ class Pool(BaseVecEnv):
             raise ValueError("An ordered pool returns whole groups, so that a run repeats. It takes no timeout.")
         ids = self._wait_for_group() if self.ordered else self._wait_for_first(timeout)
         buffers = self._supervisor.buffers
+        self._supervisor.states.array[ids] = HELD
         terminated, truncated = buffers.terminated[ids], buffers.truncated[ids]
         ended = terminated | truncated
         infos = self._take(ids, ids, ended if self._same_step and any_true(ended) else None)
@@ -145,7 +146,7 @@ class Pool(BaseVecEnv):
         try:
             if seconds != math.inf:
                 supervisor.deadline = time.monotonic() + seconds
-            self._wait_for(min(self.batch_size, len(out)), supervisor.states.everyone)
+            supervisor.wait_for_some(min(self.batch_size, len(out)))
         except DeadlinePassed:
             pass
         finally:
@@ -163,7 +164,8 @@ class Pool(BaseVecEnv):
         if HELD in self._supervisor.states.of(group):
             raise self._would_hang(name_envs(group))
         self._state = _BROKEN
-        self._wait_for(len(group), group)
+        self._supervisor.states.count_among(group)
+        self._supervisor.wait_for_some(len(group))
         self._next_group = group.stop % self.num_envs
         return np.arange(group.start, group.stop)
 
@@ -186,7 +188,8 @@ class Pool(BaseVecEnv):
         self._check_open()
         if self._state is _READY:
             self._state, states = _BROKEN, self._supervisor.states
-            self._wait_for(self._count - states.of(states.everyone).count(HELD), states.everyone)
+            states.count_among(states.everyone)
+            self._supervisor.wait_for_some(self._count - states.of(states.everyone).count(HELD))
             self._state = _READY
         elif self._state is _BROKEN:
             self._supervisor.abandon()

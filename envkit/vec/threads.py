@@ -13,7 +13,7 @@ from envkit.vec.engine.backend import Backend, Worker
 from envkit.vec.engine.commands import Activity, Close, Phase, Request, Result
 from envkit.vec.engine.shard import COUNT, INDEX, PHASE, Factory, Link, Shard, ShardSpec
 from envkit.vec.memory.buffers import Buffers, BufferSpec
-from envkit.vec.memory.states import GO, Envs, States
+from envkit.vec.memory.states import DONE, GO, Envs, States
 
 
 class ThreadWorker(Worker):
@@ -28,7 +28,7 @@ class ThreadWorker(Worker):
         self.inbox: SimpleQueue[Request | None] = SimpleQueue()
         self._backend, self._activity = backend, [spec.indices[0], 0, 0]
         self._results: deque[Result] = deque()
-        link = Link(self._activity, lambda _: backend.buffers, self._answer, backend.states, backend.wake_if_enough)
+        link = Link(self._activity, lambda _: backend.buffers, self._answer, backend.states, backend.finish)
         self._thread = threading.Thread(  # The context holds settings such as np.seterr's.
             target=contextvars.copy_context().run,
             args=(self._serve, Shard(spec, backend.factories, link)),
@@ -103,7 +103,8 @@ class ThreadBackend(Backend):
         if self._bell.empty():
             self._bell.put(None)
 
-    def wake_if_enough(self) -> None:
+    def finish(self, envs: range) -> None:
+        self.states.bytes[envs.start] = DONE
         if self.states.enough():
             self.wake()
 

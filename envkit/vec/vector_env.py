@@ -251,31 +251,45 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
             self._check_open()
             raise self._refusal()
         supervisor.check_alive()
+        if mask is None and self._same_step and self.agents is None:
+            supervisor.buffers.actions.write(actions)  # Raises before any env moves.
+            self._state = _BROKEN  # Until the results are out, so that an error or Ctrl-C anywhere leaves it so.
+            self._chosen = self._resetting = None
+            self._moving = supervisor.states.everyone
+        else:
+            self._prepare_step(actions, mask)
+        if self._lender is not None:
+            self._slab = supervisor.states.words[SLAB] = self._lender.free_slab() if self.copy and mask is None else 0
+        if mask is None or len(self._moving):
+            supervisor.start(self._moving)
+
+    def _prepare_step(self, actions: Any, mask: Any) -> None:
+        """The same as above with a mask, several agents, or another autoreset mode."""
+        supervisor = self._supervisor
         buffers, envs = supervisor.buffers, None if mask is None else self._masked("mask", mask)
         if self._manual:
             self._refuse_ended(envs)
-        buffers.actions.write(actions, None if mask is None else np.flatnonzero(mask))  # Raises before any env moves.
-        self._state = _BROKEN  # Until the results are out, so that an error or Ctrl-C anywhere leaves it so.
-        self._chosen = None if mask is None else np.array(mask)
-        self._resetting = None if self._same_step else buffers.terminated | buffers.truncated
+        buffers.actions.write(actions, None if mask is None else np.flatnonzero(mask))
+        self._state = _BROKEN
+        self._resetting = None if self._same_step or self._manual else buffers.terminated | buffers.truncated
         if self.agents is not None:
             self._absent = buffers.actions.absent.copy()
-        if self._lender is not None:
-            self._slab = supervisor.states.words[SLAB] = self._lender.free_slab() if self.copy and mask is None else 0
+        self._chosen, self._moving = None, supervisor.states.everyone
         if mask is not None:
-            buffers.infos.ids.fill(0)
-        self._moving = supervisor.states.everyone if envs is None else envs
-        supervisor.start(self._moving)
+            self._chosen, self._moving = np.array(mask), envs
+            supervisor.hold_all()
 
     def _finish_step(self) -> Step:
-        buffers, mask = self._supervisor.buffers, self._chosen
-        self._wait_for(len(self._moving), self._supervisor.states.everyone)
+        supervisor = self._supervisor
+        supervisor.wait(len(self._moving))
+        buffers = supervisor.buffers
         observations = self._lender.lend(self._slab) if self._slab else buffers.observations.batch(self.copy)  # type: ignore
         rewards, terminated, truncated = buffers.rewards.copy(), buffers.terminated.copy(), buffers.truncated.copy()
-        if mask is not None:
-            rewards, terminated, truncated = np.where(mask, rewards, 0.0), terminated & mask, truncated & mask
         ended = terminated | truncated if self._same_step and any_true(buffers.flags) else None
-        infos = self._take(self._moving, None, ended if mask is None or ended is None or any_true(ended) else None)
+        if (mask := self._chosen) is not None:
+            rewards, terminated, truncated = np.where(mask, rewards, 0.0), terminated & mask, truncated & mask
+            ended = ended & mask if ended is not None and any_true(ended & mask) else None
+        infos = self._take(self._moving, None, ended)
         self.results += 1
         self._state = _READY
         return observations, rewards, terminated, truncated, infos
@@ -291,14 +305,14 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         self._state = _BROKEN
         supervisor.set_mode(self.autoreset_mode)
         if not everyone:
-            supervisor.buffers.infos.ids.fill(0)
+            supervisor.hold_all()
         self._moving = supervisor.states.everyone if everyone else np.array(command.indices)
         self._chosen = self._resetting = np.zeros(self.num_envs, np.bool_)
         self._chosen.reshape(self._count, -1)[command.indices,] = True
         supervisor.reset(command)
 
     def _finish_reset(self) -> tuple[Any, dict[str, Any]]:
-        self._wait_for(len(self._moving), self._supervisor.states.everyone)
+        self._supervisor.wait(len(self._moving))
         result = self._supervisor.buffers.observations.batch(self.copy), self._take(self._moving, None, None)
         self.results += 1
         self._state = _READY

@@ -13,7 +13,7 @@ import numpy as np
 from envkit.vec.engine.commands import Activity, Request, Result
 from envkit.vec.engine.shard import ShardSpec
 from envkit.vec.memory.buffers import Buffers, BufferSpec
-from envkit.vec.memory.states import Envs, States
+from envkit.vec.memory.states import SENT, Envs, States
 
 
 class EnvFactory(ABC):
@@ -106,8 +106,8 @@ class Backend(ABC):
         raise NotImplementedError
 
     def join(self, seconds: float) -> int:
-        """Wait for `States.news`, and return it."""
-        raise NotImplementedError
+        """Wait for `States.news`, and return it. Without flags there is always a message to wait for."""
+        return SENT
 
     @abstractmethod
     def wait(self, workers: Sequence[Worker], seconds: float) -> None:

@@ -10,7 +10,7 @@ from envkit.vec.engine.backend import Backend, Worker
 from envkit.vec.engine.commands import Activity, Close, Phase, Request, Result
 from envkit.vec.engine.shard import Factory, Link, Shard, ShardSpec
 from envkit.vec.memory.buffers import Buffers, BufferSpec
-from envkit.vec.memory.states import GO, Envs, States
+from envkit.vec.memory.states import DONE, GO, SENT, Envs, States
 from envkit.vec.serialization import Packed
 
 
@@ -28,7 +28,8 @@ class LocalWorker(Worker):
         self._states = states
         self._queue: deque[Request] = deque()
         self._results: deque[Result] = deque()
-        self.shard = Shard(spec, factories, Link([0, 0, 0], open_buffers, self._results.append, states, in_caller=True))
+        link = Link([0, 0, 0], open_buffers, self._results.append, states, states and states.finish, in_caller=True)
+        self.shard = Shard(spec, factories, link)
 
     def step_flagged(self) -> None:
         if self._states and (envs := self._states.flagged(self.indices)):
@@ -63,6 +64,7 @@ class LocalBackend(Backend):
 
     def __init__(self, factories: Sequence[Factory]) -> None:
         self._factories, self.states = dict(enumerate(factories)), States(len(factories))
+        self._all_go = bytes([GO]) * len(factories)
 
     def start(self, number: int, shard: ShardSpec) -> Worker:
         self.worker = LocalWorker(shard, self._factories, lambda spec: self._buffers, self.states)
@@ -76,8 +78,11 @@ class LocalBackend(Backend):
         self.states.set(envs, GO)
 
     def join(self, seconds: float) -> int:
+        states = self.states
+        if states.bytes.startswith(self._all_go):  # type: ignore[union-attr]
+            return DONE if self.worker.shard.step_flagged(states.everyone) else SENT
         self.worker.step_flagged()
-        return self.states.news()
+        return states.news()
 
     def wait(self, workers: Sequence[Worker], seconds: float) -> None:
         """There is nobody to wait for."""

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import copy
 import itertools
+import pickle
 import traceback
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -25,14 +26,16 @@ from envkit.vec.engine.commands import Failure, Phase, Request, Result
 from envkit.vec.engine.idleness import IdleMeter
 from envkit.vec.memory.buffers import Buffers
 from envkit.vec.memory.rows import AgentRows, Rows
-from envkit.vec.memory.states import DONE, SENT, SLAB, States
+from envkit.vec.memory.states import CALL, SENT, SLAB, States
 from envkit.vec.registry import identity
-from envkit.vec.serialization import Packed, pack, unpack, unpack_copy
+from envkit.vec.serialization import IMMUTABLE, Packed, pack, unpack, unpack_copy
 
 Env = gymnasium.Env[Any, Any]
 Factory = Callable[[], Any]
 INDEX, PHASE, COUNT = range(3)  # The words in which a shard posts its `Activity`.
 _IDLE, _STEP, _RESET, _CALL = map(int, (Phase.IDLE, Phase.STEP, Phase.RESET, Phase.CALL))
+_SAME_STEP, _NEXT_STEP = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP  # A look-up on the class costs time.
+_WRITTEN: Any = object()
 
 
 @dataclass
@@ -66,7 +69,8 @@ class Link(NamedTuple):
         open_buffers: Takes the packed `BufferSpec`.
         send: Takes a result.
         states: The envs' states, if steps are flagged.
-        wake: Called after envs are marked DONE, in case the caller waits for them.
+        finish: Marks envs DONE, and wakes the caller if it waits for them.
+        publish: The same for one env, if a pool is to get it before the shard's others are done.
         mail: Containers. While one holds anything, a step is answered with a message.
         in_caller: Whether Ctrl-C and the program's signal handlers can interrupt the shard.
     """
@@ -75,7 +79,8 @@ class Link(NamedTuple):
     open_buffers: Callable[[Packed], Buffers]
     send: Callable[[Result], Any]
     states: States | None = None
-    wake: Callable[[], Any] | None = None
+    finish: Any = None
+    publish: Callable[[int], Any] | None = None
     mail: Sequence[Any] = ()
     in_caller: bool = False
 
@@ -102,33 +107,34 @@ class Shard:
         self._failed_autoresets: dict[int, tuple[Any, ...]] = {}
         self._meter = IdleMeter() if len(spec.indices) > 1 and not spec.replacements else None
         self._news: dict[str, Any] = {}  # The attributes of the next result.
-        self._published = 0
-        self._step_all: Callable[..., None] = Shard._step
+        self._published = 0  # How many envs of the step under way the caller has been given.
+        self._words: Any = link.states and link.states.words
+        self._loops: Sequence[Callable[..., None]] = ()
         if spec.buffers is not None:
             self._attach(spec.buffers)
         for index, replacement in spec.replacements.items():
             self._retire(index, replacement)
 
-    def step_flagged(self, indices: Sequence[int]) -> None:
-        """Step envs whose state is GO, and mark them DONE. If there is more to say, that goes in a message."""
-        _, _, _, states, wake, mail, _ = self._link
-        assert states is not None
-        self._published = 0
+    def step_flagged(self, indices: Sequence[int]) -> bool:
+        """Step or call envs whose state is GO, and mark them DONE. False if there is more to say, in a message."""
+        link: Any = self._link
         try:
-            self._step_all(self, indices, self._publish if self._spec.in_pool and wake else None)
+            step, call = self._loops or self._choose_loops()
+            if size := self._words[CALL]:
+                call(self, indices, *pickle.loads(link.states.call[:size]), None, True)
+            else:
+                step(self, indices, link.publish)
         except BaseException as error:
             self._fail(error)
         if self._published:
-            indices = indices[self._published :]
-        if indices and (self._news or any(mail)):
-            states.set(indices, SENT)  # First: once the caller has the result, it may flag the next step.
+            indices, self._published = indices[self._published :], 0
+        if indices and (self._news or any(link.mail)):
+            link.states.set(indices, SENT)  # First: once the caller has the result, it may flag the next step.
             self._answer(0, c.Step(indices))
-            return
+            return False
         self._activity[PHASE] = _IDLE
-        if indices:
-            states.finish(indices)
-            if wake:
-                wake()
+        link.finish(indices)
+        return True
 
     def run(self, request: Request) -> None:
         """Do a command and answer it. Whatever an env raises goes into the result."""
@@ -140,7 +146,7 @@ class Shard:
         except BaseException as error:
             self._fail(error)
         if not isinstance(command, c.Step | c.Call):  # The others may seed or replace an env.
-            self._step_all = isolation.batched(Shard._step, self._envs.values(), len(self._spec.indices))
+            self._loops = ()
         self._answer(ticket, command)
 
     def env(self, index: int) -> Env:
@@ -154,10 +160,13 @@ class Shard:
             self._activity[PHASE] = _CALL
         return self._envs[index] if index in self._envs else self._built(index, _CALL)
 
+    def _choose_loops(self) -> Sequence[Callable[..., None]]:
+        count = len(self._spec.indices)
+        self._loops = [isolation.batched(loop, self._envs.values(), count) for loop in (Shard._step, Shard._call)]
+        return self._loops
+
     def _step(self, indices: Sequence[int], publish: Callable[[int], None] | None) -> None:
-        envs, rows, activity = self._envs, self._rows, self._activity
-        rewards, terminations, truncations = rows.rewards, rows.terminated, rows.truncated
-        vectors, info_ids, write_observation, write_info = rows.vectors, rows.info_ids, *self._writers
+        envs, activity, rows, rewards, terminations, truncations, vectors, write_observation, write_info = self._at_hand
         unusual = self._ended | self._restart_steps.keys() if self._ended or self._restart_steps else ()
         step: Any
         activity[INDEX], activity[PHASE], activity[COUNT] = indices[0], _STEP, activity[COUNT] + 1
@@ -165,41 +174,27 @@ class Shard:
             self._meter.start()
         for index, action in zip(indices, rows.read_actions(indices)):  # noqa: B905 (it costs time)
             activity[INDEX] = index
-            if index not in unusual:
-                step = envs[index].step(action)
-            elif (step := self._unusual_step(index)) is None:
-                if publish:
-                    publish(index)
-                continue
-            try:
-                observation, reward, terminated, truncated, info = step
-                rewards[index], terminations[index], truncations[index] = reward, terminated, truncated
-            except (TypeError, ValueError) as error:
-                raise compatibility.bad_step(step, error) from None
-            if terminated or truncated:
-                if self._mode is _SAME_STEP:
-                    rows.write_final_observation(index, observation)
-                    rows.write_final_info(index, info)
-                    self._autoreset(index, step)
-                    if publish:
-                        publish(index)
-                    continue
-                if self._mode is _NEXT_STEP:
-                    self._ended.add(index)
-            if vectors is not None and type(observation) is ndarray:
+            step = envs[index].step(action) if index not in unusual else self._unusual_step(index)
+            if step is not _WRITTEN:
                 try:
-                    vectors[index][:] = observation
-                except ValueError:
-                    write_observation(index, observation)
-            else:
-                write_observation(index, observation)
-            if info:
-                write_info(index, info)
-            elif info_ids[index]:
-                info_ids[index] = 0
-            if publish:
+                    observation, reward, terminated, truncated, info = step
+                    rewards[index], terminations[index], truncations[index] = reward, terminated, truncated
+                except (TypeError, ValueError) as error:
+                    raise compatibility.bad_step(step, error) from None
+                if not ((terminated or truncated) and self._end_episode(index, step)):
+                    if vectors is not None and type(observation) is ndarray:
+                        try:
+                            vectors[index][:] = observation
+                        except ValueError:
+                            write_observation(index, observation)
+                    else:
+                        write_observation(index, observation)
+                    if info or rows.info_ids[index]:
+                        write_info(index, info)
+            if publish and not (self._news or any(self._link.mail)):  # Else a message must go with it.
+                self._published += 1
                 publish(index)
-        if self._slab_copies and (slab := self._link.states.words[SLAB]):  # type: ignore[union-attr]
+        if self._slab_copies and (slab := self._words[SLAB]):
             for target, source in self._slab_copies[slab - 1]:
                 target[...] = source
         if self._meter and (waits := self._meter.stop(len(indices))) is not None:
@@ -207,26 +202,29 @@ class Shard:
             if waits:
                 self._news["mostly_waits"] = True
 
-    def _publish(self, index: int) -> None:
-        """Hand one env of a pool over at once, unless a message must go with it."""
-        link: Any = self._link
-        if not (self._news or any(link.mail)):
-            self._published += 1
-            link.states.bytes[index] = DONE
-            link.wake()
+    def _end_episode(self, index: int, step: tuple[Any, ...]) -> bool:
+        """Returns whether the env was reset, so that its rows show the next episode."""
+        if self._mode is _NEXT_STEP:
+            self._ended.add(index)
+        elif self._mode is _SAME_STEP:
+            self._rows.write_final_observation(index, step[0])
+            self._rows.write_final_info(index, step[4])
+            self._autoreset(index, step)
+            return True
+        return False
 
-    def _unusual_step(self, index: int) -> tuple[Any, ...] | None:
-        """The step of an env that has ended or was restarted, or None if this has written its rows."""
+    def _unusual_step(self, index: int) -> tuple[Any, ...]:
+        """The step of an env that has ended or was restarted, or `_WRITTEN` if this has written its rows."""
         if index in self._ended:
             self._reset(index, None, None, None)
             self._activity[PHASE] = _STEP
-            return None
+            return _WRITTEN
         step, placeholder = self._restart_steps[index]
         if not placeholder:
             self._rows.rewards[index], self._rows.terminated[index], self._rows.truncated[index] = step[1:4]
             self._autoreset(index, step)
         self._news.setdefault("restarted", {})[index] = self._restart_steps.pop(index).placeholder
-        return step if placeholder else None
+        return step if placeholder else _WRITTEN
 
     def _autoreset(self, index: int, step: tuple[Any, ...]) -> None:
         try:
@@ -281,12 +279,12 @@ class Shard:
 
     def _do(self, command: c.Command) -> None:
         match command:
-            case c.Call():
-                self._call(command)
+            case c.Call(indices, function, arguments, own):
+                self._call(indices, function, arguments, own, flagged=False)
             case c.Step(indices, objects):
                 for rows in (objects or {}).values():
                     self._buffers.actions.objects.update(rows)
-                self._step_all(self, indices, None)
+                (self._loops or self._choose_loops())[0](self, indices, None)
             case c.Reset(indices, seeds, options, fallback):
                 for index in indices:
                     self._reset(index, seeds[index], options[index], fallback)
@@ -309,18 +307,23 @@ class Shard:
             case c.Close():
                 for index in list(self._envs):
                     self._discard(index)
-                for name in ("_buffers", "_rows", "_writers", "_slab_copies"):
+                for name in ("_buffers", "_rows", "_at_hand", "_slab_copies"):
                     vars(self).pop(name, None)
 
-    def _call(self, command: c.Call) -> None:
-        function, activity, own = getattr(calls, command.function), self._activity, command.own
-        values = self._news["values"] = {}
-        for index in command.indices:  # Every env gets the call even if one raises, as envs in other workers do.
+    def _call(self, indices: Sequence[int], name: str, arguments: Packed, own: Any, flagged: bool) -> None:
+        function, activity = getattr(calls, name), self._activity
+        plain = type(arguments) is tuple and IMMUTABLE.issuperset(map(type, arguments)) and not own
+        activity[PHASE], activity[COUNT] = _CALL, activity[COUNT] + 1
+        for index in indices:  # Every env gets the call even if one raises, as envs in other workers do.
             activity[INDEX] = index
             env = self.env(index)
             try:
-                arguments = unpack_copy(command.arguments) + (unpack_copy(own[index]) if own else ())
-                values[index] = pack(isolation.apply(env, function, *arguments), "The result")
+                given = arguments if plain else unpack_copy(arguments) + (unpack_copy(own[index]) if own else ())
+                value = isolation.apply(env, function, *given)
+                if flagged:
+                    self._buffers.final_infos.write(index, {"value": value}, "The result")
+                else:
+                    self._news.setdefault("values", {})[index] = pack(value, "The result")
             except Exception as error:
                 self._fail(error)
             if self._spec.restarts:
@@ -338,7 +341,8 @@ class Shard:
     def _attach(self, spec: Packed) -> None:
         self._buffers = buffers = self._link.open_buffers(spec)
         self._rows = rows = Rows(buffers, self._spec.indices) if buffers.spec.agents is None else AgentRows(buffers)
-        self._writers = rows.write_observation, rows.write_info
+        arrays = rows.rewards, rows.terminated, rows.truncated, rows.vectors
+        self._at_hand = self._envs, self._activity, rows, *arrays, rows.write_observation, rows.write_info
         own = buffers.spec.rows(self._spec.indices)
         part, homes = slice(own[0], own[-1] + 1), buffers.observations.arrays
         self._slab_copies = [
@@ -413,9 +417,6 @@ class Shard:
             result.done = indices
         self._activity[PHASE] = _IDLE
         self._link.send(result)
-
-
-_SAME_STEP, _NEXT_STEP = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP  # A look-up on the class costs time.
 
 
 def _has_signal_handler(frames: Sequence[Any]) -> bool:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import os
+import pickle
 import threading
 import time
 import warnings
@@ -22,9 +23,10 @@ from envkit.vec.engine.closing import STUCK_SECONDS, close_workers
 from envkit.vec.engine.commands import Command, Failure, Phase, Request, Result, name_envs
 from envkit.vec.engine.restarts import RestartPolicy, Settings
 from envkit.vec.engine.shard import ShardSpec
+from envkit.vec.gymnasium_api import ClosedError
 from envkit.vec.memory.buffers import Buffers, BufferSpec
 from envkit.vec.memory.lending import LEND_FROM_BYTES, SLABS
-from envkit.vec.memory.states import DONE, GO, HELD, NEVER, SENT, Envs, States
+from envkit.vec.memory.states import CALL, CALL_BYTES, DONE, GO, HELD, NEVER, SENT, WANTED, Envs, States
 from envkit.vec.serialization import Packed, pack
 
 START_SECONDS = 60.0  # Added to `timeout` for work that may import libraries: building, snapshots and rendering.
@@ -48,18 +50,20 @@ class Supervisor:
         restarts: None unless failed envs are replaced.
         mode: The shards' autoreset mode.
         deadline: When to stop waiting, by `time.monotonic`.
+        close_at: The same, after a `close` from another thread or a signal handler.
     """
 
     def __init__(self, backend: Backend, shards: list[ShardSpec], settings: Settings, timeout: float | None) -> None:
         self.backend, self._shards, self.settings, self._timeout = backend, shards, settings, timeout
         self.states = backend.states or States(len(settings.seeds))
+        self.states.count_among(self.states.everyone)
         self.workers: list[Worker] = []
         self.buffers: Buffers = None  # type: ignore[assignment]
         self.restarts: RestartPolicy | None = None
         self.mode: AutoresetMode | None = shards[0].mode
-        self.deadline = math.inf
+        self.deadline = self.close_at = math.inf
         self._owners = {index: number for number, shard in enumerate(shards) for index in shard.indices}
-        self._by_flags, self._in_pool = False, shards[0].in_pool
+        self._by_flags, self._calls_by_flags, self._in_pool = False, False, shards[0].in_pool
         self._behind: set[int] = set()  # The workers that may still be at something that nobody waits for.
         self._called: Collection[int] = ()
         self._values: dict[int, Packed] = {}
@@ -78,30 +82,35 @@ class Supervisor:
         if self._behind:
             self._catch_up(range(len(self.workers)))
         self._steps += 1
-        if not len(envs):
-            return
         if self._by_flags:
             self.backend.flag(envs)
         else:
             self._submit(self._step_command(envs.tolist() if isinstance(envs, np.ndarray) else envs))
 
-    def wait(self, count: int, among: range) -> None:
-        """Wait until `count` of the envs in `among` are DONE.
+    def wait(self, count: int) -> None:
+        """Wait until `count` envs are DONE.
 
         Raises:
             EnvError: The failure with the lowest index.
         """
+        self.states.words[WANTED] = count
+        if self.backend.join(self._poll_seconds if self.deadline == math.inf else 0.0) != DONE or self._failures:
+            self._gather(range(len(self.workers)), stepping=True)
+
+    def wait_for_some(self, count: int) -> None:
+        """The same while other envs go on. One of those may be stuck or lost, so look at them now and then."""
         if self._behind:
             self._catch_up(range(len(self.workers)))
-        self.states.want(count, among)
-        if (
-            not self._by_flags
-            or self.backend.join(self._poll_seconds if self.deadline == math.inf else 0.0) != DONE
-            or self._failures
-            or (self._in_pool and time.monotonic() > self._next_look)  # Some may be stuck while others are ready.
-        ):
+        self.wait(count)
+        if (now := time.monotonic()) > self._next_look:
+            self._next_look = now + self._poll_seconds
             self._gather(range(len(self.workers)), stepping=True)
-            self._next_look = time.monotonic() + self._poll_seconds
+
+    def hold_all(self) -> None:
+        """Before only some envs of a vector env move. Its other results must not count as theirs."""
+        self._catch_up(range(len(self.workers)))
+        self.states.set(self.states.everyone, HELD)
+        self.buffers.infos.ids.fill(0)
 
     def reset(self, command: c.Reset) -> None:
         """Start a reset. `wait` waits for it as for a step."""
@@ -132,6 +141,24 @@ class Supervisor:
     def call(self, command: Command) -> dict[int, Packed]:
         self.start_call(command)
         return self.finish_call()
+
+    def call_by_flags(self, command: c.Call) -> tuple[Any, ...] | None:
+        """Do a small call of every env as a step is done, and return its values. None if it needs messages."""
+        states = self.states
+        if not self._calls_by_flags or self._behind or command.indices != states.everyone or command.own:
+            return None
+        if (
+            command.function == "render"
+            or len(call := pickle.dumps((command.function, command.arguments))) > CALL_BYTES
+        ):
+            return None
+        self._behind.update(range(len(self.workers)))  # Until this ends well.
+        states.call[: len(call)], states.words[CALL] = call, len(call)
+        self.backend.flag(states.everyone)
+        self.wait(len(states.everyone))
+        states.words[CALL] = 0
+        self._behind.clear()
+        return self.buffers.final_infos.values("value", len(states.everyone))
 
     def abandon(self) -> None:
         """Stop waiting for what is under way, or what an error or Ctrl-C left behind. Its results will be dropped."""
@@ -166,6 +193,7 @@ class Supervisor:
         reach = self.backend.shares_objects or self.buffers.actions.all_arrays
         self._by_flags = self.backend.states is not None and reach
         self.restarts = RestartPolicy(self.buffers) if self._shards[0].restarts else None
+        self._calls_by_flags = self.backend.states is not None and not (self._in_pool or self.restarts)
 
     def set_mode(self, mode: AutoresetMode) -> None:
         if mode is not self.mode:
@@ -185,7 +213,7 @@ class Supervisor:
         if os.getpid() != self._pid and not self.backend.survives_fork:
             return
         self._closed.set()
-        self.states.want(NEVER, range(0))
+        self.states.words[WANTED] = NEVER
         try:
             workers, self.workers = self.workers, []
             close_workers(self.backend, workers, seconds, built=self._shards[0].buffers is not None)
@@ -233,6 +261,8 @@ class Supervisor:
                 self.workers[number].requests.clear()
                 self._send(self.workers[number], c.CatchUp(self.workers[number].indices))
             self._gather(behind, stepping=False, patience=STUCK_SECONDS)
+            if len(behind) == len(self._behind):
+                self.states.words[CALL] = 0
             self._behind.difference_update(behind)
 
     def _gather(self, numbers: Collection[int], stepping: bool, patience: float = math.inf) -> None:
@@ -240,12 +270,12 @@ class Supervisor:
         states, workers = self.states, self.workers
         give_up, speak_up = math.inf, time.monotonic() + patience
         if not stepping:
-            states.want(NEVER, states.everyone)
+            states.words[WANTED] = NEVER
         try:
             while True:
                 busy = [workers[number] for number in numbers if self._poll(number, stepping)]
                 if self._failures:
-                    states.want(NEVER, states.everyone)
+                    states.words[WANTED] = NEVER
                     if self._fatal or any(failure.phase is not Phase.CALL for failure in self._failures):
                         give_up = min(give_up, time.monotonic() + _GRACE_SECONDS)  # After a mere call, all finish.
                     if not busy or (stepping and self._in_pool) or time.monotonic() > give_up:
@@ -256,6 +286,8 @@ class Supervisor:
                     self.backend.note_caller_away()
                     return
                 now = time.monotonic()
+                if now > self.close_at:
+                    raise ClosedError("These envs were closed while this call waited for them.")
                 if now > self.deadline:
                     raise DeadlinePassed
                 if now > speak_up:

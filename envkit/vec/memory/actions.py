@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium import spaces
 from gymnasium.vector.utils import batch_space
+from numpy import ndarray
 
 from envkit.spaces import any_true, assembler, cast, is_array, named_leaves, numbers, split
 from envkit.vec.gymnasium_api import NoBatchError
@@ -16,6 +17,7 @@ from envkit.vec.memory.observations import Allocate
 from envkit.vec.serialization import Packed, pack, unpack
 
 _NAME = "actions"
+_NO_DTYPE: np.dtype[Any] = np.dtype([("none", bool)])
 
 
 class Actions:
@@ -112,6 +114,8 @@ class _ArrayLeaf:
         self._is_index = isinstance(space, spaces.Discrete | spaces.MultiDiscrete)
         self.raw = allocate((n, math.prod(space.shape) * max(8, space.dtype.itemsize)), np.uint8)
         self.codes = allocate((n,), np.uint8)
+        self._common = allocate((1,), np.uint8).data  # The code of every row, or 0 if they may differ.
+        self._usual = _NO_DTYPE  # Its dtype.
         self._views: dict[int, np.ndarray] = {}
         self._bounds: tuple[Any, Any] | None = None  # A Box has none: envs clip, or expect to be exceeded.
         if isinstance(space, spaces.Discrete):
@@ -125,6 +129,12 @@ class _ArrayLeaf:
         self._valid = frozenset(range(int(np.max(low)), int(np.min(high)) + 1)[:1024])
 
     def write(self, actions: Any, rows: np.ndarray | None = None, full: bool = True) -> None:
+        """An array like the last one, with values that are quick to check, takes a shortcut."""
+        if type(actions) is ndarray and actions.dtype == self._usual and (rows is None or not full):
+            fits = actions.shape == (self._whole if rows is None else (len(rows), *self._shape))
+            if fits and (1 not in np.isnan(actions).tobytes() if self._continuous else self._surely_valid(actions)):
+                self._views[self._common[0]][... if rows is None else rows] = actions
+                return
         shape = self._whole if full or rows is None else (len(rows), *self._shape)
         if type(actions) is not np.ndarray and isinstance(actions, (int, float, np.number)):
             raise NoBatchError(
@@ -138,22 +148,28 @@ class _ArrayLeaf:
         if self._continuous:
             if any_true(np.isnan(batch)):
                 self._refuse(batch, batch != batch, rows, "An action must not be NaN.")
-        elif batch.size > 128 or not self._valid.issuperset((batch.ravel() if self._shape else batch).tolist()):
+        elif not self._surely_valid(batch):
             exact = cast(batch, self._dtype, self._name)
             if self._bounds and any_true(outside := (exact < self._bounds[0]) | (exact > self._bounds[1])):
                 self._refuse(exact, outside, rows, f"It must be in {self._space}.")
         code, place = ord(batch.dtype.char), ... if rows is None else rows
         (self._views[code] if code in self._views else self._view(code))[place] = batch
-        if self.codes.tobytes().count(code) != len(self.codes):
+        if code != self._common[0]:
+            self._usual, self._common[0] = _NO_DTYPE, 0
             self.codes[place] = code
+            if self.codes.tobytes().count(code) == len(self.codes):
+                self._common[0], self._usual = code, np.dtype(chr(code))
 
     def read(self, rows: Sequence[int]) -> Any:
-        codes = self.codes.tobytes()
-        code = codes[rows[0]]
-        if codes.count(code) != len(codes) and any(codes[row] != code for row in rows):
-            return [self.read([row])[0] for row in rows]
+        if not (code := self._common[0]):
+            code, *others = set(self.codes[rows,].tolist())
+            if others:
+                return [self.read([row])[0] for row in rows]
         view = self._views[code] if code in self._views else self._view(code)
         return view[rows.start : rows.stop : rows.step].copy() if type(rows) is range else view[rows,]
+
+    def _surely_valid(self, batch: np.ndarray) -> bool:
+        return batch.size <= 128 and self._valid.issuperset((batch.ravel() if self._shape else batch).tolist())
 
     def _refuse(self, batch: np.ndarray, bad: np.ndarray, rows: np.ndarray | None, rule: str) -> None:
         for at in np.argwhere(bad)[:, 0].tolist():

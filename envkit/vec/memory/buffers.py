@@ -53,6 +53,7 @@ class Buffers:
         size: The bytes that the block needs.
         observation_bytes: Those of one batch of observations.
         final_observations: With `final_infos`, the last step of an episode that same-step autoreset has ended.
+            Between steps, `final_infos` takes the values of a call that was flagged.
         slabs: Whole pages with room for a copy of `observations`. See `lending`.
     """
 

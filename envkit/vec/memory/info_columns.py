@@ -74,18 +74,22 @@ class InfoColumns:
         self._plans: dict[tuple[int, ...], list[_Key] | None] = {}
         self._everyone, self._all_empty = np.ones(len(self.ids), np.bool_), bytes(self.ids.nbytes)
 
-    def write(self, row: int, info: dict[str, Any]) -> None:
+    def write(self, row: int, info: dict[str, Any], name: str = "The info") -> None:
         """Store a copy of one info."""
-        if not info:
+        if not isinstance(info, dict) or not info:
+            if info:
+                raise TypeError(f"The info must be a dict, but it is {info!r:.80}.")
             self._ids[row] = EMPTY
             return
-        if not isinstance(info, dict):
-            raise TypeError(f"The info must be a dict, but it is {info!r:.80}.")
         values: Any = info.values()
         writer = self._writers.get(layout := (*info, *map(type, values)), False)
-        if writer is _NESTED or (writer is False and (writer := self._new_writer(layout)) is _NESTED):
-            values = []
-            if (writer := self._writers.get(layout := _flatten(info, values), False)) is False:
+        if type(writer) is not tuple:
+            if writer is False:
+                writer = self._new_writer(layout)
+            if (
+                writer is _NESTED
+                and (writer := self._writers.get(layout := _flatten(info, values := []), False)) is False
+            ):
                 writer = self._new_writer(layout)
         if writer:
             self._ids[row], header, pack_into = writer
@@ -94,7 +98,7 @@ class InfoColumns:
                 return
             except struct.error:  # An int that needs more than 64 bits.
                 pass
-        packed = pack(info, "The info")
+        packed = pack(info, name)
         if len(data := pickle.dumps(packed, pickle.HIGHEST_PROTOCOL)) <= ROW_BYTES:
             self._ids[row], self._bytes[row * ROW_BYTES : row * ROW_BYTES + len(data)] = PICKLED | len(data), data
         else:
@@ -102,6 +106,8 @@ class InfoColumns:
 
     def batch(self, rows: np.ndarray | None = None, only: np.ndarray | None = None) -> dict[str, Any]:
         """The infos of `rows`, by default all, in Gymnasium's layout. `only` masks those to include."""
+        if rows is None and self._ids.tobytes() == self._all_empty:
+            return {}
         ids = self.ids if rows is None else self.ids[rows]
         if only is not None:
             ids = ids * only
@@ -121,7 +127,9 @@ class InfoColumns:
                 pass
         filled, places = ids.nonzero()[0].tolist(), range(len(ids)) if rows is None else rows.tolist()
         del ids  # A traceback from here must not keep the shared memory alive.
-        return batch_infos([(at, self._read(places[at])) for at in filled], len(places))
+        return batch_infos(
+            [(at, self._read(places[at], places[at] // self._rows_per_env)) for at in filled], len(places)
+        )
 
     def batch_few(self, rows: np.ndarray | None, only: np.ndarray, places: list[int], few: list[int]) -> dict[str, Any]:
         """The same as `batch`, but quicker for a few rows that are alike. `only` marks `places`, the rows `few`."""
@@ -130,6 +138,15 @@ class InfoColumns:
             return self.batch(rows, only)
         plan = self._plans[layouts] if layouts in self._plans else self._plan(layouts, few[:1])
         return self.batch(rows, only) if plan is None else _copy_rows(plan, list(zip(places, few, strict=True)), only)
+
+    def values(self, key: str, n: int) -> tuple[Any, ...]:
+        """What each of the first `n` rows holds under `key`, its only one."""
+        layout = self._ids[0]
+        if layout > EMPTY and (raw := self.ids[:n].tobytes()) == raw[:8] * n:
+            (plan,) = self._plans.get((layout,)) or self._plan((layout,), [0])  # type: ignore[misc]
+            if plan.columns and plan.columns[0].ndim > 1:
+                return tuple(plan.columns[0][:n].copy())
+        return tuple([self._read(row, row)[key] for row in range(n)])
 
     def _new_writer(self, layout: tuple[Any, ...]) -> _Writer | None:
         """None at a layout's first use: if an env's keys keep changing, pickling is quicker."""
@@ -172,12 +189,12 @@ class InfoColumns:
 
         return fields(json.loads(header))
 
-    def _read(self, row: int) -> dict[str, Any]:
-        """One row's info, as its env returned it."""
+    def _read(self, row: int, index: int) -> dict[str, Any]:
+        """One row's info, as env `index` returned it."""
         layout, start = self._ids[row], row * ROW_BYTES
         if layout < EMPTY:
             data = self._bytes[start : start + (layout & USED_BYTES)].tobytes()
-            return unpack_from(row // self._rows_per_env, self.objects[row] if layout == OBJECT else pickle.loads(data))
+            return unpack_from(index, self.objects[row] if layout == OBJECT else pickle.loads(data))
         if (reader := self._readers.get(layout)) is None:
             description = json.loads(header := self._header(row))
             unpacker = struct.Struct(f"={len(header) + 1}x" + "".join(_struct_codes(description)))

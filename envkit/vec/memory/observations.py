@@ -59,10 +59,10 @@ class Observations:
         self.write: Callable[[int, Any], Any] = self._leaves[0].write if is_array(space) else self._write_nested
         paths = [path for path, _ in leaves(space)]
         if isinstance(space, spaces.Dict) and self._all_arrays and all(len(path) == 1 for path in paths):
-            self._by_key = [
-                (key, array, array.shape[1:], array.dtype, leaf.write)
-                for (key,), array, leaf in zip(paths, self.arrays, self._leaves, strict=True)
-            ]
+            by_key = {key: leaf for (key,), leaf in zip(paths, self._leaves, strict=True)}
+            self._vectors = {key: leaf for key, leaf in by_key.items() if is_vectors(leaf.array)}
+            self._others = [(key, leaf.write) for key, leaf in by_key.items() if key not in self._vectors]
+            self._views: dict[int, list[tuple[Any, memoryview]]] = {}
             self.write = self._write_dict
 
     def has(self, row: int) -> bool:
@@ -112,14 +112,20 @@ class Observations:
 
     def _write_dict(self, row: int, value: Any) -> None:
         """The same as `_write_nested`, but quicker, for a Dict of arrays."""
-        if type(value) is not dict:
-            return self._write_nested(row, value)
-        for key, array, shape, dtype, write in self._by_key:
-            part = value.get(key)
-            if type(part) is ndarray and part.dtype is dtype and part.shape == shape:
-                array[row] = part
-            elif part is None:
-                return self._write_nested(row, value)
-            else:
-                write(row, part)
-        return None
+        if row not in self._views:
+            self._views[row] = [(key, leaf.array[row].data) for key, leaf in self._vectors.items()]  # type: ignore
+        try:
+            for key, view in self._views[row]:
+                try:
+                    view[:] = value[key]
+                except (ValueError, TypeError, BufferError):
+                    self._vectors[key].write(row, value[key])
+            for key, write in self._others:
+                write(row, value[key])
+        except (LookupError, TypeError):
+            self._write_nested(row, value)  # It says what is wrong.
+
+
+def is_vectors(array: np.ndarray | None) -> bool:
+    """Whether a memoryview of each row can take it. That is quick, and refuses another shape or dtype."""
+    return array is not None and array.ndim == 2 and array.dtype.isnative

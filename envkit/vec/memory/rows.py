@@ -6,13 +6,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from envkit.vec.memory.buffers import Buffers
+from envkit.vec.memory.observations import is_vectors
 
 
 class Rows:
     """One row for each env. Memoryviews take single items faster than arrays do, and refuse a reward of None.
 
     Attributes:
-        vectors: If observations are vectors, the row of each env in `indices`. It refuses another shape or dtype.
+        vectors: If observations are vectors, the row of each env in `indices`.
         no_info: The info of a step that an env did not take.
     """
 
@@ -22,8 +23,8 @@ class Rows:
         self.truncated: Any = buffers.truncated.data
         self.info_ids: Any = buffers.infos.ids.data
         self.vectors: Any = None
-        if (flat := buffers.observations.flat) is not None and flat.ndim == 2 and flat.dtype.isnative:
-            self.vectors = {index: flat[index].data for index in indices}
+        if is_vectors(flat := buffers.observations.flat):
+            self.vectors = {index: flat[index].data for index in indices}  # type: ignore[index]
         self.no_info: Any = {}
         self.read_actions: Any = buffers.actions.read
         writers = [column.write for column in buffers.columns]

@@ -14,10 +14,10 @@ GO = 1  # Its action is in place, and its shard is to step it.
 SENT = 2  # Its order or its result travels in a message. The caller sets DONE when the result arrives.
 DONE = 3  # Its result is in place.
 
-WANTED, FIRST, STOP, SLAB = range(4)  # The entries of `States.words`.
+WANTED, FIRST, STOP, SLAB, CALL = range(5)  # The entries of `States.words`.
 NEVER = 2**62  # As `WANTED`, while the caller waits for messages alone.
 _ONE = [bytes([state]) for state in range(4)]
-_LINE = 128
+_LINE, CALL_BYTES = 128, 512
 
 
 class States:
@@ -26,24 +26,36 @@ class States:
     Attributes:
         bytes: The states, then the words. A slice of this is much quicker to make and search than one of `array`.
         array: The states.
-        words: The caller waits for `WANTED` of the envs from `FIRST` to `STOP`. `SLAB` is for `lending`.
+        words: The caller waits for `WANTED` of the envs from `FIRST` to `STOP` to be DONE. `SLAB` is for `lending`.
+        call: While the word `CALL` is not 0, GO means a call in place of a step. That many bytes of this say which.
     """
 
     def __init__(self, n: int, memory: mmap.mmap | None = None) -> None:
         self.everyone = range(n)
         self.bytes = bytearray(self.size(n)) if memory is None else memory
         self.array = np.frombuffer(self.bytes, np.uint8, n)
-        self.words = memoryview(self.bytes)[self.size(n) - _LINE : self.size(n)].cast("q")
+        rest = memoryview(self.bytes)[self.size(n) - CALL_BYTES - _LINE : self.size(n)]
+        self.words, self.call = rest[:_LINE].cast("q"), rest[_LINE:]
+        self._all, self._filled = slice(n), [one * n for one in _ONE]
 
     @staticmethod
     def size(n: int) -> int:
-        return (n // _LINE + 2) * _LINE
+        return (n // _LINE + 2) * _LINE + CALL_BYTES
 
     def set(self, envs: Envs, state: int) -> None:
-        if type(envs) is range:
+        if envs is self.everyone:
+            self.bytes[self._all] = self._filled[state]
+        elif type(envs) is range:
             self.bytes[envs.start : envs.stop : envs.step] = _ONE[state] * len(envs)
         else:
             self.array[envs] = state
+
+    def finish(self, envs: Sequence[int]) -> None:
+        """Set DONE, from the caller's own process."""
+        if envs is self.everyone:
+            self.bytes[self._all] = self._filled[DONE]
+        else:
+            self.set(envs, DONE)
 
     def of(self, envs: range) -> bytes | bytearray:
         return self.bytes[envs.start : envs.stop : envs.step]
@@ -62,19 +74,9 @@ class States:
         """Those of `envs` that owe a result."""
         return [index for index, state in zip(envs, self.of(envs), strict=True) if state in (GO, SENT)]
 
-    def finish(self, envs: Sequence[int]) -> None:
-        """Set DONE from a shard. The last env goes apart: a copy may store a byte twice, once after the next GO."""
-        if type(envs) is range:
-            self.bytes[envs.start : envs[-1] : envs.step] = _ONE[DONE] * (len(envs) - 1)
-            envs = envs[-1:]
-        for index in envs:
-            self.bytes[index] = DONE
-
-    def want(self, count: int, among: range) -> None:
-        """Say what the caller waits for."""
-        words = self.words
-        if words[WANTED] != count or words[FIRST] != among.start or words[STOP] != among.stop:
-            words[WANTED], words[FIRST], words[STOP] = count, among.start, among.stop
+    def count_among(self, envs: range) -> None:
+        """Say which envs count towards `WANTED`."""
+        self.words[FIRST], self.words[STOP] = envs.start, envs.stop
 
     def enough(self) -> bool:
         """Whether the caller has what it waits for."""
@@ -83,7 +85,7 @@ class States:
 
     def news(self) -> int:
         """SENT if a message is due, else DONE if the caller has what it waits for, else 0."""
-        words, states = self.words, self.bytes[: self.everyone.stop]
+        words, states = self.words, self.bytes[self._all]
         if SENT in states:
             return SENT
         return DONE if states.count(DONE, words[FIRST], words[STOP]) >= words[WANTED] else 0

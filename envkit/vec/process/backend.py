@@ -14,7 +14,7 @@ from envkit.vec.engine.commands import Activity, Phase, Request, Result
 from envkit.vec.engine.local import LocalWorker
 from envkit.vec.engine.shard import COUNT, INDEX, PHASE, Factory, ShardSpec
 from envkit.vec.memory.buffers import Buffers, BufferSpec
-from envkit.vec.memory.states import GO, NEVER, WANTED, Envs
+from envkit.vec.memory.states import GO, NEVER, SENT, WANTED, Envs
 from envkit.vec.process import channel, output, waking, worker
 from envkit.vec.process.block import SharedBlock
 from envkit.vec.process.child import Child
@@ -148,6 +148,8 @@ class ProcessBackend(Backend):
         self._end.wake_all()
 
     def join(self, seconds: float) -> int:
+        if self.states is None:
+            return SENT
         if self._local is not None:
             self._local.step_flagged()
         news = self._end.join(seconds, self._caller_spin)
