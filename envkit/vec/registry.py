@@ -1,7 +1,6 @@
 """Carrying env functions, and the ids that they may ask for, to a process that never imports the caller's script."""
 
-from __future__ import annotations
-
+import contextlib
 import dataclasses
 import functools
 import io
@@ -116,10 +115,8 @@ def import_registry(exported: bytes) -> None:
     # A package that registered its ids in the caller does so again when it is imported here.
     warnings.filterwarnings("ignore", message=".*Overriding environment")
     for name, payload in pickle.loads(exported).items():
-        try:
+        with contextlib.suppress(Exception):
             gymnasium.registry[name] = serialization.loads(payload)
-        except Exception:
-            continue
 
 
 def _create(entry_point: Any, defaults: dict[str, Any], /, **kwargs: Any) -> Any:

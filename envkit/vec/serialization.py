@@ -106,8 +106,8 @@ class Pickler(cloudpickle.Pickler):
     """With `share`, Manager proxies, memory maps and tensors in shared memory are pickled as references.
 
     Attributes:
-        envs: The envs that it met.
         shared: Those that it met.
+        envs: The envs that it met.
     """
 
     def __init__(self, file: Any, share: bool = False) -> None:
@@ -166,8 +166,10 @@ class Unpickler(migration.Unpickler):
 
 
 def importable(module: str) -> bool:
-    """Whether a new interpreter with this `sys.path` would find the module."""
+    """Whether a new interpreter with this `sys.path` would find the module, and is meant to."""
     top = module.partition(".")[0]
+    if any(f"{module}.".startswith(f"{name}.") for name in cloudpickle.list_registry_pickle_by_value()):
+        return False
     return top != "__main__" and (top not in sys.modules or _findable(top, tuple(sys.path)))
 
 

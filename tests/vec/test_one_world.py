@@ -9,9 +9,11 @@ import threading
 import warnings
 from functools import partial
 
+import cloudpickle
 import gymnasium
 import numpy as np
 import pytest
+from hypothesis import given, settings, strategies
 
 import envkit
 from envkit.testing.envs import Count
@@ -375,8 +377,20 @@ def test_what_modules_commonly_hold_is_no_difference(project):
     assert first[0] == second[0] == game.STARTED and first[3] and first[1] != second[1] and first[2] != second[2]
 
 
-def test_a_class_in_a_module_that_pytest_rewrote():
+@settings(max_examples=1)
+@given(strategies.none())
+def test_a_class_in_a_module_that_pytest_rewrote_and_that_has_property_tests(nothing):
     assert views(InThisFile, 1) == [1]
+
+
+def test_a_module_that_is_registered_to_go_by_value_is_not_imported(project):
+    game = project.load(user_game=PAYS.format(1))
+    project.write(user_game="raise ImportError")
+    cloudpickle.register_pickle_by_value(game)
+    try:
+        assert views(game.Game, 1) == [1]
+    finally:
+        cloudpickle.unregister_pickle_by_value(game)
 
 
 class InThisFile(Count):

@@ -3,8 +3,6 @@
 A pickle would not do: its bytes depend on the hash seed and on which strings are one object, and a lock stops it.
 """
 
-from __future__ import annotations
-
 import copyreg
 import ctypes
 import functools
@@ -119,14 +117,12 @@ class Fingerprints:
         kind = type(value)
         if issubclass(kind, types.ModuleType):
             return (_namespace(value).get("__name__", ""),)
-        if issubclass(kind, type) or (kind is types.FunctionType and not self._counts_by_code(value)):
-            built_in = issubclass(kind, type) and value.__module__ == "builtins"
-            return home(value) if built_in or look_up(home(value)) is value else None
+        if kind is types.FunctionType and (module := value.__module__) in self._rewritten:
+            decorated = value.__globals__.get("__name__") not in (module, "__main__")
+            return (module, value.__name__) if decorated or look_up((module, value.__name__)) is value else None
+        if issubclass(kind, type) or (kind is types.FunctionType and value.__module__ not in self.modules):
+            return home(value) if value.__module__ == "builtins" or look_up(home(value)) is value else None
         return self.own.get(id(value))
-
-    def _counts_by_code(self, function: types.FunctionType) -> bool:
-        module = function.__module__
-        return module in self.modules and (module not in self._rewritten or "." in function.__qualname__)
 
     def _contents(self, value: Any) -> Any:
         kind, torch = type(value), sys.modules.get("torch")

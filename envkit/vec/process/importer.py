@@ -4,8 +4,6 @@ A worker imports each module, and takes the caller's value wherever their finger
 is a `WorkersDiffer`.
 """
 
-from __future__ import annotations
-
 import contextlib
 import dis
 import functools

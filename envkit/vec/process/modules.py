@@ -4,8 +4,6 @@ Each global and class attribute, functions included, gets a fingerprint, and a p
 holds another refers to it by name, so aliases keep their identity.
 """
 
-from __future__ import annotations
-
 import enum
 import importlib
 import math

@@ -1,7 +1,5 @@
 """The user's program as it is when the envs are built: all that a new interpreter needs in order to run them."""
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import importlib

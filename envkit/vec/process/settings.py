@@ -1,7 +1,5 @@
 """The switches of Python, NumPy and torch that change what an env computes, or what it says."""
 
-from __future__ import annotations
-
 import logging
 import sys
 import warnings

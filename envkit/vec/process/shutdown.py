@@ -1,7 +1,5 @@
 """Letting what a worker's envs left running finish, as the end of a Python program would."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import ctypes

@@ -1,7 +1,5 @@
 """A new interpreter's side of `launcher`: load the user's code, then fork workers or become one."""
 
-from __future__ import annotations
-
 import atexit
 import contextlib
 import faulthandler
