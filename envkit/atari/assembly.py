@@ -1,7 +1,5 @@
 """Putting a game and a protocol together."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Mapping
 from dataclasses import asdict, replace
@@ -11,7 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
-from envkit.atari.config import LARGEST_INT, MOST_FRAMES, AtariConfig, as_config, limit
+from envkit.atari.config import LARGEST_INT, MOST_FRAMES, AtariConfig, as_config
 from envkit.atari.fused import FusedFrames, FusedStack
 from envkit.atari.games import Scoreboard, WholeGames
 from envkit.atari.names import Game, import_ale
@@ -24,6 +22,7 @@ from envkit.wrappers.fire_reset import FireReset
 from envkit.wrappers.frame_stack import FrameStack
 from envkit.wrappers.max_and_skip import MaxAndSkip
 from envkit.wrappers.noop_reset import NoopReset
+from envkit.wrappers.time_limit import limit
 from envkit.wrappers.warp_frame import WarpFrame
 
 _RENDER_MODES = ("rgb_array", "rgb_array_list", "human")
@@ -76,7 +75,7 @@ def build(
     config = _with_kwargs(as_config(atari), kwargs)
     steps = game.spec.max_episode_steps
     if max_episode_steps is not None:
-        steps = limit("max_episode_steps", max_episode_steps)
+        steps = limit("max_episode_steps", max_episode_steps, LARGEST_INT)
         config = replace(config, max_frames=config.max_frames or -1)
 
     console = partial(_console, game, config, kwargs, render_mode and render_mode.removesuffix("_list"))

@@ -10,6 +10,7 @@ import numpy as np
 
 from envkit.checks import one_of, real_number, whole_number
 from envkit.wrappers.noop_reset import MOST_NOOPS
+from envkit.wrappers.time_limit import limit
 from envkit.wrappers.warp_frame import LARGEST_SIDE
 
 LARGEST_INT = 2**31 - 1  # The emulator counts in C ints.
@@ -75,7 +76,7 @@ class AtariConfig:
             check(flag, _flag)
         check("repeat_action_probability", real_number, 0, 1, optional=True)
         check("full_action_space", _flag, optional=True)
-        check("max_frames", limit, optional=True)
+        check("max_frames", limit, LARGEST_INT, optional=True)
         if self.episodic_life and self.fire_on_life_loss:
             raise ValueError(
                 "fire_on_life_loss is for whole games. Set episodic_life=False, or use fire_reset, which presses FIRE "
@@ -110,14 +111,6 @@ def as_config(atari: str | AtariConfig) -> AtariConfig:
     if not isinstance(atari, str):
         raise TypeError(f"atari must be an AtariConfig or one of {', '.join(map(repr, PROTOCOLS))}, not {atari!r}.")
     return _PRESETS[one_of("atari", atari, PROTOCOLS)]
-
-
-def limit(name: str, value: Any) -> int:
-    """Return `value`, if it is a positive count or -1 for no limit."""
-    number = whole_number(name, value, -1, LARGEST_INT)
-    if number == 0:
-        raise ValueError(f"{name} must be at least 1, or -1 for no limit, but {name}=0 was given.")
-    return number
 
 
 def _flag(name: str, value: Any) -> bool:

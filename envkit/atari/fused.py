@@ -1,7 +1,5 @@
 """Quicker twins of the wrappers that cost the most. Tests hold them equal to the readable ones."""
 
-from __future__ import annotations
-
 import warnings
 from collections import deque
 from operator import attrgetter

@@ -1,7 +1,5 @@
 """Keeping count of whole games, whatever the wrappers between do to episodes and rewards."""
 
-from __future__ import annotations
-
 import operator
 from typing import Any, SupportsFloat
 

@@ -1,7 +1,5 @@
 """The optional compiled shrinker. `setup.py` builds it from `kernel.c` where the install finds a C compiler."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from functools import cache
 from importlib import import_module

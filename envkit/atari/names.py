@@ -1,7 +1,5 @@
 """From any usual spelling of a game to the env that ALE registers for it."""
 
-from __future__ import annotations
-
 import json
 import re
 import sys

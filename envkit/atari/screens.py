@@ -3,8 +3,6 @@
 OpenCV starts no threads for frames this small, so its global settings are left alone.
 """
 
-from __future__ import annotations
-
 import threading
 from functools import cache
 from typing import Any, NamedTuple

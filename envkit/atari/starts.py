@@ -1,7 +1,5 @@
 """Shortcuts to a game's start: not loading a cartridge twice, and restoring a start that is always the same."""
 
-from __future__ import annotations
-
 import atexit
 from functools import lru_cache
 from typing import Any, NamedTuple

@@ -4,16 +4,12 @@ The scores are those tabulated in DeepMind's DQN Zoo (`atari_data.py`, github.co
 table differs in one place: its random score for Video Pinball is 0.
 """
 
-from __future__ import annotations
-
 import difflib
 import re
-from typing import TYPE_CHECKING, overload
+from collections.abc import Sequence
+from typing import overload
 
 import numpy as np
-
-if TYPE_CHECKING:
-    from collections.abc import Sequence
 
 RANDOM_AND_HUMAN = {
     "alien": (227.8, 7127.7),

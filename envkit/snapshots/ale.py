@@ -1,7 +1,5 @@
 """Saving and restoring the emulator inside an `ale_py.AtariEnv`, with the parts that ALE's own states leave out."""
 
-from __future__ import annotations
-
 import sys
 import zlib
 from functools import partial

@@ -1,7 +1,5 @@
 """Putting off the slow part of an Atari restore: painting two frame buffers that the next two frames will replace."""
 
-from __future__ import annotations
-
 import sys
 import weakref
 from collections.abc import Callable
@@ -39,6 +37,10 @@ class Unpainted:
         if self._stale and name not in _BLIND and not (self._acts and name.startswith("getScreen")):
             self._paint()
         return getattr(self.emulator, name)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:
+        return type(self.emulator)  # For `isinstance`.
 
     def __reduce__(self) -> tuple[Any, ...]:
         return getitem, ([self.emulator], 0)  # A wrapper that has kept this object means the emulator.

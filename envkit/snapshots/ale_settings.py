@@ -4,8 +4,6 @@ A setting takes effect when the cartridge is next loaded, as in a seeded reset. 
 and plays by the old one.
 """
 
-from __future__ import annotations
-
 import math
 import os
 import sys

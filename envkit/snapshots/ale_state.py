@@ -4,8 +4,6 @@ A state is a row of little-endian words and length-prefixed strings. ALE trusts 
 interpreter on anything else, so `known_outline` must pass before an edited state is restored.
 """
 
-from __future__ import annotations
-
 import re
 import struct
 import sys

@@ -3,8 +3,6 @@
 Descriptions are stored in snapshots. To change how a value is spelled is to change the format.
 """
 
-from __future__ import annotations
-
 import dataclasses
 import hashlib
 import os

@@ -1,7 +1,5 @@
 """What envs hold in order to draw: pygame's and Matplotlib's objects."""
 
-from __future__ import annotations
-
 import sys
 import zlib
 from typing import Any

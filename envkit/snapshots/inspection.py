@@ -1,7 +1,5 @@
 """Reading classes and functions: where they come from, what they touch, and their counterparts in another env."""
 
-from __future__ import annotations
-
 import dis
 import gc
 import hashlib
@@ -45,13 +43,8 @@ def is_installed(module: str) -> bool:
     return standard or (module not in _SCRIPTS and ("site-packages" in place or "dist-packages" in place))
 
 
-def is_a(thing: Any, module: str, name: str) -> bool:
-    """`isinstance`, without importing a library that is not in use."""
-    return isinstance(thing, getattr(sys.modules.get(module), name, ()))
-
-
 def derives(kind: type, module: str, name: str) -> bool:
-    """The same for `issubclass`."""
+    """`issubclass`, without importing a library that is not in use."""
     return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 

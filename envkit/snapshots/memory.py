@@ -1,7 +1,5 @@
 """Keeping arrays and tensors that share memory together, which a plain pickle would copy apart."""
 
-from __future__ import annotations
-
 import ctypes
 import sys
 from bisect import bisect_right

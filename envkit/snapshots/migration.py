@@ -1,7 +1,5 @@
 """Reading the snapshots of earlier releases: formats 1 and 2. The samples in tests/samples hold this to account."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Callable
 from typing import Any
@@ -27,9 +25,7 @@ MOVED = {
     "envkit.vec.parallel": "envkit.multi.rows",
     "envkit.vec.parcels": "envkit.vec.serialization",
 }
-# The stored name of a layer, and its class's.
-RENAMED: dict[str, str] = {}
-# By a layer's stored name, a function that changes its state in place: its "attributes", or its hooks' "own".
+# By the name of a class with hooks, a function that brings a stored state up to date in place.
 UPGRADES: dict[str, Callable[[Layer], None]] = {
     # It knew no place in its log, and did not report the endings that wrappers add.
     "Monitor": lambda saved: saved.update(own=(*saved["own"], None, (None, True, False, None, True))),
@@ -57,8 +53,7 @@ class Unpickler(pickle.Unpickler):
 
 def layers(saved: list[Layer], found: list[Layer]) -> list[Layer]:
     """Return the stored descriptions as they would be made today, given those of the env that is restored."""
-    saved = [old for old in saved if not _isolates(old)]
-    saved = [old | {"name": RENAMED.get(old["name"], old["name"])} if _is_ours(old) else old for old in saved]
+    saved = [dict(old) for old in saved if not _isolates(old)]
     key = "argument starts"  # The same starts, taken again, have other bytes.
     for old, new in zip(saved, found, strict=False):
         if _is_ours(old) and key in old["facts"] and key in new["facts"]:
@@ -82,8 +77,9 @@ def states(snapshot: dict[str, Any], loaded: list[Layer], savers: list[Saver]) -
             saved["state"] = {name[1:]: value for name, value in private.items() if name in _STATE_IN_FORMAT_1}
             saved["attributes"] |= {name: value for name, value in private.items() if name.startswith("_np_random")}
         _take_over_declared(saver, saved)
-        if _is_ours(layer) and layer["name"] in UPGRADES:
-            UPGRADES[layer["name"]](saved)
+        hooks = next((base for base in type(saver.layer).__mro__ if "envkit_restore" in vars(base)), object)
+        if inspection.package(hooks) == "envkit" and hooks.__name__ in UPGRADES:  # A user's subclass inherits them.
+            UPGRADES[hooks.__name__](saved)
     generators = [saved["state"]["generators"] for layer, saved in pairs if _isolates(layer)]
     return [saved for _, saved in kept], snapshot.get("generators", generators)
 

@@ -1,7 +1,5 @@
 """What is remembered about an object between calls, without touching it or keeping it alive."""
 
-from __future__ import annotations
-
 import weakref
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The state of a MuJoCo simulation, inside Gymnasium's envs and dm_control's."""
 
-from __future__ import annotations
-
 import copy
 import ctypes
 import pickle

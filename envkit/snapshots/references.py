@@ -1,7 +1,5 @@
 """Reading a snapshot's pickle: finding again, in the env that is restored, what it refers to."""
 
-from __future__ import annotations
-
 import io
 import pickle
 import sys

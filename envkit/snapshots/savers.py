@@ -1,7 +1,5 @@
 """The state of one layer, an env or a wrapper: its attributes, or what its hooks return."""
 
-from __future__ import annotations
-
 import copyreg
 from collections.abc import Callable
 from functools import lru_cache

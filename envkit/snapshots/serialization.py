@@ -254,7 +254,7 @@ def _reduce_array(pickler: _Pickler, array: Any) -> Any:
     elif array.base is not None and type(array.base) is not bytes:  # An unpickled array may own its data as bytes.
         pickler.has_views = True
     block = pickler.sharing and pickler.sharing.block_of(array)
-    own = vars(array) if hasattr(array, "__dict__") and inspection.package(type(array)) != "numpy" else None
+    own = getattr(array, "__dict__", None) if inspection.package(type(array)) != "numpy" else None
     if not block or (block.place is None and array is block.owner):
         if own and type(array).__reduce__ is np.ndarray.__reduce__:  # That would drop a subclass's attributes.
             return _builder("subclass"), (array.view(np.ndarray), type(array), own)

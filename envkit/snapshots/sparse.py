@@ -1,7 +1,5 @@
 """Packing bytes that are mostly zero, in a tenth of the time that zlib takes."""
 
-from __future__ import annotations
-
 import numpy as np
 
 Packed = tuple[bytes, bytes, bytes]  # A bit for each 8-byte word, the words that are not zero, and the odd bytes.

@@ -9,8 +9,6 @@ A snapshot is a dict of built-in types, so reading its version and checking its 
     states            One pickle of every layer's state, so that what layers share stays shared.
 """
 
-from __future__ import annotations
-
 import sys
 from typing import Any
 
@@ -159,10 +157,10 @@ def _saver_for(layer: Any) -> Saver:
             "Gymnasium's AsyncVectorEnv keeps state in its workers that cannot be reached. "
             "Use envkit.make_vec or envkit.vec.SubprocVecEnv."
         )
-    if inspection.is_a(layer, "ale_py.env", "AtariEnv"):
+    if inspection.derives(type(layer), "ale_py.env", "AtariEnv"):
         return _AtariSaver(layer)
-    is_physics = inspection.is_a(layer, *_PHYSICS)
-    if is_physics or inspection.is_a(layer, "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv"):
+    is_physics = inspection.derives(type(layer), *_PHYSICS)
+    if is_physics or inspection.derives(type(layer), "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv"):
         from envkit.snapshots.physics import MujocoSaver, PhysicsSaver  # It imports MuJoCo.
 
         return PhysicsSaver(layer) if is_physics else MujocoSaver(layer)

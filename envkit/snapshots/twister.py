@@ -4,8 +4,6 @@ The C++ standard's form, used on Windows and macOS, is the last 624 words genera
 block of 624 words and then the position in it. The standard form followed by position 624 is read rightly by all.
 """
 
-from __future__ import annotations
-
 import random
 from collections.abc import Iterable
 

@@ -1,7 +1,5 @@
 """Generating runs until one breaks a check, and reporting the simplest that does."""
 
-from __future__ import annotations
-
 import contextlib
 from collections.abc import Callable, Collection
 from contextlib import AbstractContextManager

@@ -1,7 +1,5 @@
 """Comparing, and overwriting, the nested values that envs return."""
 
-from __future__ import annotations
-
 import dataclasses
 import reprlib
 from collections.abc import Collection

@@ -1,7 +1,5 @@
 """Scripted envs whose right results can be worked out by hand."""
 
-from __future__ import annotations
-
 import zlib
 from collections.abc import Iterable
 from copy import deepcopy

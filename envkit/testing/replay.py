@@ -1,7 +1,5 @@
 """One call that checks an env's snapshots."""
 
-from __future__ import annotations
-
 import pickle
 from collections.abc import Callable, Collection
 from contextlib import closing

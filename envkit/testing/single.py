@@ -1,7 +1,5 @@
 """One call that checks a wrapper."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Collection, Iterator
 from contextlib import closing, contextmanager

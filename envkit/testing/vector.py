@@ -1,7 +1,5 @@
 """One call that checks a vector env, in whichever autoreset mode it has."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Collection
 from contextlib import closing
 from copy import deepcopy

@@ -1,7 +1,5 @@
 """What envkit's wrappers have in common."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium

@@ -1,11 +1,22 @@
 """What the Atari wrappers ask of an env, with answers for envs that are not Atari."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium
 from gymnasium import spaces
+
+from envkit.wrappers._base import Wrapper
+
+
+class CountsLives(Wrapper):
+    """Has in `_lives` the count that the latest reset or step left. A subclass's `step` keeps it up."""
+
+    _lives = 0
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
+        observation, info = self.env.reset(seed=seed, options=options)
+        self._lives = lives(self.env, info)
+        return observation, info
 
 
 def lives(env: gymnasium.Env, info: dict[str, Any]) -> int:

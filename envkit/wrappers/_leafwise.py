@@ -1,7 +1,5 @@
 """The base of wrappers that change each array of an observation by itself."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium

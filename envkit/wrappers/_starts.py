@@ -1,7 +1,5 @@
 """The base of wrappers that choose at random where an episode starts."""
 
-from __future__ import annotations
-
 import zlib
 from typing import Any
 

@@ -1,7 +1,3 @@
-"""Images in the layout that PyTorch's convolutions take."""
-
-from __future__ import annotations
-
 import warnings
 from typing import Any
 

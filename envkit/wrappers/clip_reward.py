@@ -1,7 +1,3 @@
-"""Keep only the sign of each reward."""
-
-from __future__ import annotations
-
 from typing import SupportsFloat
 
 import gymnasium

@@ -1,7 +1,3 @@
-"""Hold rewards back, which makes credit assignment harder."""
-
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium

@@ -1,7 +1,3 @@
-"""Make each life an episode."""
-
-from __future__ import annotations
-
 from typing import Any, SupportsFloat
 
 import gymnasium

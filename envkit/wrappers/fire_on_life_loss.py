@@ -1,16 +1,11 @@
-"""Press FIRE after a lost life, when lives are not episodes."""
-
-from __future__ import annotations
-
 from typing import Any, SupportsFloat
 
 import gymnasium
 
-from envkit.wrappers._base import Wrapper
-from envkit.wrappers._console import button, lives
+from envkit.wrappers._console import CountsLives, button, lives
 
 
-class FireOnLifeLoss(Wrapper):
+class FireOnLifeLoss(CountsLives):
     """Takes one extra step with FIRE inside the step that loses a life, so that the game does not wait for ever.
 
     That step returns both rewards summed, and the later observation, flags and info. Nothing is pressed once the
@@ -23,12 +18,6 @@ class FireOnLifeLoss(Wrapper):
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
         self._fire = button(env, "FIRE", 1)
-        self._lives = 0
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(seed=seed, options=options)
-        self._lives = lives(self.env, info)
-        return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)

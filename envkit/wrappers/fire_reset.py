@@ -1,7 +1,3 @@
-"""Press FIRE to start games that wait for it."""
-
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium

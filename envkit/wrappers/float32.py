@@ -1,7 +1,3 @@
-"""Single precision for observations, actions and rewards."""
-
-from __future__ import annotations
-
 from typing import Any, SupportsFloat
 
 import gymnasium

@@ -1,17 +1,12 @@
-"""Make losing a life cost reward."""
-
-from __future__ import annotations
-
 from typing import Any, SupportsFloat
 
 import gymnasium
 
 from envkit.checks import real_number
-from envkit.wrappers._base import Wrapper
-from envkit.wrappers._console import lives
+from envkit.wrappers._console import CountsLives, lives
 
 
-class LifeLossPenalty(Wrapper):
+class LifeLossPenalty(CountsLives):
     """Subtracts `penalty` from the reward for each life that a step loses, the last one included.
 
     A life gained pays nothing, and a life lost inside a reset costs nothing.
@@ -24,12 +19,6 @@ class LifeLossPenalty(Wrapper):
     def __init__(self, env: gymnasium.Env, penalty: float = 1.0) -> None:
         self.penalty = real_number("penalty", penalty, minimum=0)
         super().__init__(env, penalty=self.penalty)
-        self._lives = 0
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        observation, info = self.env.reset(seed=seed, options=options)
-        self._lives = lives(self.env, info)
-        return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         observation, reward, terminated, truncated, info = self.env.step(action)

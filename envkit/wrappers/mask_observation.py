@@ -1,7 +1,3 @@
-"""Hide some entries of the observation, which makes a task partially observable."""
-
-from __future__ import annotations
-
 from collections.abc import Iterable
 from typing import Any
 

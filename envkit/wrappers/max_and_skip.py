@@ -1,7 +1,3 @@
-"""Repeat each action, and pool the last two frames."""
-
-from __future__ import annotations
-
 import warnings
 from typing import Any, SupportsFloat
 

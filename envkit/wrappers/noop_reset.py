@@ -1,7 +1,3 @@
-"""Start each episode after a random number of idle steps."""
-
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium

@@ -1,7 +1,3 @@
-"""Discrete observations as vectors that a network can take."""
-
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium

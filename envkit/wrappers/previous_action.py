@@ -1,7 +1,3 @@
-"""Show the agent what it last did, and what that paid."""
-
-from __future__ import annotations
-
 from typing import Any, SupportsFloat
 
 import gymnasium

@@ -1,7 +1,3 @@
-"""Vary where episodes start by playing at random for a while."""
-
-from __future__ import annotations
-
 from copy import deepcopy
 from typing import Any
 

@@ -1,7 +1,3 @@
-"""Let episodes run on past their step limit."""
-
-from __future__ import annotations
-
 from dataclasses import replace
 
 import gymnasium

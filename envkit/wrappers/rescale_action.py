@@ -1,7 +1,3 @@
-"""Continuous actions in one range, whatever the env's bounds."""
-
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium

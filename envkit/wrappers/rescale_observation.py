@@ -1,7 +1,3 @@
-"""Observations mapped from their declared bounds onto one range."""
-
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium

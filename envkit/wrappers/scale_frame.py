@@ -1,7 +1,3 @@
-"""Pixels as floats from 0 to 1."""
-
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium

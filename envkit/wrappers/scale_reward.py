@@ -1,7 +1,3 @@
-"""Rewards times a constant."""
-
-from __future__ import annotations
-
 from typing import SupportsFloat
 
 import gymnasium

@@ -1,7 +1,3 @@
-"""Start episodes from saved states."""
-
-from __future__ import annotations
-
 import random
 from collections.abc import Iterable, Iterator
 from copy import deepcopy

@@ -1,7 +1,3 @@
-"""A cost for taking time."""
-
-from __future__ import annotations
-
 from typing import SupportsFloat
 
 import gymnasium

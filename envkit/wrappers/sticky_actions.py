@@ -1,7 +1,3 @@
-"""Sometimes repeat the last action instead of the chosen one."""
-
-from __future__ import annotations
-
 from copy import deepcopy
 from typing import Any, SupportsFloat
 

@@ -1,7 +1,5 @@
 """Cut episodes short after some steps or seconds."""
 
-from __future__ import annotations
-
 import time
 import warnings
 from dataclasses import replace
@@ -95,8 +93,13 @@ def replace_time_limit(env: gymnasium.Env, steps: int | None) -> gymnasium.Env:
     """Return `env` with its step limits kept (None), removed (-1), or replaced by one of `steps` outer steps."""
     if steps is None:
         return env
-    steps = whole_number("max_episode_steps", steps, minimum=-1)
-    if steps == 0:
-        raise ValueError("max_episode_steps must be at least 1, or -1 for no limit, but max_episode_steps=0 was given.")
+    steps = limit("max_episode_steps", steps)
     env = RemoveTimeLimit(env)
     return env if steps == -1 else TimeLimit(env, steps)
+
+
+def limit(name: str, value: Any, maximum: int | None = None) -> int:
+    """Return `value`, if it is a positive count or -1 for no limit."""
+    if (number := whole_number(name, value, -1, maximum)) == 0:
+        raise ValueError(f"{name} must be at least 1, or -1 for no limit, but {name}=0 was given.")
+    return number

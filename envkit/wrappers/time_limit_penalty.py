@@ -1,7 +1,3 @@
-"""A cost for running out of time."""
-
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium

@@ -1,7 +1,3 @@
-"""Tell the agent how much of the episode has gone by."""
-
-from __future__ import annotations
-
 from typing import Any, SupportsFloat
 
 import gymnasium

@@ -1,7 +1,3 @@
-"""Shrink pictures and drop their colour."""
-
-from __future__ import annotations
-
 import gymnasium
 import numpy as np
 from gymnasium import spaces

@@ -79,6 +79,7 @@ def test_the_screen_is_painted_only_if_it_is_looked_at(protocol, paintings):
     state, picture, expected = envkit.snapshot(env), env.render(), replay(env, 40)
     for then in (lambda: None, env.reset, lambda: env.reset(seed=1), lambda: env.step(2)):
         envkit.restore(env, state)
+        assert isinstance(env.unwrapped.ale, ale_py.ALEInterface)
         again = envkit.snapshot(env)
         then()
         envkit.restore(env, again)

@@ -53,6 +53,17 @@ def test_a_released_run_logs_the_endings_of_wrappers_and_reports_them_after_a_se
         assert all(step[4] for step in released.play(env, 60) if step[3])
 
 
+@pytest.mark.skipif(np.__version__.startswith("1."), reason="The sample holds pickles of NumPy 2.")
+def test_a_released_snapshot_of_a_users_subclass_is_upgraded_too():
+    state, expected = pickle.loads(gzip.decompress((released.SAMPLES / "layers-v2.pickle.gz").read_bytes()))["pictures"]
+    env = released.BUILDERS["pictures"]()
+    monitor = next(layer for layer in layers(env) if isinstance(layer, wrappers.Monitor))
+    monitor.__class__ = type("Monitor", (wrappers.Monitor,), {"__module__": "mine"})
+    next(layer for layer in state["layers"] if layer["name"] == "Monitor")["origin"] = "mine"
+    envkit.restore(env, state)
+    np.testing.assert_equal(released.play(env, 60), expected)
+
+
 def test_ignores_add_up_over_base_classes():
     class Locked(wrappers.RandomStart):
         envkit_ignores = ("lock",)
