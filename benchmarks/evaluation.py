@@ -98,7 +98,7 @@ def main():
     args = parser.parse_args()
     met = race(args.rounds, args.episodes)
     print(f"\n{'Atari':<16}{'steps a game':>14}{'ms a seeded reset':>20}{'of the time':>14}")
-    for game in "Breakout", "Pong", "Seaquest":
+    for game in "Breakout", "Pong", "SpaceInvaders":
         atari(game, 8)
     return not met
 
