@@ -1,9 +1,7 @@
 """Advantage actor-critic (Mnih et al., 2016), in lock-step: one gradient step for each short rollout."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
 import numpy as np
 from torch import Tensor
@@ -15,8 +13,8 @@ from envkit.agents.settings import GAESettings, Settings
 
 @dataclass(frozen=True)
 class A2CSettings(GAESettings):
-    DEFAULTS: ClassVar[dict[str, Any]] = {"rollout_steps": 10, "eval_every": 20_000}
-    IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {
+    DEFAULTS = {"rollout_steps": 10, "eval_every": 20_000}
+    IMAGE_DEFAULTS = {
         "n_envs": 16,
         "rollout_steps": 5,
         "gae_lambda": 1.0,

@@ -1,9 +1,6 @@
 """ACKTR (Wu et al., 2017): A2C that follows the natural gradient, within a trust region."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import numpy as np
 from torch import Tensor, nn
@@ -16,7 +13,7 @@ from envkit.agents.settings import GAESettings, setting
 
 @dataclass(frozen=True)
 class ACKTRSettings(GAESettings):
-    DEFAULTS: ClassVar[dict[str, Any]] = {
+    DEFAULTS = {
         "rollout_steps": 10,
         "gamma": 0.98,
         "eval_every": 20_000,
@@ -25,7 +22,7 @@ class ACKTRSettings(GAESettings):
         "entropy_weight": 0.01,
         "hold_steps": 50_000,
     }
-    IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {"n_envs": 25, "gamma": 0.99, "trust_region": 0.002, "rollout_steps": 20}
+    IMAGE_DEFAULTS = {"n_envs": 25, "gamma": 0.99, "trust_region": 0.002, "rollout_steps": 20}
 
     trust_region: float = setting(0.003, "bound on the squared Fisher norm of a step, before momentum", 1e-12)
     damping: float = setting(0.01, "added to the Fisher matrix before it is inverted", 1e-12)

@@ -1,8 +1,7 @@
 """What the algorithms share: a network, an optimiser, one random stream, and state that can be saved."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
+from collections.abc import Iterator
 from typing import Any, ClassVar
 
 import numpy as np
@@ -106,6 +105,11 @@ class OnPolicyAgent(Agent):
             rollout.rewards, now, self.next_values(rollout, now), *ends, settings.gamma, settings.gae_lambda
         )
         return self.tensor(estimates.ravel())
+
+    def minibatches(self, rows: int) -> Iterator[np.ndarray]:
+        """The rows of each gradient step, in `epochs` shuffled passes."""
+        for _ in range(self.settings.epochs):
+            yield from np.array_split(self.rng.permutation(rows), -(-rows // self.settings.batch_size))
 
     def improve(self, policy_loss: Tensor, value_loss: Tensor, entropy: Tensor) -> dict[str, float]:
         """Descend the weighted sum of the three terms, and return them."""

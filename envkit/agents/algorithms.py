@@ -1,7 +1,5 @@
 """The algorithms by name."""
 
-from __future__ import annotations
-
 from envkit.agents.a2c import A2C
 from envkit.agents.acktr import ACKTR
 from envkit.agents.agent import Agent

@@ -4,8 +4,6 @@ One is a zip archive. `header.json`, `network.pt`, `normalize.npz` and each `wra
 pickled code. `learner.pt` and the pickle `state.pkl` are there only to resume from, and are read only then.
 """
 
-from __future__ import annotations
-
 import io
 import json
 import pickle
@@ -14,7 +12,7 @@ import zipfile
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
@@ -71,29 +69,16 @@ def read_wrapper_statistics(path: Path) -> Statistics:
         return [dict(np.load(io.BytesIO(archive.read(name)), allow_pickle=False)) for name in names]
 
 
-class Resumable(NamedTuple):
-    """A checkpoint that was saved with a `state`, read whole."""
-
-    header: dict[str, Any]
-    parts: dict[str, Any]
-    kept: dict[str, Any]
-    state: dict[str, Any]
-
-    def restore(self, agent: Agent) -> None:
-        """Put `agent` back as it was."""
-        for name, part in agent.parts().items():
-            part.load_state_dict(self.parts[name])
-        vars(agent).update(self.kept)
-
-
-def read_resumable(path: Path) -> Resumable:
+def read_resumable(path: Path) -> dict[str, Any]:
+    """Return the `state` that was saved, with the "header" and the agent's "parts" and "kept" attributes."""
     header = read_header(path)
     with _opened(path) as archive:
         if "state.pkl" not in archive.namelist():
             raise ValueError(f"{path} holds only a policy, as best.ckpt does, so training cannot be resumed from it.")
         parts = {"network": _read_tensors(archive, "network.pt"), **_read_tensors(archive, "learner.pt")}
         with archive.open("state.pkl") as member:
-            return Resumable(header, parts, *Unpickler(member).load())
+            kept, state = Unpickler(member).load()
+    return {**state, "header": header, "parts": parts, "kept": kept}
 
 
 def _write_tensors(archive: zipfile.ZipFile, name: str, tensors: dict[str, Any]) -> None:

@@ -1,9 +1,6 @@
 """Behaviour cloning: make the actions in recorded episodes likely."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 from envkit.agents.agent import Agent
 from envkit.agents.collector import Collector
@@ -13,8 +10,8 @@ from envkit.agents.settings import setting
 
 @dataclass(frozen=True)
 class CloningSettings(ImitationSettings):
-    DEFAULTS: ClassVar[dict[str, Any]] = {"n_envs": 1, "normalize": False}
-    IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {"n_envs": 1, "learning_rate": 2.5e-4}
+    DEFAULTS = {"n_envs": 1, "normalize": False}
+    IMAGE_DEFAULTS = {"n_envs": 1, "learning_rate": 2.5e-4}
 
     batch_size: int = setting(50, "recorded steps in a minibatch", 1)
 

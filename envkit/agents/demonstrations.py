@@ -1,7 +1,5 @@
 """Recorded episodes, as the imitation algorithms use them."""
 
-from __future__ import annotations
-
 import os
 from dataclasses import dataclass
 from typing import NamedTuple

@@ -1,10 +1,7 @@
 """Deep Q-learning (Mnih et al., 2015), with n-step returns and the double, dueling and prioritised variants."""
 
-from __future__ import annotations
-
 import copy
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -19,7 +16,7 @@ from envkit.agents.settings import Settings, setting
 
 @dataclass(frozen=True)
 class DQNSettings(Settings):
-    DEFAULTS: ClassVar[dict[str, Any]] = {
+    DEFAULTS = {
         "n_envs": 8,
         "normalize": False,
         "hidden": 128,
@@ -29,7 +26,7 @@ class DQNSettings(Settings):
         "hold_steps": 15_000,
         "eval_every": 2000,
     }
-    IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {
+    IMAGE_DEFAULTS = {
         "n_envs": 4,
         "warmup_steps": 1000,
         "learning_rate": 1e-4,

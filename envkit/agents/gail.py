@@ -4,10 +4,7 @@ A discriminator learns to tell the expert's steps from the learner's, and PPO is
 rewards are never learned from.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -24,7 +21,7 @@ from envkit.agents.settings import setting
 
 @dataclass(frozen=True)
 class GAILSettings(ImitationSettings, PPOSettings):
-    DEFAULTS: ClassVar[dict[str, Any]] = {"normalize": False, "hold_noise": 0.0, "eval_every": 5000}
+    DEFAULTS = {"normalize": False, "hold_noise": 0.0, "eval_every": 5000}
 
     discriminator_steps: int = setting(10, "the discriminator's gradient steps for each rollout", 1)
     reward: str = setting(
@@ -40,7 +37,7 @@ class GAILSettings(ImitationSettings, PPOSettings):
 
 @dataclass(frozen=True)
 class VAILSettings(GAILSettings):
-    DEFAULTS: ClassVar[dict[str, Any]] = {**GAILSettings.DEFAULTS, "bottleneck": True}
+    DEFAULTS = {**GAILSettings.DEFAULTS, "bottleneck": True}
 
 
 class Discriminator(nn.Module):

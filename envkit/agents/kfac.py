@@ -1,7 +1,5 @@
 """Kronecker-factored approximate curvature (Martens and Grosse, 2015; Grosse and Martens, 2016)."""
 
-from __future__ import annotations
-
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any

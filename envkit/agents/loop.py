@@ -1,7 +1,5 @@
 """The training loop: learn, evaluate, log, save, and stop when asked."""
 
-from __future__ import annotations
-
 import math
 import signal
 import sys
@@ -116,9 +114,11 @@ class Loop:
         self.folder.note_checkpoint()
         self.saved_at = time.monotonic()
 
-    def restore(self, checkpoint: checkpoints.Resumable) -> None:
-        checkpoint.restore(self.agent)
-        state, collector = checkpoint.state, self.collector
+    def restore(self, state: dict[str, Any]) -> None:
+        for name, part in self.agent.parts().items():
+            part.load_state_dict(state["parts"][name])
+        vars(self.agent).update(state["kept"])
+        collector = self.collector
         self.seconds, collector.scores, self.unreported = state["seconds"], state["scores"], state.get("unreported")
         try:
             if "no_snapshot" in state:

@@ -1,7 +1,5 @@
 """Networks: an MLP for vectors, the Nature CNN for large images, and a small CNN for grids such as MinAtar's."""
 
-from __future__ import annotations
-
 import math
 from typing import Any, Protocol
 

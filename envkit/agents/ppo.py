@@ -1,11 +1,8 @@
 """Proximal policy optimisation (Schulman et al., 2017): several passes over a rollout, with a clipped ratio."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import ClassVar
 
-import numpy as np
 import torch
 from torch import Tensor
 
@@ -16,13 +13,7 @@ from envkit.agents.settings import GAESettings, Settings, setting
 
 @dataclass(frozen=True)
 class PPOSettings(GAESettings):
-    IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {
-        "rollout_steps": 125,
-        "epochs": 4,
-        "clip": 0.1,
-        "learning_rate": 2.5e-4,
-        "entropy_weight": 0.01,
-    }
+    IMAGE_DEFAULTS = {"rollout_steps": 125, "epochs": 4, "clip": 0.1, "learning_rate": 2.5e-4, "entropy_weight": 0.01}
 
     epochs: int = setting(10, "passes over each rollout", 1)
     batch_size: int = setting(250, "steps in a minibatch, at most", 1)
@@ -46,14 +37,12 @@ class PPO(OnPolicyAgent):
         advantages = self.advantages(rollout, values)
         returns, advantages = values + advantages, standardized(advantages)
 
-        minibatches = -(-len(actions) // settings.batch_size)
-        for _ in range(settings.epochs):
-            for chosen in np.array_split(self.rng.permutation(len(actions)), minibatches):
-                rows = self.tensor(chosen)
-                policy, values = self.network(observations[chosen])
-                ratio = (policy.log_prob(actions[rows]) - old_log_probs[rows]).exp()
-                policy_loss = -clipped_objective(ratio, advantages[rows], settings.clip).mean()
-                losses = self.improve(policy_loss, (values - returns[rows]).square().mean(), policy.entropy().mean())
+        for chosen in self.minibatches(len(actions)):
+            rows = self.tensor(chosen)
+            policy, values = self.network(observations[chosen])
+            ratio = (policy.log_prob(actions[rows]) - old_log_probs[rows]).exp()
+            policy_loss = -clipped_objective(ratio, advantages[rows], settings.clip).mean()
+            losses = self.improve(policy_loss, (values - returns[rows]).square().mean(), policy.entropy().mean())
         clipped = (ratio < 1 - settings.clip) | (ratio > 1 + settings.clip)
         return {**losses, "clip_fraction": clipped.float().mean().item()}
 

@@ -4,10 +4,8 @@ An option is a policy that stays in control until its termination function ends 
 chooses the next one. Each termination is charged a deliberation cost (Harb et al., 2018), so options learn to last.
 """
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -26,8 +24,8 @@ NO_OPTION = -1  # At the start of an episode.
 
 @dataclass(frozen=True)
 class PPOCSettings(PPOSettings):
-    DEFAULTS: ClassVar[dict[str, Any]] = {"gamma": 0.98}
-    IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {**PPOSettings.IMAGE_DEFAULTS, "gamma": 0.99}
+    DEFAULTS = {"gamma": 0.98}
+    IMAGE_DEFAULTS = {**PPOSettings.IMAGE_DEFAULTS, "gamma": 0.99}
 
     options: int = setting(2, "options to learn", 1, 256)
     deliberation_cost: float = setting(0.02, "reward, after normalisation, that it costs to end an option")
@@ -172,23 +170,19 @@ class PPOC(OnPolicyAgent):
         faced = torch.ones_like(gains)
         faced[arrived == NO_OPTION, :2] = 0
 
-        for _ in range(settings.epochs):
-            for chosen in np.array_split(self.rng.permutation(len(actions)), -(-len(actions) // settings.batch_size)):
-                rows, heads = self.tensor(chosen), network.heads(observations[chosen])
-                policy = network.policy(heads, options[rows])
-                ratio = (policy.log_prob(actions[rows]) - old_log_probs[rows]).exp()
-                policy_loss = -clipped_objective(ratio, advantages[rows], settings.clip).mean()
+        for chosen in self.minibatches(len(actions)):
+            rows, heads = self.tensor(chosen), network.heads(observations[chosen])
+            policy = network.policy(heads, options[rows])
+            ratio = (policy.log_prob(actions[rows]) - old_log_probs[rows]).exp()
+            policy_loss = -clipped_objective(ratio, advantages[rows], settings.clip).mean()
 
-                decisions, before = (
-                    torch.cat([pick(heads.endings, arrived[rows]), heads.choices], 1),
-                    old_decisions[rows],
-                )
-                objective = before.exp() * clipped_objective((decisions - before).exp(), gains[rows], settings.clip)
-                bonus = -settings.option_entropy_weight * decisions.exp() * decisions
-                option_loss = -(faced[rows] * (objective + bonus)).sum(1).mean()
+            decisions, before = torch.cat([pick(heads.endings, arrived[rows]), heads.choices], 1), old_decisions[rows]
+            objective = before.exp() * clipped_objective((decisions - before).exp(), gains[rows], settings.clip)
+            bonus = -settings.option_entropy_weight * decisions.exp() * decisions
+            option_loss = -(faced[rows] * (objective + bonus)).sum(1).mean()
 
-                value_loss = (pick(heads.values, options[rows]) - returns[rows]).square().mean()
-                losses = self.improve(policy_loss + option_loss, value_loss, policy.entropy().mean())
+            value_loss = (pick(heads.values, options[rows]) - returns[rows]).square().mean()
+            losses = self.improve(policy_loss + option_loss, value_loss, policy.entropy().mean())
         termination = pick(old.endings, options)[:, 1].exp().mean()
         parts = {"policy_loss": policy_loss, "option_loss": option_loss, "termination_probability": termination}
         return {**losses, **{name: value.item() for name, value in parts.items()}}

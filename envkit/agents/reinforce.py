@@ -1,9 +1,6 @@
 """REINFORCE (Williams, 1992): the policy gradient from whole episodes, less a learned baseline."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
-from typing import Any, ClassVar
 
 import numpy as np
 import torch
@@ -16,13 +13,8 @@ from envkit.agents.settings import OnPolicySettings
 
 @dataclass(frozen=True)
 class ReinforceSettings(OnPolicySettings):
-    DEFAULTS: ClassVar[dict[str, Any]] = {
-        "n_envs": 10,
-        "rollout_steps": 1000,
-        "learning_rate": 5e-3,
-        "eval_every": 20_000,
-    }
-    IMAGE_DEFAULTS: ClassVar[dict[str, Any]] = {"n_envs": 4, "learning_rate": 2.5e-4, "entropy_weight": 0.01}
+    DEFAULTS = {"n_envs": 10, "rollout_steps": 1000, "learning_rate": 5e-3, "eval_every": 20_000}
+    IMAGE_DEFAULTS = {"n_envs": 4, "learning_rate": 2.5e-4, "entropy_weight": 0.01}
 
 
 class Reinforce(OnPolicyAgent):

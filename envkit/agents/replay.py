@@ -1,7 +1,5 @@
 """A replay memory that stores each frame once."""
 
-from __future__ import annotations
-
 from typing import Any, NamedTuple
 
 import numpy as np

@@ -4,8 +4,6 @@ Row `t` describes one transition: the action taken in observation `t` paid `rewa
 worth `next_values[t]`. Where an episode ended, that is its final observation, not the next episode's first.
 """
 
-from __future__ import annotations
-
 import numpy as np
 
 

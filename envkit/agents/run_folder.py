@@ -1,14 +1,12 @@
 """The files of one training run."""
 
-from __future__ import annotations
-
 import json
 import os
 import platform
 import subprocess
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.metadata import PackageNotFoundError, version
+from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +16,7 @@ from envkit.system.files import atomic_write
 from envkit.version import VERSION as ENVKIT_VERSION
 
 VERSION = 1  # Of the folder and of its checkpoints.
+_LIBRARIES = ("torch", "numpy", "gymnasium", "ale-py")
 
 
 class RunFolder:
@@ -97,19 +96,12 @@ def check_version(header: Any, path: Path) -> dict[str, Any]:
 
 def provenance() -> dict[str, Any]:
     """What is needed, beside the settings, to repeat a run."""
-    libraries = {name: _version(name) for name in ("torch", "numpy", "gymnasium", "ale-py")}
+    libraries = {name: each.version for name in _LIBRARIES for each in list(distributions(name=name))[:1]}
     checkout = Path(__file__).parents[2]
     return {
         "versions": {"python": platform.python_version(), "envkit": ENVKIT_VERSION, **libraries},
         "git_commit": {"envkit": _commit(checkout) if (checkout / ".git").exists() else None, "cwd": _commit(".")},
     }
-
-
-def _version(package: str) -> str | None:
-    try:
-        return version(package)
-    except PackageNotFoundError:
-        return None
 
 
 def _commit(folder: str | Path) -> str | None:

@@ -1,7 +1,5 @@
 """Settings that every agent has. Each field is also a flag of `envkit train`."""
 
-from __future__ import annotations
-
 import json
 import math
 from collections.abc import Mapping, Sequence

@@ -1,7 +1,5 @@
 """Using a run: its envs and its policy."""
 
-from __future__ import annotations
-
 import os
 from importlib import import_module
 from typing import Any, Literal
@@ -9,7 +7,6 @@ from typing import Any, Literal
 import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
-from typing_extensions import Unpack
 
 from envkit.agents import checkpoints
 from envkit.agents.algorithms import ALGORITHMS
@@ -19,18 +16,10 @@ from envkit.agents.run_folder import RunFolder
 from envkit.agents.wrapper_statistics import read_statistics, write_statistics
 from envkit.checks import one_of
 from envkit.make import make_vec
-from envkit.make.options import Folder, VecOptions
 from envkit.vec import VecEnv
 
 
-class MakeEnvsOptions(VecOptions, total=False):
-    """The arguments of `make_vec` after `n`, less `normalize`: a loaded policy normalises for itself."""
-
-    seed: int | None
-    log_dir: Folder
-
-
-def make_envs(run_dir: str | os.PathLike[str], n: int = 1, **options: Unpack[MakeEnvsOptions]) -> VecEnv:
+def make_envs(run_dir: str | os.PathLike[str], n: int = 1, **options: Any) -> VecEnv:
     """Build envs like those that a run trained on, with its wrappers and without its normalisation.
 
     This imports the modules and calls the wrappers that the run's `run.json` names, so trust that file as you would

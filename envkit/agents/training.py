@@ -1,7 +1,5 @@
 """Starting and resuming a run."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Mapping
 from contextlib import ExitStack, closing
@@ -10,8 +8,8 @@ from typing import Any
 
 import torch
 
-from envkit.agents import checkpoints
 from envkit.agents.algorithms import ALGORITHMS
+from envkit.agents.checkpoints import read_normalizer, read_resumable
 from envkit.agents.collector import Collector
 from envkit.agents.loop import Loop
 from envkit.agents.networks import is_image
@@ -78,7 +76,7 @@ def train(
         torch.set_num_threads(chosen.threads)
         if resume:
             checkpoint = _latest_checkpoint(folder)
-            folder.rewind(checkpoint.header["steps"] - bool(checkpoint.state.get("unreported")) if checkpoint else 0)
+            folder.rewind(checkpoint["header"]["steps"] - bool(checkpoint.get("unreported")) if checkpoint else 0)
             description["checkpointed"] = checkpoint is not None
         else:
             checkpoint = None
@@ -88,11 +86,8 @@ def train(
             options = {"seed": chosen.seed, "log_dir": folder.path, "backend": chosen.backend}
             envs = stack.enter_context(closing(build_envs(env_id, asdict(chosen), chosen.n_envs, **options)))
             if chosen.normalize:
-                envs = (
-                    checkpoints.read_normalizer(folder.latest, envs)
-                    if checkpoint
-                    else VecNormalize(envs, gamma=chosen.gamma)
-                )
+                fresh = checkpoint is None
+                envs = VecNormalize(envs, gamma=chosen.gamma) if fresh else read_normalizer(folder.latest, envs)
                 envs.training = True
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(chosen.seed)
@@ -104,7 +99,7 @@ def train(
         if checkpoint:
             loop.restore(checkpoint)
         if resume:
-            _rewind_logs(envs, checkpoint.header if checkpoint else {})
+            _rewind_logs(envs, checkpoint["header"] if checkpoint else {})
         return loop.run(steps, progress)
 
 
@@ -128,10 +123,10 @@ def _check_same_run(description: dict[str, Any], algorithm: str, env_id: str, ch
         check(name, getattr(before, name), getattr(after, name))
 
 
-def _latest_checkpoint(folder: RunFolder) -> checkpoints.Resumable | None:
+def _latest_checkpoint(folder: RunFolder) -> dict[str, Any] | None:
     """None if the run died before its first checkpoint, so that starting it again loses nothing."""
     if folder.latest.exists():
-        return checkpoints.read_resumable(folder.latest)
+        return read_resumable(folder.latest)
     if folder.read().get("checkpointed", True):  # Early runs did not record it.
         raise FileNotFoundError(
             f"{folder.latest} is missing, so the run cannot be resumed. Nothing was changed. "

@@ -3,8 +3,6 @@
 The functions for `apply` are local, so that they are sent by value and workers need not import torch.
 """
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np

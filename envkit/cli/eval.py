@@ -1,7 +1,5 @@
 """`envkit eval`: score a trained agent, and perhaps record it."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys

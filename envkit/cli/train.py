@@ -1,7 +1,5 @@
 """`envkit train`: train a reference agent. Each algorithm is a subcommand whose flags are its settings."""
 
-from __future__ import annotations
-
 import argparse
 import json
 from dataclasses import Field, fields

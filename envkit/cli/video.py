@@ -1,7 +1,5 @@
 """Recording all that one env does to a single file, for `--video`."""
 
-from __future__ import annotations
-
 import os
 from typing import Any
 

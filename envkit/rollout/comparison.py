@@ -1,7 +1,5 @@
 """Telling whether one policy beats another."""
 
-from __future__ import annotations
-
 from typing import NamedTuple
 
 import numpy as np

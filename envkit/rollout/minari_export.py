@@ -1,7 +1,5 @@
 """Writing trajectories as a Minari data set."""
 
-from __future__ import annotations
-
 import shutil
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The loop under `evaluate` and `collect`."""
 
-from __future__ import annotations
-
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, field

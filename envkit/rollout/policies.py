@@ -1,7 +1,5 @@
 """The kinds of policy that `evaluate` and `collect` take, and what each is given."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any, Protocol
 

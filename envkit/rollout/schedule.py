@@ -1,7 +1,5 @@
 """Which episodes are played, and which env may play each."""
 
-from __future__ import annotations
-
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
 from functools import partial

@@ -1,7 +1,5 @@
 """Which episodes of an evaluation are filmed, and which films are kept."""
 
-from __future__ import annotations
-
 import mimetypes
 import os
 from collections.abc import Mapping

@@ -1,7 +1,5 @@
 """Play several actions in one step."""
 
-from __future__ import annotations
-
 from typing import Any, SupportsFloat
 
 import gymnasium
