@@ -1,7 +1,5 @@
 """Loops written in the manner of CleanRL."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -32,13 +30,7 @@ class CleanRLEnvs(VecWrapper):
         return copied(self.single_observation_space, observations), self._with_keys_free(infos)
 
     def after_step(
-        self,
-        observations: Any,
-        rewards: np.ndarray,
-        terminations: np.ndarray,
-        truncations: np.ndarray,
-        infos: Infos,
-        mask: np.ndarray,
+        self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Infos, mask: np.ndarray
     ) -> Step:
         source = self._source
         outcome = source.read((observations, rewards, terminations, truncations, infos))

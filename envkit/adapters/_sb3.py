@@ -1,7 +1,5 @@
 """Stable-Baselines3."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
@@ -188,9 +186,6 @@ class SB3VecEnv(VecEnv):
 
     def _convert(self, step: Step) -> VecEnvStepReturn:
         outcome = self.outcome = self.stepper.read(step)
-        if not outcome.infos and not outcome.ended_rows:
-            infos = [{_TRUNCATED: False} for _ in range(self.num_envs)]
-            return outcome.observations, outcome.rewards.astype(np.float32), outcome.ended, infos
         if outcome.ended_rows and not outcome.hidden_observations:
             self._reset_ended(outcome)
         infos, resets = self.stepper.infos_by_row(outcome)

@@ -1,7 +1,5 @@
 """What the vector adapters share: each env's own action and result, whatever the autoreset mode."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable
 from functools import partial
 from operator import index as as_index
@@ -107,6 +105,46 @@ class Source(GymnasiumStepper):
             return indices
 
         self.ask(set_all, rows)
+
+
+class ManualSource(Source):
+    """For trainers that choose which envs step, and reset them themselves.
+
+    In same-step mode an env has begun again by then. Its first observation is kept back for that reset, so that no
+    episode, and no Atari life, is skipped.
+
+    Attributes:
+        observations: The latest batch.
+    """
+
+    def __init__(self, envs: VectorEnv, adapter: str) -> None:
+        super().__init__(envs, adapter)
+        self.observations: Any = None
+        self._ended, self._kept_back = np.zeros((2, self.n), bool)
+
+    def start(self, mask: np.ndarray, seeds: Any = None, options: Any = None) -> list[Outcome]:
+        """Begin an episode in the rows of `mask`. Returns the outcomes of the resets that this took."""
+        resets = []
+        if self.observations is None and not mask.all():  # The first reset must be of every env.
+            resets, self._kept_back = [self.reset()], np.ones(self.n, bool)
+        needed = mask & ~self._kept_back if seeds is None and not options else mask
+        if needed.any():
+            resets.append(self.reset(seeds, options, needed if self.can_reset_some else mask))
+        if resets:
+            self.observations = resets[-1].observations
+        self._ended, self._kept_back = self._ended & ~mask, self._kept_back & ~mask
+        return resets
+
+    def advance(self, actions: Any, mask: np.ndarray) -> Outcome:
+        """Step the rows of `mask`, and no others."""
+        if ended := np.flatnonzero(mask & self._ended).tolist():
+            raise RuntimeError(f"The episodes of envs {ended} have ended. Call reset() for them first.")
+        if not (self.can_hold or mask.all()):
+            raise NotImplementedError(f"{type(self.envs).__name__} cannot step only some envs. Use envkit.make_vec.")
+        outcome = self.step(actions, mask)
+        self.observations = outcome.observations
+        self._ended, self._kept_back = self._ended | outcome.ended, self._kept_back | outcome.began
+        return outcome
 
 
 def is_wrapped(module: str, name: str, env: Any) -> bool:

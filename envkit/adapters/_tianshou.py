@@ -1,7 +1,5 @@
 """Tianshou 2."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from contextlib import ExitStack
 from copy import deepcopy
@@ -13,7 +11,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from tianshou.data import Batch
 from tianshou.env import BaseVectorEnv
 
-from envkit.adapters._source import Source
+from envkit.adapters._source import ManualSource
 from envkit.checks import whole_number
 from envkit.infos import info_rows
 from envkit.introspection.layers import layers
@@ -26,14 +24,12 @@ Ids = int | list[int] | np.ndarray | None
 class TianshouVectorEnv(BaseVectorEnv):
     """A vector env that moves only the envs it is told to, and leaves every reset to its caller.
 
-    In same-step mode the envs do reset themselves. The new episode's first observation is then kept back until
-    `reset` asks for it, so that no episode, and no Atari life, is skipped. An autoreset cannot know the options that
-    a collector will give, so a reset of all envs with options disables it until the envs are closed.
+    An autoreset cannot know the options that a collector will give, so a reset of all envs with options disables it.
     """
 
     def __init__(self, envs: VectorEnv) -> None:  # The base class's own would start workers.
         self.vector_env: Any = envs
-        self._source = Source(envs, "to_tianshou")
+        self._source = ManualSource(envs, "to_tianshou")
         for layer in layers(envs):
             if not hasattr(layer, "step_masked"):
                 raise TypeError(
@@ -51,9 +47,8 @@ class TianshouVectorEnv(BaseVectorEnv):
         seeds = deepcopy(envs.action_space.np_random).integers(2**31, size=self.env_num)
         for space, seed in zip(self._action_spaces, seeds.tolist(), strict=True):
             space.seed(seed)
-        self._has_been_reset, self._manual = False, ExitStack()
-        self._ended: set[int] = set()
-        self._kept_back: dict[int, tuple[Any, dict[str, Any]]] = {}
+        self._manual = ExitStack()
+        self._first_infos: dict[int, dict[str, Any]] = {}
 
     def reset(  # type: ignore[override]
         self, env_id: Ids = None, *, seed: int | None = None, options: dict[str, Any] | None = None
@@ -61,44 +56,31 @@ class TianshouVectorEnv(BaseVectorEnv):
         """Reset the given envs and return their observations and infos. Env `i` gets the seed `seed + i`."""
         ids = self._ids(env_id)
         seeds = None if seed is None else self._seeds(seed)
-        if not self._has_been_reset and len(ids) < self.env_num:
-            self._reset(self._ids(None), None, None)
         if options and len(ids) == self.env_num and self.vector_env.autoreset_mode is AutoresetMode.SAME_STEP:
             self._manual.enter_context(self.vector_env.unwrapped.manual_resets())
-        plain = seeds is None and not options
-        self._reset([i for i in ids if not (plain and i in self._kept_back)], seeds, options)
-        self._ended.difference_update(ids)
-        observations, infos = zip(*(self._kept_back.pop(i) for i in ids), strict=True)
-        return _stack(observations), np.array([set_aside(info, "env_id") for info in infos])
+        for outcome in self._source.start(self._mask(ids), seeds, options):
+            rows = info_rows(outcome.infos, self.env_num)
+            self._first_infos.update({i: rows[i] for i in np.flatnonzero(outcome.reset).tolist()})
+        observations = [row(self._source.observation_space, self._source.observations, i) for i in ids]
+        return _stack(observations), np.array([set_aside(self._first_infos[i], "env_id") for i in ids])
 
     def step(self, action: Any, id: Ids = None) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Give `action[k]` to env `id[k]`, and return the results in that order. No other env moves."""
         ids = self._ids(id)
         if action is None or len(action) != len(ids):
             raise ValueError(f"Give one action for each of the {len(ids)} envs in id.")
-        if ended := self._ended.intersection(ids):
-            raise RuntimeError(f"The episodes of envs {sorted(ended)} have ended. Call reset(env_id) for them first.")
-        outcome = self._source.step(self._spread(action, ids), self._mask(ids))
+        outcome = self._source.advance(self._spread(action, ids), self._mask(ids))
         rows, resets = self._source.infos_by_row(outcome)
-
-        space = self._source.observation_space
-        observations = []
-        for i in ids:
-            observation = row(space, outcome.observations, i)
-            self._kept_back.pop(i, None)
-            if i in resets:
-                self._kept_back[i] = observation, resets[i]
-            observations.append(outcome.last_observations.get(i, observation))
-        self._ended.update(outcome.last_observations)
+        self._first_infos.update(resets)
+        space, lasts = self._source.observation_space, outcome.last_observations
+        observations = [lasts[i] if i in lasts else row(space, outcome.observations, i) for i in ids]
         infos = np.array([set_aside(rows[i], "env_id") | {"env_id": i} for i in ids])
         return _stack(observations), outcome.rewards[ids], outcome.terminated[ids], outcome.truncated[ids], infos
 
     def seed(self, seed: int | list[int] | None = None) -> list[Any]:
         """Seed the envs and their action spaces. As in Tianshou's own vector envs, this resets the envs."""
         seeds = self._seeds(seed)
-        self._reset(self._ids(None), seeds, None)
-        self._kept_back.clear()
-        self._ended.clear()
+        self._source.start(np.ones(self.env_num, bool), seeds)
         for space, one in zip(self._action_spaces, seeds, strict=True):
             space.seed(one)
         return [[one] for one in seeds]
@@ -122,13 +104,6 @@ class TianshouVectorEnv(BaseVectorEnv):
         self.vector_env.close()
         self._manual.close()
         self.is_closed = True
-
-    def _reset(self, ids: list[int], seeds: list[int | None] | None, options: dict[str, Any] | None) -> None:
-        if ids:
-            outcome = self._source.reset(seeds, options, self._mask(ids))
-            space, rows = self._source.observation_space, info_rows(outcome.infos, self.env_num)
-            self._kept_back.update({i: (row(space, outcome.observations, i), rows[i]) for i in ids})
-            self._has_been_reset = True
 
     def _spread(self, actions: Any, ids: list[int]) -> Any:
         """Make a batch with a row for every env. Those of envs that stay still repeat the first action."""

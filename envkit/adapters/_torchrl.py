@@ -1,7 +1,5 @@
 """TorchRL."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -12,7 +10,7 @@ from tensordict import NonTensorData, NonTensorStack, TensorDict, TensorDictBase
 from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategorical, NonTensor, TensorSpec, Unbounded
 from torchrl.envs import EnvBase
 
-from envkit.adapters._source import Source
+from envkit.adapters._source import ManualSource
 from envkit.spaces import detached, is_array
 
 _FLAGS = ("done", "terminated", "truncated")
@@ -20,14 +18,10 @@ _TAKEN = frozenset((*_FLAGS, "action", "reward", "next"))
 
 
 class TorchRLEnv(EnvBase):
-    """A batched env that leaves every reset to TorchRL.
-
-    In same-step mode the envs do reset themselves. The new episode's first observation is then kept back until TorchRL
-    asks for it, so that no episode, and no Atari life, is skipped.
-    """
+    """A batched env that leaves every reset to TorchRL."""
 
     def __init__(self, envs: VectorEnv) -> None:
-        source = Source(envs, "to_torchrl")
+        source = ManualSource(envs, "to_torchrl")
         n = source.n
         super().__init__(batch_size=(n,))
         self.vector_env, self._source = envs, source
@@ -42,8 +36,6 @@ class TorchRLEnv(EnvBase):
         self.reward_spec = Unbounded((n, 1))
         self.done_spec = Composite({flag: Categorical(2, (n, 1), dtype=torch.bool) for flag in _FLAGS}, shape=(n,))
         self.is_closed = False
-        self._observations: Any = None
-        self._ended, self._kept_back = np.zeros(n, bool), np.zeros(n, bool)
         self._seeds: list[int | None] = []
 
     def set_seed(self, seed: int | None = None, static_seed: bool = False) -> int | None:
@@ -65,27 +57,15 @@ class TorchRLEnv(EnvBase):
         self._seeds.append(seed)
 
     def _reset(self, tensordict: TensorDictBase | None, seed: Any = None, options: Any = None) -> TensorDictBase:  # type: ignore[override]
-        source = self._source
-        asked = _mask(None if self._observations is None else tensordict, "_reset", source.n)
-        needed = asked & ~self._kept_back if seed is None and options is None else asked
-        if needed.any():
-            self._observations = source.reset(seed, options, needed if source.can_reset_some else asked).observations
-        self._ended, self._kept_back = self._ended & ~asked, self._kept_back & ~asked
-        return self._result({}, np.zeros(source.n, bool), np.zeros(source.n, bool))
+        n = self._source.n
+        self._source.start(_mask(tensordict, "_reset", n), seed, options)
+        return self._result({}, np.zeros(n, bool), np.zeros(n, bool))
 
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         source = self._source
         asked = _mask(tensordict, "_step", source.n)
-        if ended := np.flatnonzero(asked & self._ended).tolist():
-            raise RuntimeError(
-                f"The episodes of envs {ended} have ended. Reset them first, or use step_and_maybe_reset."
-            )
-        if not (source.can_hold or asked.all()):
-            raise NotImplementedError(f"{type(self.vector_env).__name__} cannot step only some envs. Use make_vec.")
         actions = _arrays(source.action_space, tensordict if self._action_at_top else tensordict.get("action"))
-        outcome = source.step(actions, asked)
-        self._observations = outcome.observations
-        self._ended, self._kept_back = self._ended | outcome.ended, self._kept_back | outcome.began
+        outcome = source.advance(actions, asked)
         result = self._result(outcome.hidden_observations, outcome.terminated, outcome.truncated)
         result["reward"] = torch.tensor(outcome.rewards, dtype=self.reward_spec.dtype)[:, None]
         if not asked.all():  # Envs that stay still repeat what they were given.
@@ -95,7 +75,7 @@ class TorchRLEnv(EnvBase):
 
     def _result(self, lasts: dict[int, Any], terminated: np.ndarray, truncated: np.ndarray) -> TensorDict:
         """The latest observations, with `lasts` in their rows, and the flags."""
-        batches, lasts = self._by_key(self._observations), {i: self._by_key(last) for i, last in lasts.items()}
+        batches, lasts = self._by_key(self._source.observations), {i: self._by_key(last) for i, last in lasts.items()}
         result = {
             key: _tensors(part, batches[key], {i: last[key] for i, last in lasts.items()}, len(terminated))
             for key, part in self._by_key(self._source.observation_space).items()

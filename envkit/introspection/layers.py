@@ -1,7 +1,5 @@
 """Walking a stack of wrappers, single or vector."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium

@@ -1,7 +1,5 @@
 """Reaching the envs inside any vector env: envkit's, or Gymnasium's, which have no `apply` and no `indices=`."""
 
-from __future__ import annotations
-
 import os
 import re
 from collections.abc import Callable, Iterable, Sequence

@@ -1,13 +1,11 @@
 """Whole-game scoring: how the layers of one env agree on what a game is.
 
 For the agent, an episode may be one life with clipped rewards. A score is that of the whole game, from raw rewards.
-A layer takes part by having the attributes of one of the two protocols here; it need not inherit from them. Other
-code asks through the functions here and, for vector envs, through `scoring`.
+A layer takes part by its attributes. One that keeps the score has `current_game` and `finished_game`, as `Monitor`
+describes. One that ends an episode at each lost life has `between_lives`, as `EpisodicLife` does.
 """
 
-from __future__ import annotations
-
-from typing import Any, Protocol, cast
+from typing import Any
 
 import gymnasium
 
@@ -16,42 +14,17 @@ from envkit.introspection.layers import layers
 Totals = tuple[float, int]  # A game's raw score, and its length in agent steps.
 
 
-class ScoreKeeper(Protocol):
-    """An env or a wrapper that keeps the totals of whole games. `Monitor` reports these instead of its own sums.
-
-    Attributes:
-        finished_game: The totals of a game that ended in the latest step or reset, else None. After a termination
-            that leaves it None, the next reset is expected to continue the game.
-    """
-
-    finished_game: Totals | None
-
-    @property
-    def current_game(self) -> Totals:
-        """The totals so far."""
-
-
-class Lives(Protocol):
-    """A wrapper that ends an episode at each lost life, while the game goes on.
-
-    Attributes:
-        between_lives: Whether the next reset without a seed continues the game. Setting it to False abandons the game.
-    """
-
-    between_lives: bool
-
-
 # The attributes by which layers are recognised. These can be asked for in other libraries' workers too.
 KEEPS_SCORE = "finished_game"
 HAS_LIVES = "between_lives"
 HAS_SB3_LIVES = "was_real_done"  # Stable-Baselines3's and CleanRL's EpisodicLifeEnv: the opposite of `between_lives`.
-ATARI_PROTOCOL = "atari_config"  # A ScoreKeeper that continues a game only through a `Lives` wrapper.
+ATARI_PROTOCOL = "atari_config"  # It keeps the score, and continues a game only through a wrapper with lives.
 NEW_GAME = {HAS_LIVES: False, HAS_SB3_LIVES: True}  # With these values, the next reset starts a new game.
 
 
-def score_keeper(env: gymnasium.Env[Any, Any]) -> ScoreKeeper | None:
+def score_keeper(env: gymnasium.Env[Any, Any]) -> Any:
     """Return the outermost layer of `env` that keeps the totals of whole games, if there is one."""
-    return next((cast(ScoreKeeper, layer) for layer in layers(env) if hasattr(layer, KEEPS_SCORE)), None)
+    return next((layer for layer in layers(env) if hasattr(layer, KEEPS_SCORE)), None)
 
 
 def finished_game(env: gymnasium.Env[Any, Any]) -> Totals | None:
@@ -69,7 +42,7 @@ def abandon_game(env: gymnasium.Env[Any, Any]) -> None:
     """Make the next reset start a new game, even straight after a lost life."""
     for layer in layers(env):
         if hasattr(layer, HAS_LIVES):
-            cast(Lives, layer).between_lives = False
+            layer.between_lives = False
 
 
 def clear_score(env: gymnasium.Env[Any, Any]) -> None:
@@ -80,7 +53,7 @@ def clear_score(env: gymnasium.Env[Any, Any]) -> None:
 
 
 def game_goes_on(env: gymnasium.Env[Any, Any]) -> bool:
-    """Return whether the termination that `env` has just returned leaves its `ScoreKeeper`'s game unfinished."""
+    """Return whether the termination that `env` has just returned leaves its score keeper's game unfinished."""
     keeper = score_keeper(env)
     if keeper is None or keeper.finished_game is not None:
         return False

@@ -1,7 +1,5 @@
 """Telling a lost life from the end of a game."""
 
-from __future__ import annotations
-
 from numbers import Real
 from typing import Any
 

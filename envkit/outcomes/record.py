@@ -50,6 +50,7 @@ class Outcome:
     Attributes:
         observations: As they were returned, and so is `infos`.
         rewards: As an array, and so are `terminated` and `truncated`. A reset gives zeros.
+        is_step: False for a reset.
         moved: The rows that made a step. Not those that a mask held still, or that spent it on an autoreset.
         acted: Those of them whose agent was present.
         ended: Those of them whose episode ended. `ended_rows` lists them.
@@ -67,7 +68,8 @@ class Outcome:
         self.moved, self.reset, self.acted, self.restarted, self.failed = moves
         self.observations, self.infos = result[0], result[-1]
         self._step_infos = self.infos  # `Stepper.reset_ended` replaces the others.
-        if len(result) == 2:
+        self.is_step = len(result) == 5
+        if not self.is_step:
             result = (None, np.zeros(len(self.moved)), self.moved, self.moved)
         elif type(result[2]) is not np.ndarray:
             result = (None, *(np.asarray(detached(part)) for part in result[1:4]))

@@ -1,7 +1,5 @@
 """Stepping a Stable-Baselines3 `VecEnv`, without importing that library."""
 
-from __future__ import annotations
-
 import sys
 import warnings
 from collections.abc import Callable, Iterator, Sequence

@@ -34,7 +34,7 @@ class Resumes(Enum):
 
     NEVER = 0
     AFTER_A_LIFE = 1  # envkit's EpisodicLife.
-    UNTIL_GAME_OVER = 2  # Stable-Baselines3's EpisodicLifeEnv, or a user's ScoreKeeper.
+    UNTIL_GAME_OVER = 2  # Stable-Baselines3's EpisodicLifeEnv, or a user's own score keeper.
 
 
 class Scoring(NamedTuple):

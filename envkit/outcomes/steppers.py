@@ -1,7 +1,5 @@
 """Resetting and stepping any vector env, with an `Outcome` for each call."""
 
-from __future__ import annotations
-
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager

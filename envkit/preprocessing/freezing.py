@@ -1,7 +1,5 @@
 """Freezing whatever normalisers a stack holds, from its outermost object."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager

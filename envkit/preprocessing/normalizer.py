@@ -1,7 +1,5 @@
 """What `Normalize` and `VecNormalize` share: everything but the stepping."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection, Mapping
 from copy import deepcopy
@@ -28,6 +26,7 @@ class Normalizer:
         raw_observations: What the last reset or step observed before scaling, or None before the first.
         raw_rewards: What the last step paid before scaling, or None before the first.
         scales_rewards: Set it to False to pass rewards on unscaled.
+        moments: The live statistics, under the `names` of the scaled parts. `settings` holds the arguments.
     """
 
     scales_rewards = True
@@ -39,29 +38,29 @@ class Normalizer:
         """Check and record the arguments, and return one env's observation space."""
         if not isinstance(reward, (bool, np.bool_)):
             raise TypeError(f"reward must be True or False, not {reward!r}.")
-        self._space, self._names = space, _chosen(space, obs)
+        self._space, self.names = space, _chosen(space, obs)
         self._paths = [path for path, _ in leaves(space)]
         self._gamma, self._clip = real_number("gamma", gamma, 0, 1), positive_number("clip", clip)
-        self._settings = {
+        self.settings = {
             "obs": bool(obs) if isinstance(obs, (bool, np.bool_)) else sorted(obs),
             "reward": bool(reward),
             "gamma": self._gamma,
             "clip": self._clip,
         }
-        RecordConstructorArgs.__init__(self, **self._settings)  # type: ignore[arg-type]
+        RecordConstructorArgs.__init__(self, **self.settings)  # type: ignore[arg-type]
         # One dict for the normaliser's whole life, changed in place, because others may share it.
-        self._statistics = {name: Moments.prior(pick(space, path).shape) for path, name in self._names.items()}
+        self.moments = {name: Moments.prior(pick(space, path).shape) for path, name in self.names.items()}
         if reward:
-            self._statistics[RETURNS] = Moments.prior()
+            self.moments[RETURNS] = Moments.prior()
         self._returns = np.zeros(n)
         self._updating, self._borrows = True, False
         self.raw_observations: Any = None
         self.raw_rewards: Any = None
-        if not self._names:
+        if not self.names:
             return space
         bound = np.float32(self._clip)
         parts = [
-            spaces.Box(-bound, bound, part.shape, np.float32) if path in self._names else part
+            spaces.Box(-bound, bound, part.shape, np.float32) if path in self.names else part
             for path, part in leaves(space)
         ]
         return assemble_space(space, parts)
@@ -76,61 +75,46 @@ class Normalizer:
         self._updating = switch("update_running_mean", value)
 
     @property
-    def settings(self) -> Mapping[str, Any]:
-        """The arguments `obs`, `reward`, `gamma` and `clip`."""
-        return self._settings
-
-    @property
-    def names(self) -> Mapping[Path, str]:
-        """The name in `moments` of each part of an observation that is scaled."""
-        return self._names
-
-    @property
-    def moments(self) -> Mapping[str, Moments]:
-        """The live statistics."""
-        return self._statistics
-
-    @property
     def untrained(self) -> bool:
         """Whether it scales observations by statistics of its own that have seen no step."""
-        seen = max((self._statistics[name].samples for name in self._names.values()), default=np.inf)
+        seen = max((self.moments[name].samples for name in self.names.values()), default=np.inf)
         return not self._borrows and (seen < 1 or (self._learned_only_resets and seen < np.inf))
 
     @property
     def statistics(self) -> dict[str, np.ndarray]:
         """A copy of the statistics, under the names that they have in a saved file. They can be set too."""
-        return statistics.to_arrays(self._statistics)
+        return statistics.to_arrays(self.moments)
 
     @statistics.setter
     def statistics(self, arrays: Mapping[str, Any]) -> None:
         given, needed = ({name: np.shape(array) for name, array in held.items()} for held in (arrays, self.statistics))
         if given != needed:
             raise ValueError(f"These statistics have the shapes {given}, but this env needs {needed}.")
-        self._statistics.update(statistics.from_arrays({name: np.array(arrays[name], float) for name in given}))
+        self.moments.update(statistics.from_arrays({name: np.array(arrays[name], float) for name in given}))
         self._learned_only_resets = False
 
     def normalize_observation(self, observation: Any) -> Any:
         """Scale one raw `observation`, or a batch of them. The statistics do not change."""
-        if not self._names:
+        if not self.names:
             return observation
         parts = []
         for path in self._paths:
             part = pick(observation, path)
-            if path in self._names:
-                moments = self._statistics[self._names[path]]
+            if path in self.names:
+                moments = self.moments[self.names[path]]
                 part = moments.scaled(part - moments.mean, self._clip)
             parts.append(part)
-        return parts[0] if () in self._names else assemble(self._space, parts)
+        return parts[0] if () in self.names else assemble(self._space, parts)
 
     def normalize_reward(self, reward: Any) -> Any:
         """Scale one raw `reward`, or a batch of them. The statistics do not change."""
-        if not (self.scales_rewards and RETURNS in self._statistics):
+        if not (self.scales_rewards and RETURNS in self.moments):
             return reward
-        return self._statistics[RETURNS].scaled(_as_stored(reward), self._clip)
+        return self.moments[RETURNS].scaled(_as_stored(reward), self._clip)
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the settings and statistics to exactly `path`, as plain arrays, atomically."""
-        statistics.write(path, self._settings, self._statistics)
+        statistics.write(path, self.settings, self.moments)
 
     @classmethod
     def _from_file(cls: type[_Self], path: str | os.PathLike[str], env: Any) -> _Self:
@@ -145,7 +129,7 @@ class Normalizer:
                 f"source must have exactly one Normalize or VecNormalize among its wrappers, but it has {len(found)}. "
                 "Those around the single envs of a vector env cannot be shared."
             )
-        wrapper = cls._around(env, found[0]._settings, found[0]._statistics, "the source")
+        wrapper = cls._around(env, found[0].settings, found[0].moments, "the source")
         wrapper._borrows = True
         return wrapper
 
@@ -154,10 +138,10 @@ class Normalizer:
         if any(isinstance(layer, Normalizer) for layer in layers(env)):
             raise ValueError("This env is normalised already, and would be scaled twice. Build it without normalising.")
         wrapper = cls(env, **settings)  # type: ignore[call-arg]
-        given, needed = ({name: m.mean.shape for name, m in held.items()} for held in (found, wrapper._statistics))
+        given, needed = ({name: m.mean.shape for name, m in held.items()} for held in (found, wrapper.moments))
         if given != needed:
             raise ValueError(f"The statistics in {where} have the shapes {given}, but this env needs {needed}.")
-        wrapper._statistics, wrapper._updating = found, False
+        wrapper.moments, wrapper._updating = found, False
         return wrapper
 
     def envkit_snapshot(self) -> dict[str, Any]:
@@ -181,7 +165,7 @@ class Normalizer:
 
     def envkit_restore(self, state: dict[str, Any]) -> None:
         """Go on from a snapshot. Normalisers that share these statistics go on sharing them."""
-        self._statistics.update(statistics.from_arrays(state["statistics"]))
+        self.moments.update(statistics.from_arrays(state["statistics"]))
         self._returns, self._learned_only_resets = state["returns"], state.get("untrained", False)
         self._updating, self.scales_rewards = state["switches"]
         self.raw_observations, self.raw_rewards = state["raw"]
@@ -211,14 +195,14 @@ class Normalizer:
             paid: A full batch of rewards and the mask of envs that made a real transition, or None for a reset.
         """
         samples = []
-        for path, name in self._names.items():
+        for path, name in self.names.items():
             batch = np.asarray(pick(observations, path))
-            if batch.shape[1:] != (shape := self._statistics[name].mean.shape):
+            if batch.shape[1:] != (shape := self.moments[name].mean.shape):
                 raise self._refusal(0, f"its {name} has shape {batch.shape[1:]}, but its space says {shape}")
             self._check_finite(batch, rows, name)
             samples.append((name, batch, counted))
         returns = self._returns
-        if paid is not None and RETURNS in self._statistics:
+        if paid is not None and RETURNS in self.moments:
             rewards, moved = _as_stored(paid[0]), paid[1]
             self._check_finite(rewards, moved, "reward")
             advanced = returns * self._gamma + rewards
@@ -228,13 +212,13 @@ class Normalizer:
             return
         learned = {}
         for name, batch, mask in samples:
-            merged = self._statistics[name].merged(batch[mask] if 0 in mask.tobytes() else batch)
+            merged = self.moments[name].merged(batch[mask] if 0 in mask.tobytes() else batch)
             if merged is None:
                 sizes = np.where(mask, np.abs(batch).reshape(len(mask), -1).max(axis=1), 0)
                 raise self._refusal(int(sizes.argmax()), f"its {name} reaches {sizes.max():g}, whose square overflows")
             learned[name] = merged
         self._learned_only_resets = paid is None and self.untrained
-        self._statistics.update(learned)
+        self.moments.update(learned)
         self._returns = returns
 
     def _scaled(self, observations: Any) -> Any:

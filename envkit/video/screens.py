@@ -1,7 +1,5 @@
 """What an env draws, and how fast it runs in real time."""
 
-from __future__ import annotations
-
 import os
 import sys
 import warnings

@@ -51,9 +51,8 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         ended: For each env, whether its episode has ended and the next has not begun. Never True in same-step mode.
             During `after_step` it still describes the moment before that step, so in next-step mode
             `mask & self.ended` marks the rows that are resets and not transitions.
-        restarts: None, unless the latest step or reset restarted an env. Then it has two masks. `restarted` marks each
-            env's first result since a restart. `placeholder` marks the rows that are no real transitions: they repeat
-            the last good observation, with a reward of 0 and `truncated` set.
+        restarts: None, unless the latest step or reset restarted an env. Then it has two masks, `restarted` and
+            `placeholder`, which are `Outcome`'s `restarted` and `failed`.
         agents: Each row's agent, or None for single-agent envs.
         env_ids: Each row's task, if the envs inside have this attribute. So too `envs`, `backend` and `workers`.
     """
@@ -75,7 +74,7 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
             )
         if getattr(envs.unwrapped, "batch_size", envs.num_envs) != envs.num_envs:
             raise ValueError(f"{name} needs a row for every env: leave batch_size equal to num_envs.")
-        if self._needs_arrays and any(hasattr(layer, "_gives_tensors") for layer in layers(envs)):
+        if self._needs_arrays and any(hasattr(layer, "to_tensors") for layer in layers(envs)):
             raise TypeError(f"{name} works on NumPy arrays. Put VecToTorch around it, not inside it.")
         super().__init__(envs)
         self._decoder, self._moves = Decoder(envs), Moves.everyone(self.num_envs)
@@ -102,13 +101,7 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         return observations, infos
 
     def after_step(
-        self,
-        observations: Any,
-        rewards: np.ndarray,
-        terminations: np.ndarray,
-        truncations: np.ndarray,
-        infos: Infos,
-        mask: np.ndarray,
+        self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Infos, mask: np.ndarray
     ) -> Step:
         """Return a step's `observations`, `rewards`, `terminations`, `truncations` and `infos`, changed or not.
 
@@ -298,6 +291,25 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
             if callable(method := getattr(layer, name, None)):
                 return method
         raise NotImplementedError(f"{type(self.unwrapped).__name__} has no {name}(). Build the envs with make_vec.")
+
+
+class OutcomeWrapper(VecWrapper):
+    """A wrapper that works from the record alone, and so treats steps and resets alike."""
+
+    def _change(self, outcome: Outcome, mask: np.ndarray) -> tuple[Any, np.ndarray, Infos]:
+        """Return the observations, the rewards and the infos. `mask` marks the rows that moved or were reset."""
+        raise NotImplementedError
+
+    def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
+        observations, _, infos = self._change(self.outcome(observations, infos), mask)
+        return observations, infos
+
+    def after_step(
+        self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Infos, mask: np.ndarray
+    ) -> Step:
+        outcome = self.outcome(observations, rewards, terminations, truncations, infos)
+        observations, changed, infos = self._change(outcome, mask)
+        return observations, rewards if changed is outcome.rewards else changed, terminations, truncations, infos
 
 
 def _waiting(timeout: float | None) -> dict[str, float]:

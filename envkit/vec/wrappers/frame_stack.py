@@ -1,7 +1,5 @@
 """Observe the last few frames of every env."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import numpy as np
@@ -9,12 +7,13 @@ from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
+from envkit.outcomes import Outcome
 from envkit.preprocessing.stacking import FrameStacker
 from envkit.spaces import row
-from envkit.vec.wrappers.base import Infos, Step, VecWrapper
+from envkit.vec.wrappers.base import Infos, OutcomeWrapper
 
 
-class VecFrameStack(VecWrapper, RecordConstructorArgs):
+class VecFrameStack(OutcomeWrapper, RecordConstructorArgs):
     """Observes each env's last `k` frames, oldest first, as `FrameStack` around each env would.
 
     Args:
@@ -33,30 +32,18 @@ class VecFrameStack(VecWrapper, RecordConstructorArgs):
         self.single_observation_space = self._stacker.space
         self.observation_space = batch_space(self._stacker.space, self.num_envs)
 
-    def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
-        self._stacker.reset(observations, mask)
-        return self._stacker.stacked(), infos
-
-    def after_step(
-        self,
-        observations: Any,
-        rewards: np.ndarray,
-        terminations: np.ndarray,
-        truncations: np.ndarray,
-        infos: Infos,
-        mask: np.ndarray,
-    ) -> Step:
-        outcome, stacker = self.outcome(observations, rewards, terminations, truncations, infos), self._stacker
+    def _change(self, outcome: Outcome, mask: np.ndarray) -> tuple[Any, np.ndarray, Infos]:
+        stacker = self._stacker
         # A failed step repeats a frame that is in the stack already.
         lasts = {
             index: row(stacker.space, stacker.stacked(), index) if outcome.failed[index] else stacker.peek(index, frame)
             for index, frame in outcome.hidden_observations.items()
         }
         new = outcome.moved & ~outcome.failed
-        stacker.push(observations, None if new.all() else new)
+        stacker.push(outcome.observations, None if new.all() else new)
         if outcome.began.any():
-            stacker.reset(observations, outcome.began)
-        return stacker.stacked(), rewards, terminations, truncations, outcome.infos_with(lasts)
+            stacker.reset(outcome.observations, outcome.began)
+        return stacker.stacked(), outcome.rewards, outcome.infos_with(lasts)
 
     def envkit_snapshot(self) -> Any:
         """The stacks."""

@@ -79,13 +79,7 @@ class VecMonitor(VecWrapper):
         return observations, self._report(self.outcome(observations, infos)) if "episode" in infos else infos
 
     def after_step(
-        self,
-        observations: Any,
-        rewards: np.ndarray,
-        terminations: np.ndarray,
-        truncations: np.ndarray,
-        infos: Infos,
-        mask: np.ndarray,
+        self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Infos, mask: np.ndarray
     ) -> Step:
         np.add(self._returns, rewards, self._returns, where=self._moves.moved)
         self._lengths += self._moves.acted

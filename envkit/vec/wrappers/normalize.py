@@ -11,16 +11,17 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from envkit.errors import EnvError
+from envkit.outcomes import Outcome
 from envkit.preprocessing.normalizer import Normalizer
 from envkit.spaces import leaves, pick
-from envkit.vec.wrappers.base import Infos, Step, VecWrapper
+from envkit.vec.wrappers.base import Infos, OutcomeWrapper
 
 
 class _BadValue(EnvError, ValueError):
     """Caught as an env's failure, or as the `ValueError` that `Normalize` raises for the same cause."""
 
 
-class VecNormalize(Normalizer, VecWrapper):
+class VecNormalize(Normalizer, OutcomeWrapper):
     """Standardises observations, and divides rewards by the standard deviation of the discounted return.
 
     The arithmetic is Stable-Baselines3's. The statistics update until `training` is set to False, and only from envs
@@ -60,51 +61,36 @@ class VecNormalize(Normalizer, VecWrapper):
         """Wrap `envs`, frozen, with the live statistics of the normaliser in `source`, a single or vector env."""
         return cls._from_source(source, envs)
 
-    def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
-        self._returns[mask] = 0
-        alive = None if self.agents is None else infos["alive"]
-        self._learn(observations, mask, mask if alive is None else mask & alive, None)
-        scaled = self._scaled(observations)
-        if alive is not None:
-            self._keep_zeros(observations, scaled, ~alive)
-        return scaled, infos
-
-    def after_step(
-        self,
-        observations: Any,
-        rewards: np.ndarray,
-        terminations: np.ndarray,
-        truncations: np.ndarray,
-        infos: Infos,
-        mask: np.ndarray,
-    ) -> Step:
-        outcome = self.outcome(observations, rewards, terminations, truncations, infos)
-        finals, alive = outcome.hidden_observations, None if self.agents is None else infos["alive"]
-        # An episode's last observation does not count, and the 0 of an autoreset or a restart is no reward.
-        showing_last = outcome.ended & ~outcome.began if outcome.ended_rows else outcome.ended
-        counted = mask & ~showing_last if outcome.ended_rows else mask
+    def _change(self, outcome: Outcome, mask: np.ndarray) -> tuple[Any, np.ndarray, Infos]:
+        observations, rewards, finals = outcome.observations, outcome.rewards, outcome.hidden_observations
+        counted, paid, showing_last = mask, outcome.acted, outcome.ended
+        if outcome.ended_rows:  # An episode's last observation does not count, and the 0 of a restart is no reward.
+            showing_last = outcome.ended & ~outcome.began
+            counted, paid = mask & ~showing_last, paid & ~outcome.failed
+        alive = None if self.agents is None else outcome.infos["alive"]
         for index, final in finals.items():
-            for path, name in self._names.items():
+            for path, name in self.names.items():
                 self._check_row(pick(final, path), index, f"last {name}")
-        paid = outcome.acted & ~outcome.failed if outcome.ended_rows else outcome.acted
-        self._learn(observations, mask, counted if alive is None else counted & alive, (rewards, paid))
-        if outcome.ended_rows:
-            self._returns[outcome.ended] = 0
-        self.raw_rewards = np.array(rewards)
+        counted = counted if alive is None else counted & alive
+        self._learn(observations, mask, counted, (rewards, paid) if outcome.is_step else None)
+        if outcome.ended_rows or not outcome.is_step:
+            self._returns[outcome.ended | outcome.reset] = 0
+        if outcome.is_step:
+            self.raw_rewards = np.array(rewards)
         scaled = self._scaled(observations)
         lasts = {index: self.normalize_observation(final) for index, final in finals.items()}
         if alive is not None:
             self._keep_zeros(observations, scaled, ~alive & ~(showing_last & outcome.acted))
             for index in [index for index in finals if not outcome.acted[index]]:
                 self._keep_zeros(finals[index], lasts[index], np.True_)
-        return scaled, self.normalize_reward(rewards), terminations, truncations, outcome.infos_with(lasts)
+        return scaled, self.normalize_reward(rewards), outcome.infos_with(lasts)
 
     def _keep_zeros(self, raw: Any, scaled: Any, absent: np.ndarray | np.bool_) -> None:
         """Put zeros back into `scaled` for the `absent` agents whose `raw` rows are blank. One bool means no batch."""
         for path, leaf in leaves(self._space):
             if leaf.shape is not None:
                 absent = absent & ~np.any(np.reshape(pick(raw, path), (*absent.shape, -1)), axis=-1)
-        for path in self._names:
+        for path in self.names:
             pick(scaled, path)[absent] = 0
 
     def _refusal(self, row: int, problem: str) -> Exception:

@@ -33,7 +33,7 @@ class VecToTorch(VecWrapper):
         device: That device, as a `torch.device`.
     """
 
-    _needs_arrays = _gives_tensors = True
+    _needs_arrays = True
 
     def __init__(self, envs: VectorEnv, device: str | torch.device = "cpu") -> None:
         super().__init__(envs)
@@ -54,13 +54,7 @@ class VecToTorch(VecWrapper):
         return self.to_tensors(observations), infos
 
     def after_step(
-        self,
-        observations: Any,
-        rewards: np.ndarray,
-        terminations: np.ndarray,
-        truncations: np.ndarray,
-        infos: Infos,
-        mask: np.ndarray,
+        self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Infos, mask: np.ndarray
     ) -> Step:
         convert = self.to_tensors
         if "final_obs" in infos:

@@ -1,7 +1,5 @@
 """Pass every observation of a vector env through a function."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from typing import Any
 
@@ -12,13 +10,14 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from envkit.checks import switch
+from envkit.outcomes import Outcome
 from envkit.spaces import assemble, describe, leaves, pick, row
-from envkit.vec.wrappers.base import Infos, Step, VecWrapper
+from envkit.vec.wrappers.base import Infos, OutcomeWrapper
 
 _ADVICE = "Give VecTransformObservation the observation_space of what func returns for one env."
 
 
-class VecTransformObservation(VecWrapper, RecordConstructorArgs):
+class VecTransformObservation(OutcomeWrapper, RecordConstructorArgs):
     """Observes `func(observation)`, in `final_obs` too.
 
     Args:
@@ -51,25 +50,12 @@ class VecTransformObservation(VecWrapper, RecordConstructorArgs):
             self.single_observation_space = observation_space
             self.observation_space = batch_space(observation_space, self.num_envs)
 
-    def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
-        return self._transformed(observations, self.num_envs), infos
-
-    def after_step(
-        self,
-        observations: Any,
-        rewards: np.ndarray,
-        terminations: np.ndarray,
-        truncations: np.ndarray,
-        infos: Infos,
-        mask: np.ndarray,
-    ) -> Step:
-        outcome = self.outcome(observations, rewards, terminations, truncations, infos)
-        inner, finals = self.env.single_observation_space, outcome.hidden_observations
+    def _change(self, outcome: Outcome, mask: np.ndarray) -> tuple[Any, np.ndarray, Infos]:
+        finals = outcome.hidden_observations
         if finals:
-            batch = self._transformed(_batch(inner, list(finals.values())), len(finals))
+            batch = self._transformed(_batch(self.env.single_observation_space, list(finals.values())), len(finals))
             finals = {index: row(self.single_observation_space, batch, i) for i, index in enumerate(finals)}
-        infos = outcome.infos_with(finals)
-        return self._transformed(observations, self.num_envs), rewards, terminations, truncations, infos
+        return self._transformed(outcome.observations, self.num_envs), outcome.rewards, outcome.infos_with(finals)
 
     def _transformed(self, batch: Any, size: int) -> Any:
         space = self.single_observation_space

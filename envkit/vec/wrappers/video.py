@@ -1,7 +1,5 @@
 """Record some of one env's episodes while it trains."""
 
-from __future__ import annotations
-
 import os
 import weakref
 from pathlib import Path
@@ -14,14 +12,14 @@ from envkit.checks import whole_number
 from envkit.introspection.sub_envs import rows_per_env
 from envkit.outcomes import Outcome
 from envkit.outcomes.lives import Lives
-from envkit.vec.wrappers.base import Infos, Options, Step, VecWrapper
+from envkit.vec.wrappers.base import Infos, Options, OutcomeWrapper, VecWrapper
 from envkit.video.camera import Camera, Film
 from envkit.video.file import check_video_path, free_path
 
 _MOST_EPISODES = 10**12
 
 
-class VecVideo(VecWrapper):
+class VecVideo(OutcomeWrapper):
     """Writes a video of every `every`-th episode of one env, starting with its first. Needs the `video` extra.
 
     Only that env is rendered, and only in those episodes. Frames are encoded as they come, so memory stays flat. The
@@ -51,25 +49,6 @@ class VecVideo(VecWrapper):
         self._number, self._steps, self._game_goes_on = 0, 0, False
         self._open: list[Film] = []  # The one being written, if any.
         weakref.finalize(self, _close, self._open)  # A script that never closes its envs still gets its last video.
-
-    def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
-        self._follow(self.outcome(observations, infos))
-        return observations, infos
-
-    def after_step(
-        self,
-        observations: Any,
-        rewards: np.ndarray,
-        terminations: np.ndarray,
-        truncations: np.ndarray,
-        infos: Infos,
-        mask: np.ndarray,
-    ) -> Step:
-        outcome = self.outcome(observations, rewards, terminations, truncations, infos)
-        for film in self._open:
-            film.after_step(outcome)
-        self._follow(outcome)
-        return observations, rewards, terminations, truncations, infos
 
     def close(self, **kwargs: Any) -> None:
         """Finish the video under way, and close the envs."""
@@ -102,8 +81,10 @@ class VecVideo(VecWrapper):
             self._game_goes_on = False
         return options, mask
 
-    def _follow(self, outcome: Outcome) -> None:
+    def _change(self, outcome: Outcome, mask: np.ndarray) -> tuple[Any, np.ndarray, Infos]:
         """Finish the video where a game ends, and start one where a game begins."""
+        for film in self._open if outcome.is_step else ():
+            film.after_step(outcome)
         row = self._row
         self._lives.note(outcome)
         self._steps += int(outcome.moved[row])
@@ -119,6 +100,7 @@ class VecVideo(VecWrapper):
             self._game_goes_on = False
             for film in self._open:
                 film.shoot()
+        return outcome.observations, outcome.rewards, outcome.infos
 
     def _next_episode(self) -> None:
         """Finish the episode under way. One without a step does not count."""
