@@ -14,9 +14,10 @@ from tqdm import tqdm
 
 from envkit.checks import whole_number
 from envkit.cli.env_options import add_env_arguments, env_options
-from envkit.cli.video import RecordVideo, check_video_path
+from envkit.cli.video import RecordVideo
 from envkit.logs import finished_episodes
 from envkit.make import make_vec
+from envkit.video.file import check_video_path
 
 _STEPS_PER_ENV = 1000  # Enough for a random game of most Atari titles, and for MuJoCo's time limit.
 

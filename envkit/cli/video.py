@@ -8,44 +8,35 @@ from gymnasium.vector import VectorEnv
 
 from envkit.vec.wrappers.base import Infos, Step, VecWrapper
 from envkit.vec.wrappers.video import camera_for
-from envkit.video.file import VideoFile, check_video_path
-
-__all__ = ["RecordVideo", "VideoFile", "check_video_path"]
+from envkit.video.camera import Film
 
 
 class RecordVideo(VecWrapper):
-    """Records env `index` after each of its resets and steps, at the speed of real time. `close` finishes the file.
-
-    The envs must be built with `render_mode="rgb_array"`.
-    """
+    """Records every reset and step of env `index`, at the speed of real time. `close` finishes the file."""
 
     def __init__(self, envs: VectorEnv, path: str | os.PathLike[str], index: int = 0) -> None:
         super().__init__(envs)
-        self._camera, self._row = camera_for(self, index)
-        self._video = VideoFile(path, self._camera.fps)
+        camera, self._row = camera_for(self, index)
+        self._film = Film(camera, path)
 
     def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
-        self._capture(mask)
+        if mask[self._row]:
+            self._film.shoot()
         return observations, infos
 
-    def after_step(
-        self,
-        observations: Any,
-        rewards: np.ndarray,
-        terminations: np.ndarray,
-        truncations: np.ndarray,
-        infos: Infos,
-        mask: np.ndarray,
-    ) -> Step:
-        self._capture(mask)
-        return observations, rewards, terminations, truncations, infos
+    def after_step(self, *step: Any) -> Step:  # type: ignore[override]
+        outcome = self.outcome(*step[:5])
+        self._film.after_step(outcome)
+        if outcome.began[self._row]:
+            self._film.shoot()
+        return step[:5]
 
     def close(self, **kwargs: Any) -> None:
         try:
-            self._video.close()
+            self._film.close()
         finally:
             super().close(**kwargs)
 
-    def _capture(self, mask: np.ndarray) -> None:
-        if mask[self._row]:
-            self._video.add(self._camera.frame())
+    def _before_step(self, actions: Any) -> Any:
+        self._film.before_step()
+        return actions

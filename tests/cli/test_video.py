@@ -7,9 +7,11 @@ import numpy as np
 import pytest
 
 from envkit.cli import main
-from envkit.cli.video import RecordVideo, VideoFile
+from envkit.cli.video import RecordVideo
 from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv
+from envkit.video.file import VideoFile
+from envkit.wrappers import TimeLimit
 
 
 class Lamp(Count):
@@ -44,6 +46,12 @@ def test_the_chosen_env_is_recorded_whenever_it_moves(tmp_path, name, codec):
     colours = [frame.mean(axis=(0, 1)) for frame in frames]
     np.testing.assert_allclose(colours, [[0, 0, 255], [51, 0, 255], [102, 0, 255]], atol=6)
     assert os.listdir(tmp_path) == [name]
+
+
+def test_an_episodes_last_frame_comes_before_the_next_ones_first(tmp_path):
+    with RecordVideo(DummyVecEnv([lambda: TimeLimit(Lamp(0), 2)]), tmp_path / "a.mp4") as envs:
+        envs.reset(), envs.step([0]), envs.step([0])
+    assert [round(frame[..., 0].mean() / 51) for frame in decode(tmp_path / "a.mp4")[0]] == [0, 1, 2, 0]
 
 
 def test_atari_plays_at_real_speed_and_starts_before_it_is_downloaded(tmp_path):
