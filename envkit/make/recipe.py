@@ -84,7 +84,7 @@ class Recipe(EnvFactory):
         return old_gym.creator(self.source), dict(self.kwargs), self.wrappers, self.source.kwargs
 
     def _build(self) -> Env:
-        monitor = self._monitor if self.monitor else None
+        monitor = (lambda env: Monitor(env, self.log_path, self.info_keywords)) if self.monitor else None
         if isinstance(self.source, games.Game):
             env = games.build(
                 self.source,
@@ -136,9 +136,6 @@ class Recipe(EnvFactory):
             known = all(isinstance(each, str) and each.startswith(_BUILTIN_MODULES) for each in entry_points)
             return known and _is_builtin((*source.kwargs.values(), *self.kwargs.values(), *self.wrappers))
         return isinstance(source, games.Game) and _is_builtin((*self.kwargs.values(), *self.wrappers))
-
-    def _monitor(self, env: Env) -> Env:
-        return Monitor(env, self.log_path, self.info_keywords)
 
     def _converts_itself(self) -> bool:
         """With no Monitor in between, the first wrapper may be the user's own cure for a half-ported env."""

@@ -51,7 +51,11 @@ def get_state(generator: Any) -> Any:
     if isinstance(generator, random.Random):
         return twister_cell(generator).raw, vars(generator).get("gauss_next")
     if isinstance(generator, RandomState):
-        return generator.get_state(legacy=False)
+        if _legacy_offset() is None or (raw := words(generator._bit_generator)) is None:
+            return generator.get_state(legacy=False)
+        *_, has_gauss, gauss = _LEGACY.unpack(legacy_cell(generator).raw)
+        state = {"key": np.frombuffer(raw, "<u4", 624), "pos": int.from_bytes(raw[-4:], "little")}
+        return {"bit_generator": "MT19937", "state": state, "has_gauss": has_gauss, "gauss": gauss}
     if isinstance(generator, BitGenerator):
         return generator.state, getattr(generator.seed_seq, "state", None)
     return generator.get_state().numpy().tobytes()
@@ -64,7 +68,7 @@ def set_state(generator: Any, state: Any) -> None:
     elif isinstance(generator, RandomState):
         if type(generator._bit_generator).__name__ != state["bit_generator"]:
             RandomState.__init__(generator, getattr(np.random, state["bit_generator"])(0))
-        generator.set_state(state)
+        generator.set_state(_listed(state))  # NumPy reads a list six times as fast as an array.
     elif isinstance(generator, BitGenerator):
         reseed(generator, SeedSequence(**state[1] or {"entropy": 0}))  # That decides what it spawns.
         generator.state = state[0]
@@ -93,6 +97,13 @@ def digest(*values: object) -> int:
 def origin(generator: Any) -> int:
     """A digest of the generator's state, which its copies have too."""
     return digest(generator.state if isinstance(generator, BitGenerator) else get_state(generator))
+
+
+def words(bits: BitGenerator) -> bytes | None:
+    """The words and then the position of a Mersenne Twister, or None for another kind."""
+    if type(bits) is not np.random.MT19937:
+        return None
+    return _public_words(bits) if _legacy_offset() is None else _memory(bits.ctypes.state_address, _TWISTER.size).raw
 
 
 def cell(generator: Any) -> Cell:
@@ -160,6 +171,11 @@ def _public_twister(generator: random.Random) -> Cell:
     return _Accessors(read, write)
 
 
+def _public_words(bits: Any) -> bytes:
+    state = bits.state["state"]
+    return _TWISTER.pack(*state["key"].tolist(), state["pos"])
+
+
 def _memory(address: int, size: int) -> Cell:
     return (ctypes.c_char * size).from_address(address)
 
@@ -186,6 +202,8 @@ def _legacy_offset() -> int | None:
     offset = _offset_in(spare, struct.pack("P", address))
     if offset is None or offset + _LEGACY.size > RandomState.__basicsize__:
         return None
+    if _memory(address, _TWISTER.size).raw != _public_words(bits):
+        return None
     found = _LEGACY.unpack(_memory(id(spare) + offset, _LEGACY.size).raw)
     return offset if found[-3:] == (id(spare) + offset, 1, spare.standard_normal()) else None
 
@@ -207,7 +225,7 @@ def _torch_offset() -> int | None:
 
 def _listed(value: Any) -> Any:
     if isinstance(value, dict):
-        value = sorted(value.items())
+        return {key: _listed(item) for key, item in sorted(value.items())}
     if isinstance(value, tuple | list):
         return [_listed(item) for item in value]
     return value.tolist() if isinstance(value, np.ndarray | np.generic) else value

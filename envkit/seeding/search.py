@@ -13,14 +13,16 @@ from contextlib import suppress
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any, NamedTuple
 
+import gymnasium
 import numpy as np
 from gymnasium import Space
+from gymnasium.envs.registration import load_env_creator
 
 from envkit.seeding import generators
 from envkit.seeding.streams import named_generators
 
 _WIDEST, _MOST_VALUES = 4096, 20_000  # Larger tables are data, and would be searched again for each env.
-_ATOMS = frozenset({int, float, bool, str, bytes, type(None), np.ndarray})
+_ATOMS = frozenset({int, float, bool, bytes, type(None), np.ndarray})
 _HOLDERS = frozenset({"argparse", "collections", "functools", "types"})  # Their objects hold the user's values.
 
 
@@ -40,8 +42,11 @@ class Found(NamedTuple):
     table: int = 0
 
 
-def search(roots: Iterable[Any]) -> list[Found]:
-    """Every generator and space that `roots` lead to, nearest first, less the process's own. Nothing is run."""
+def search(roots: Iterable[Any], follow_ids: bool = False) -> list[Found]:
+    """Every generator and space that `roots` lead to, nearest first, less the process's own.
+
+    With `follow_ids`, a registered id leads to its env's class, whose module is imported. Nothing else is run.
+    """
     queue = deque(Found("", root) for root in roots)
     seen: dict[tuple[int, bool], Any] = {}
     found, values = [], itertools.count()
@@ -52,6 +57,9 @@ def search(roots: Iterable[Any]) -> list[Found]:
         if kind in _ATOMS or key in seen or key[0] in known:
             continue
         seen[key] = item.value
+        if kind is str:
+            queue.extend(_registered(item.value) if follow_ids and item.value in gymnasium.registry else ())
+            continue
         if generators.is_generator(kind) or issubclass(kind, Space):
             found.append(item)
         if issubclass(kind, np.random.Generator):
@@ -96,12 +104,20 @@ def is_env(kind: type) -> bool:
     return hasattr(kind, "reset") and hasattr(kind, "step") and hasattr(kind, "unwrapped")
 
 
+def _registered(id: str) -> Iterator[Found]:
+    spec = gymnasium.registry[id]
+    with suppress(Exception):  # If the env is built from this id, that raises it.
+        if not str(spec.entry_point).startswith(("gymnasium.", "ale_py.")):
+            yield Found("", load_env_creator(spec.entry_point) if type(spec.entry_point) is str else spec.entry_point)
+        yield Found("", spec.kwargs, in_code=True)
+
+
 def _named_by_code(item: Found) -> Iterator[Found]:
     """What a class or a function names, if it is the user's, an env's, or of the same package as the env."""
     code, module = item.value, getattr(item.value, "__module__", None)
     package = module.partition(".")[0] if isinstance(module, str) else ""
     file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    installed = package in sys.stdlib_module_names - {"__main__"} or "site-packages" in file or "dist-packages" in file
+    installed = package in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file
     wanted = package == item.package or (isinstance(code, type) and is_env(code))
     if package in ("envkit", "gymnasium") or (installed and not wanted):
         return
@@ -114,6 +130,7 @@ def _named_by_code(item: Found) -> Iterator[Found]:
         with suppress(ValueError):  # The cell is empty.
             own[name] = cell.cell_contents
     yield from (Found(str(name), value, item.in_code, package) for name, value in own.items())
+    yield from (Found("", constant) for constant in code.__code__.co_consts if type(constant) is str)
     names = _names(code.__code__)
     modules = [value for value in (*own.values(), *map(sys.modules.get, names)) if type(value) is ModuleType]
     namespaces = [code.__globals__, *map(vars, modules)]
@@ -138,7 +155,7 @@ def _held_by(item: Found) -> list[Found]:
     if issubclass(kind, MethodType | BuiltinMethodType | functools.partial | property | staticmethod | classmethod):
         links = ("__self__", "__func__", "func", "args", "keywords", "fget")
         parts = [(item.name, getattr(value, link, None)) for link in links]
-    elif not is_env(kind) and (package not in sys.stdlib_module_names - {"__main__"} or package in _HOLDERS):
+    elif not is_env(kind) and (package not in sys.stdlib_module_names or package in _HOLDERS):
         for name in ("__dict__", *copyreg._slotnames(kind)):  # type: ignore[attr-defined]
             with suppress(AttributeError):
                 parts.append((name, object.__getattribute__(value, name)))

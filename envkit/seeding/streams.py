@@ -5,11 +5,11 @@ from __future__ import annotations
 import functools
 import importlib.util
 import os
-import pickle
 import random
 import sys
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
@@ -27,7 +27,7 @@ _T = TypeVar("_T")
 _SPAWN_KEY = 0x676C6F62  # Keeps these streams apart from the env's `np_random`, which gets the same seed.
 _BUILD, _RESET, _UNSEEDED = range(3)
 # The seconds that an env waits for an env in another thread: in all if it has never drawn, and each time if it has.
-_PATIENCE, _LONGEST_TURN = 0.2, 10.0
+_PATIENCE, _LONGEST_TURN = 0.2, 2.0
 
 _lock = threading.RLock()  # The generators belong to the process, so envs in different threads take turns.
 _current: Streams | None = None  # Whose state they hold. Only the lock's owner may rely on it.
@@ -66,10 +66,10 @@ class Streams:
     """
 
     def __init__(self, seed: int | None = None, always: bool = False, number: int | None = None) -> None:
-        self.active, self.first_seed, self._always, self._entered = False, seed, always, False
-        self._swaps = False
+        self.first_seed, self._always, self._number = seed, always, number
+        self.active = self._swaps = self._entered = False
         self.shared: dict[str, _Shared] = {}
-        self._number, self._patience = number, _PATIENCE
+        self._waited, self._takes_turns = 0.0, True
         if seed is not None or always:
             self._seed(seed, _BUILD)
 
@@ -229,7 +229,7 @@ class Streams:
             generators.set_state(self.shared[name].generator, saved)
 
     def _marks(self) -> object:
-        return self._python, self._gauss, self._numpy, pickle.dumps(self._bits.state), self._entropy
+        return self._python, self._gauss, self._numpy, generators.words(self._bits), self._entropy
 
     def _has_drawn(self) -> bool:
         """Whether any generator was used since the last seed."""
@@ -239,17 +239,22 @@ class Streams:
         """Try for the lock, which another thread holds. Envs that never draw must not hold each other up."""
         if self._always:
             return _lock.acquire()
-        if not self._has_drawn():
-            start = time.monotonic()
-            acquired = _lock.acquire(timeout=max(self._patience, 0))
-            self._patience -= time.monotonic() - start
-            return acquired
-        if _lock.acquire(timeout=_LONGEST_TURN):
-            return True
-        raise RuntimeError(
-            f"This env draws from np.random, random or torch, and has waited {_LONGEST_TURN:g} s for an env in another "
-            "thread to give them back. Pass isolate_rng=False to let envs share them, or True to wait without a limit."
-        )
+        drawn, start = self._has_drawn(), time.monotonic()
+        if drawn and self._waited >= _LONGEST_TURN:
+            warnings.warn(
+                "Seeded envs that draw from np.random, random or torch take turns between threads. One that waits "
+                f"{_LONGEST_TURN:g} s goes ahead, and its run does not repeat. Pass isolate_rng=False to run them at "
+                "once, or True to wait without a limit.",
+                RuntimeWarning,
+                stacklevel=1,
+            )
+        if drawn and self._takes_turns:
+            self._takes_turns = _lock.acquire(timeout=_LONGEST_TURN)
+            self._waited += time.monotonic() - start if self._takes_turns else _LONGEST_TURN
+            return self._takes_turns or self._wait_for_turn()
+        acquired = _lock.acquire(timeout=max(_PATIENCE - self._waited, 0))
+        self._waited += time.monotonic() - start
+        return acquired
 
 
 _BATCH, _batch_thread = Streams(), 0
@@ -279,7 +284,7 @@ def first_branch(origin: int, seed: int | None, number: int) -> SeedSequence:
 def named_generators(streams: Iterable[Streams]) -> dict[str, Any]:
     """What a snapshot refers to by name: the process's generators, and the others that `streams` swap."""
     named = {"np.random": np.random, "random": random, "numpy": NUMPY, "python": PYTHON}
-    if "torch" in sys.modules:
+    if _has_torch():
         named["torch"] = sys.modules["torch"].default_generator
     return named | {name: each.generator for own in streams for name, each in own.shared.items()}
 
@@ -304,6 +309,10 @@ def _running() -> Streams | None:
     return streams
 
 
+def _has_torch() -> bool:
+    return hasattr(sys.modules.get("torch"), "default_generator")
+
+
 def _start_torch(generator: Any, start: int | bytes) -> None:
     if isinstance(start, bytes):
         generators.set_state(generator, start)
@@ -324,7 +333,7 @@ def _install_hooks() -> None:
         return generators.digest(base, used)
 
     numpy.randbits = randbits
-    if "torch" in sys.modules:
+    if _has_torch():
         _adopt_torch()
     else:
         sys.meta_path.insert(0, _TorchFinder())
@@ -362,12 +371,13 @@ class _TorchFinder:
 
 
 def _unlock_in_child() -> None:
-    """A thread that held the lock does not exist in a forked child. The thread that forked keeps it."""
+    """A forked child gets real entropy. A thread that held the lock does not exist there, unless it forked."""
     global _lock, _current
+    _current = None
     if _lock.acquire(blocking=False):
         _lock.release()
     else:
-        _lock, _current = threading.RLock(), None
+        _lock = threading.RLock()
 
 
 if hasattr(os, "register_at_fork"):

@@ -57,14 +57,14 @@ class Isolation:
 
     def build(self, build: Callable[[], Env], sources: Any, originals: Any) -> Env:
         """Return `build()`, which is made of `sources`. Those are `originals`, or copies of them."""
-        found = search([sources])
+        found = search([sources], follow_ids=True)
         if self.mode is False:
             self._separate_copies(shared(found, self.own).values(), originals)
             return build()
         streams = Streams(self.seed, always=self.mode is True, number=self.number if self.in_vector else None)
         streams.share(shared(found, self.own))
         env = streams.call(build)
-        # An env function may name its env only by an id.
+        # An env function may import its env's module itself.
         known = {id(item.value) for item in found}
         more = [item for item in search(map(type, held_envs(env))) if id(item.value) not in known]
         streams.share(shared(more, self.own, streams.shared))
@@ -81,7 +81,7 @@ class Isolation:
 
     def _separate_copies(self, found: Iterable[Any], originals: Any) -> None:
         """Envs share what is in the caller. A copy would repeat it, so it starts on a stream of its own."""
-        kept = {id(item.value) for item in search([originals])} if self._caller == _this_process() else set()
+        kept = {id(item.value) for item in search([originals], True)} if self._caller == _this_process() else set()
         for generator in found:
             if id(generator) not in kept:
                 generators.reseed(generator, first_branch(generators.origin(generator), self.seed, self.number))

@@ -230,3 +230,17 @@ def test_an_unseeded_env_among_seeded_ones_draws_from_the_callers_generators():
     results = played(plain(["python"], 4), seed=[0, None, 1, 2], steps=1)
     random.seed(0)
     assert results[0][1][1] == [SOURCES["python"](None) for _ in range(2)][1]
+
+
+class DrawsItsMaze(Mixed):
+    def __init__(self):
+        super().__init__()
+        self.maze = SOURCES["module"](self) + SOURCES["numpy"](self)
+
+
+def test_a_constructor_behind_a_registered_id_draws_the_same_on_any_back_end(backend, monkeypatch):
+    spec = gymnasium.envs.registration.EnvSpec("DrawsItsMaze-v0", f"{__name__}:DrawsItsMaze")
+    monkeypatch.setitem(gymnasium.registry, spec.id, spec)
+    functions = [lambda: gymnasium.make("DrawsItsMaze-v0")] * 4
+    with VecEnv(functions, 2, backend=backend, seed=0) as envs, DummyVecEnv(functions, seed=0) as here:
+        assert envs.get_attr("maze") == here.get_attr("maze") and len(set(here.get_attr("maze"))) == 4

@@ -1,6 +1,7 @@
 """The swap itself: its two routes, threads, copies, and which envs are spared it."""
 
 import copy
+import os
 import pickle
 import random
 import sys
@@ -33,6 +34,11 @@ def rewards(env, steps=5):
     return [env.step(0)[1] for _ in range(steps)]
 
 
+@pytest.mark.skipif(sys.implementation.name != "cpython" or sys.byteorder != "little", reason="The layout is unknown.")
+def test_the_layouts_are_recognised():
+    assert None not in (generators._twister_offset(), generators._legacy_offset())
+
+
 def test_the_public_route_gives_what_the_memory_gives(monkeypatch):
     torch = pytest.importorskip("torch")
 
@@ -44,8 +50,8 @@ def test_the_public_route_gives_what_the_memory_gives(monkeypatch):
 
     first, state, env = play()
     later = rewards(env)
-    if sys.implementation.name == "cpython" and sys.byteorder == "little":
-        assert None not in (generators._twister_offset(), generators._legacy_offset(), generators._torch_offset())
+    if sys.platform == "linux":
+        assert generators._torch_offset() is not None
     for name in ("_twister_offset", "_legacy_offset", "_torch_offset"):
         monkeypatch.setattr(generators, name, lambda: None)
     for name in ("_python", "_python_head"):
@@ -126,7 +132,7 @@ def test_envs_that_never_draw_do_not_take_turns():
 def test_an_env_that_draws_does_not_wait_for_ever(monkeypatch):
     monkeypatch.setattr(streams, "_LONGEST_TURN", 0.01)
     env = mixed()
-    with ThreadPoolExecutor(1) as threads, pytest.raises(RuntimeError, match="isolate_rng=False"):
+    with ThreadPoolExecutor(1) as threads, pytest.warns(RuntimeWarning, match="isolate_rng=False"):
         Streams(0).call(lambda: threads.submit(env.step, 0).result())
 
 
@@ -158,3 +164,17 @@ def test_a_spec_holds_neither_the_seed_nor_the_log(tmp_path):
         del gymnasium.registry["SpecCount-v0"]
     assert "seed" not in text.replace("first_seed", "") and tmp_path.name not in text
     assert is_isolated(gymnasium.make(gymnasium.envs.registration.EnvSpec.from_json(text)))
+
+
+@pytest.mark.skipif(not hasattr(os, "fork"), reason="There is no fork here.")
+def test_processes_that_an_env_forks_get_real_entropy():
+    def draw_in_child():
+        read, write = os.pipe()
+        if (child := os.fork()) == 0:
+            os.write(write, np.random.default_rng().bytes(8))
+            os._exit(0)
+        os.waitpid(child, 0), os.close(write)
+        with open(read, "rb") as pipe:
+            return pipe.read()
+
+    assert Streams(0).call(draw_in_child) != Streams(0).call(draw_in_child)
