@@ -1,7 +1,5 @@
 """`debug=True`: check every layer's observations and rewards."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from functools import partial

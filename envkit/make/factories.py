@@ -161,32 +161,17 @@ def make_vec(
 ) -> VecEnv | VecNormalize:
     """Build a `gymnasium.vector.VectorEnv` whose env `i` is `make_env(id, seed, start_rank + i, log_dir, ...)`.
 
-    [`make_env`][envkit.make_env] describes `id`, `seed`, `log_dir`, `atari`, `max_episode_steps`, `env_kwargs`,
-    `wrappers`, `render_mode`, `monitor`, `info_keywords`, `isolate_rng` and `debug`. The result's `env_ids` names each
-    env's task.
+    [`make_env`][envkit.make_env] describes the arguments that build each env, and [`VecEnv`][envkit.vec.VecEnv] those
+    that run them, such as `backend` and `workers`. The result's `env_ids` names each env's task.
 
     If `id` is a callable that returns a PettingZoo parallel env, the result has a row for each agent of each env: row
     `i * len(possible_agents) + a` is agent `a` of env `i`. `wrappers` then takes PettingZoo's and SuperSuit's.
 
     Args:
         n: How many envs.
-        backend: Where the envs run: "dummy" (all in this process), "subproc" (all in workers), "mixed" (this process
-            steps some of them), "thread" (a thread each, for envs that wait), "ray", or "auto", which gives the
-            results of "dummy" and never splits your own code between this process and workers.
-        workers: How many processes step envs. Default: the CPUs that this process may use, at most `n`.
-        autoreset: "same_step", "next_step", "disabled", or Gymnasium's enum.
         start_rank: The first env's rank. Default: 0. Give it to play only a part of a list of tasks.
         normalize: True, or a dict of `VecNormalize`'s arguments, wraps the result in `VecNormalize`.
-        copy: Return fresh observations. Otherwise they are views that hold until the next call.
-        timeout: Seconds allowed for one step or reset of one env.
-        on_error: "raise", or "restart" to rebuild envs that fail and go on.
-        ray_options: With backend="ray", each actor's resources and placement, and `start_timeout`.
         reset_options: Also used by autoresets and restarts. `envs.set_reset_options` changes them later.
-        start_method: "forkserver" (the default) forks workers from one fresh interpreter, where that is safe.
-            "spawn" starts each afresh. "fork" copies this process.
-        worker_env: Environment variables for workers, or a function from a worker's number to them.
-        observation_mode: As in Gymnasium: "same" (the default), "different" if bounds may differ between envs, or
-            the batched and the single observation space.
         **others: The arguments of Gymnasium's vector envs, such as `context` and `autoreset_mode`.
     """
     options: Any = {name: value for name, value in locals().items() if name in VecOptions.__annotations__}
@@ -229,10 +214,10 @@ def make_pool(
             "Give each env its own with wrappers=[envkit.wrappers.Normalize]."
         )
     whole_number("batch_size", batch_size, 1, whole_number("n", n, 1, MAX_ENVS))
-    order = {"ordered": True} if switch("ordered", ordered) else {}
+    ordered = switch("ordered", ordered)
     env_fns = _vector_recipes(id, n, seed, log_dir, options)
     options.pop("copy", None)  # A pool's results are always fresh.
-    return _start(Pool, env_fns, options, batch_size=batch_size, **order)
+    return _start(Pool, env_fns, options, batch_size=batch_size, ordered=ordered)
 
 
 def _normalize_settings(normalize: Any) -> Mapping[str, Any] | None:
@@ -269,7 +254,9 @@ def _start(kind: Callable[..., _Envs], env_fns: list[Recipe], options: Mapping[s
         _name_tasks(error, env_fns)
         raise
     with _closing_on_error(envs):
-        _seed_actions(envs, env_fns[0])
+        if (seed := env_fns[0].action_seed) is not None:
+            envs.single_action_space.seed(seed)
+            envs.action_space.seed(seed)
         envs.env_ids = tuple(id for id in _env_ids(envs, env_fns) for _ in range(envs.num_envs // len(env_fns)))
     return envs
 
@@ -309,10 +296,3 @@ def _is_light(recipe: Recipe) -> bool:
     entry_point = str(recipe.source.entry_point) if isinstance(recipe.source, EnvSpec) else ""
     # Acrobot's step is a Runge-Kutta integration, and takes five of CartPole's.
     return entry_point.startswith(_LIGHT_FAMILIES) and "acrobot" not in entry_point and recipe.render_mode is None
-
-
-def _seed_actions(envs: VecEnv | Pool, first: Recipe) -> None:
-    """Seed here too, since envs of one process may share a space, which then has the last one's seed."""
-    if first.action_seed is not None:
-        envs.single_action_space.seed(first.action_seed)
-        envs.action_space.seed(first.action_seed)

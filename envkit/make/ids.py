@@ -1,7 +1,5 @@
 """From whatever names an env to something that any process can build it from."""
 
-from __future__ import annotations
-
 import difflib
 import functools
 import re

@@ -1,7 +1,5 @@
 """Recognising envs and ids of the old `gym` package. `shimmed.py` converts them, and is imported only then."""
 
-from __future__ import annotations
-
 import dataclasses
 import functools
 import inspect

@@ -1,7 +1,5 @@
 """The types of the factories' arguments, and advice on arguments that they do not have."""
 
-from __future__ import annotations
-
 import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping

@@ -1,7 +1,5 @@
 """Watching what each layer's `step` and `reset` do, without adding a layer. `debug=True` and the profiler use this."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from typing import Any

@@ -1,7 +1,5 @@
 """Shimmy's converter for old Gym envs, fitted to what such envs are really like."""
 
-from __future__ import annotations
-
 from types import SimpleNamespace
 from typing import Any
 

@@ -1,7 +1,5 @@
 """Reading the signatures of an env's methods, which tell one release of Gym's API from another."""
 
-from __future__ import annotations
-
 import inspect
 from collections.abc import Callable
 from typing import Any

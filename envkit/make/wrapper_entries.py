@@ -1,7 +1,5 @@
 """The entries of `wrappers=`: callables, names, and the dicts that a config file can hold."""
 
-from __future__ import annotations
-
 import functools
 import warnings
 from collections.abc import Callable, Iterable, Mapping

@@ -1,7 +1,5 @@
 """A PettingZoo parallel env as the stepping loop sees it: one env with a row for each of its agents."""
 
-from __future__ import annotations
-
 import sys
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial

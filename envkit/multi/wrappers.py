@@ -1,7 +1,5 @@
 """The layers that `make_vec` adds to a PettingZoo parallel env. Importing this imports PettingZoo."""
 
-from __future__ import annotations
-
 from collections.abc import Callable
 from operator import attrgetter
 from typing import Any, TypeAlias
@@ -111,11 +109,12 @@ class ParallelMonitor(_Wrapper):
 
     def envkit_snapshot(self) -> dict[str, Any]:
         """Save the running totals, and where the log ends."""
-        return {"position": self.log_position(), **{key: vars(self)[f"_{key}"] for key in _TOTALS}}
+        return {"position": self.log_position(), **{key: getattr(self, f"_{key}") for key in _TOTALS}}
 
     def envkit_restore(self, state: dict[str, Any]) -> None:
         """Go on from the saved totals, and take the log back."""
-        vars(self).update({f"_{key}": state[key] for key in _TOTALS})
+        for key in _TOTALS:
+            setattr(self, f"_{key}", state[key])
         self.rewind_log(state.get("position"))
 
     def _finish(self) -> dict[Any, Info]:

@@ -1,9 +1,8 @@
 """The spaces and generators in an env's attributes, which Gymnasium's `reset(seed=...)` does not reach."""
 
-from __future__ import annotations
-
 import copy
-from collections.abc import Container, Iterator
+import gc
+from collections.abc import Callable, Container, Iterator
 from typing import Any
 
 import gymnasium
@@ -26,7 +25,7 @@ def unseeded_attributes(env: gymnasium.Env[Any, Any], given: Container[int]) -> 
 
 def seed_attributes(env: gymnasium.Env[Any, Any], seed: int, keys: Container[Key], actions: bool) -> None:
     """Seed `np_random`, the attributes in `keys`, and unused action spaces. With `actions`, used ones too."""
-    if isinstance(vars(env.unwrapped).get("_np_random"), np.random.Generator | None):
+    if isinstance(env.unwrapped._np_random, np.random.Generator | None):
         gymnasium.Env.reset(env.unwrapped, seed=seed)
     for key, part in _parts(env):
         if (actions or getattr(part, "_np_random", None) is None) if key[1] == "action_space" else key in keys:
@@ -40,11 +39,29 @@ def copy_spaces(env: gymnasium.Env[Any, Any], shared: Container[int]) -> None:
     """Give `env` its own copy of each space whose id is in `shared`, as a class's or a module's is."""
     copies: dict[int, Any] = {}
     for layer in held_envs(env):
-        for name, space in {**{name: getattr(type(layer), name, None) for name in _SPACES}, **vars(layer)}.items():
-            if id(space) in shared and isinstance(space, Space):
-                vars(layer)[name] = own = copy.deepcopy(space, copies)
-                if "action_space" not in name:  # That one has this env's seed, if a factory gave it one.
-                    own.seed()
+        of_class = {name: getattr(layer, name) for name in _SPACES if id(getattr(type(layer), name, None)) in shared}
+        for name, space in (of_class | _attributes(layer, lambda value: id(value) in shared)).items():
+            setattr(layer, name, own := copy.deepcopy(space, copies))
+            if "action_space" not in name:  # That one has this env's seed, if a factory gave it one.
+                own.seed()
+
+
+def held_envs(env: Any) -> list[Any]:
+    """`env` and every env inside it, of any library, innermost first."""
+    found = [env]
+    for layer in found:
+        found += [part for part in values(layer) if is_env(type(part)) and id(part) not in map(id, found)]
+    return found[::-1]
+
+
+def values(layer: Any) -> list[Any]:
+    """The values of an object's attributes. Reading its `__dict__` would slow all later access to them by a tenth."""
+    held = [part for part in gc.get_referents(layer) if part is not type(layer)]
+    return list(held[0].values()) if len(held) == 1 and type(held[0]) is dict else held
+
+
+def _attributes(layer: Any, wanted: Callable[[Any], bool]) -> dict[str, Any]:
+    return {name: v for name, v in vars(layer).items() if wanted(v)} if any(map(wanted, values(layer))) else {}
 
 
 def _is_fresh(generator: Any, given: Container[int]) -> bool:
@@ -56,32 +73,20 @@ def _is_fresh(generator: Any, given: Container[int]) -> bool:
 
 def _parts(env: Any) -> Iterator[tuple[Key, Any]]:
     """Each generator and each leaf of a space, once, with a key that is the same in every process."""
-    seen = {}
-    for key, value in _attributes(env):
-        for path, part in leaves(value) if isinstance(value, Space) else [((), value)]:
-            if id(part) not in seen and key[1] != "_np_random":
-                seen[id(part)] = part
-                yield tuple(map(str, (*key, *path))), part
-
-
-def held_envs(env: Any) -> list[Any]:
-    """`env` and every env inside it, of any library, innermost first."""
-    found = [env]
-    for layer in found:
-        for part in vars(layer).values():
-            if is_env(type(part)) and all(part is not known for known in found):
-                found.append(part)
-    return found[::-1]
-
-
-def _attributes(env: Any) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    layers = held_envs(env)
+    layers, found = list(enumerate(held_envs(env))), dict[tuple[Any, ...], Any]()
     for name in _SPACES:
-        for depth, layer in enumerate(layers):
+        for depth, layer in layers:
             if isinstance(space := getattr(layer, name, None), Space):
-                yield (depth, name), space
+                found[depth, name] = space
             elif callable(space):  # PettingZoo has one for each agent.
-                yield from (((depth, name, agent), space(agent)) for agent in getattr(layer, "possible_agents", ()))
-    for depth, layer in enumerate(layers):
-        held = list(vars(layer).items())
-        yield from (((depth, name), value) for name, value in held if isinstance(value, Space | np.random.Generator))
+                found |= {(depth, name, agent): space(agent) for agent in getattr(layer, "possible_agents", ())}
+    known = {id(env.unwrapped._np_random), *map(id, found.values())}
+    for depth, layer in layers:
+        others = _attributes(layer, lambda v: isinstance(v, Space | np.random.Generator) and id(v) not in known)
+        found |= {(depth, name): value for name, value in others.items()}
+    seen = set()
+    for key, value in found.items():
+        for path, part in leaves(value):
+            if id(part) not in seen:
+                seen.add(id(part))
+                yield tuple(map(str, (*key, *path))), part

@@ -5,8 +5,6 @@ holds only for that generator in this process. It is the generator's own memory 
 the expected layout. Otherwise it goes through the public methods, with the same results.
 """
 
-from __future__ import annotations
-
 import ctypes
 import functools
 import hashlib
@@ -49,7 +47,7 @@ def is_generator(kind: type) -> bool:
 def get_state(generator: Any) -> Any:
     """The state as plain data, which any system reads."""
     if isinstance(generator, random.Random):
-        return twister_cell(generator).raw, vars(generator).get("gauss_next")
+        return twister_cell(generator).raw, getattr(generator, "gauss_next", None)
     if isinstance(generator, RandomState):
         if _legacy_offset() is None or (raw := words(generator._bit_generator)) is None:
             return generator.get_state(legacy=False)
@@ -64,7 +62,7 @@ def get_state(generator: Any) -> Any:
 def set_state(generator: Any, state: Any) -> None:
     """Go on from what `get_state` returned."""
     if isinstance(generator, random.Random):
-        twister_cell(generator).raw, vars(generator)["gauss_next"] = state
+        twister_cell(generator).raw, generator.gauss_next = state  # type: ignore[attr-defined]
     elif isinstance(generator, RandomState):
         if type(generator._bit_generator).__name__ != state["bit_generator"]:
             RandomState.__init__(generator, getattr(np.random, state["bit_generator"])(0))
@@ -109,7 +107,7 @@ def words(bits: BitGenerator) -> bytes | None:
 def cell(generator: Any) -> Cell:
     """The cell of a generator's whole state."""
     if isinstance(generator, BitGenerator):
-        return _Accessors(generator.__getstate__, generator.__setstate__)  # type: ignore[arg-type]
+        return _Accessors(generator.__getstate__, generator.__setstate__)  # type: ignore[attr-defined]
     if isinstance(generator, random.Random):
         return _with_attribute(generator, "gauss_next", twister_cell(generator))
     if isinstance(generator, RandomState):

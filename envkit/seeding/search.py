@@ -1,7 +1,5 @@
 """Finding the generators and spaces that an env can reach in its arguments, closures, classes and modules."""
 
-from __future__ import annotations
-
 import copyreg
 import functools
 import itertools

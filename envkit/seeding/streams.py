@@ -65,6 +65,15 @@ class Streams:
         shared: The other generators that are swapped, by name.
     """
 
+    # The state between calls, as the cells have it. It exists once the streams are active.
+    _python: bytes
+    _head: bytes
+    _gauss: float | None
+    _bits: np.random.BitGenerator
+    _numpy: Any
+    _torch: Any
+    _undrawn: object
+
     def __init__(self, seed: int | None = None, always: bool = False, number: int | None = None) -> None:
         self.first_seed, self._always, self._number = seed, always, number
         self.active = self._swaps = self._entered = False
@@ -74,7 +83,7 @@ class Streams:
             self._seed(seed, _BUILD)
 
     def share(self, found: Mapping[str, Any]) -> None:
-        """Swap these generators too. Each stream follows from the generator's state, and the seed or else `number`."""
+        """Swap these generators too. Each stream follows from the generator's state, and the seed or the number."""
         for name, generator in found.items():
             with _lock:
                 cell, origin = generators.cell(generator), generators.origin(generator)
@@ -183,7 +192,7 @@ class Streams:
         (self._python, self._gauss), self._head = generators.get_state(spare), b""
         self._bits, self._numpy = bits, generators.legacy_raw(NUMPY, bits)
         self._torch = self._torch_undrawn = None
-        self._undrawn: object = self._marks()
+        self._undrawn = self._marks()
         self.active = self._swaps = True
 
     def _first_torch(self) -> Any:

@@ -1,7 +1,5 @@
 """Building an env so that it draws from no generator that another env, or the caller, draws from too."""
 
-from __future__ import annotations
-
 import functools
 import os
 import secrets
@@ -16,7 +14,7 @@ from envkit.checks import switch
 from envkit.introspection.layers import layers
 from envkit.multi.rows import as_env, inside
 from envkit.seeding import Streams, generators
-from envkit.seeding.attributes import copy_spaces, held_envs
+from envkit.seeding.attributes import copy_spaces, held_envs, values
 from envkit.seeding.search import own_generators, search, shared
 from envkit.seeding.streams import call_in_batch, first_branch
 from envkit.wrappers.isolate_rng import IsolateInVector, IsolateRNG
@@ -69,7 +67,7 @@ class Isolation:
         more = [item for item in search(map(type, held_envs(env))) if id(item.value) not in known]
         streams.share(shared(more, self.own, streams.shared))
         spaces = (item for item in (*found, *more) if isinstance(item.value, Space))
-        copy_spaces(env, {id(item.value) for item in spaces if item.in_code or _is_unused(item.value)})
+        copy_spaces(env, {id(item.value) for item in spaces if item.in_code or item.value._np_random is None})
         if self.mode is None and not streams.shared and is_quiet(env):
             return env
         given = {id(item.value) for item in (*found, *more)}
@@ -138,7 +136,7 @@ def is_quiet(env: Env) -> bool:
     """Whether all of the env's code is Gymnasium's, ALE's or envkit's, which draws only from the env's generators."""
     for layer in layers(env):
         kinds = [kind for kind in type(layer).__mro__ if kind.__module__ not in ("builtins", "typing", "abc")]
-        members = (member for holder in (layer, *kinds) for member in vars(holder).values())
+        members = (*values(layer), *(member for kind in kinds for member in vars(kind).values()))
         if not all(_home(code).startswith(_QUIET_MODULES) for code in (*kinds, *filter(callable, members))):
             return False
     return True
@@ -157,7 +155,3 @@ def _home(code: Any) -> str:
     if hasattr(code, "__wrapped__"):  # A static or a cached method.
         return _home(code.__wrapped__)
     return str((code if isinstance(code, type) else type(getattr(code, "__self__", code))).__module__)
-
-
-def _is_unused(space: Space[Any]) -> bool:
-    return getattr(space, "_np_random", None) is None

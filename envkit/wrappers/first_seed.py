@@ -1,7 +1,5 @@
 """Keep a seed for the first reset."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import gymnasium

@@ -1,7 +1,5 @@
 """Observe the last few frames."""
 
-from __future__ import annotations
-
 from typing import Any, SupportsFloat
 
 import gymnasium

@@ -1,7 +1,5 @@
 """Give an env its own `np.random`, `random` and torch generator."""
 
-from __future__ import annotations
-
 from collections.abc import Container
 from functools import partial
 from numbers import Integral

@@ -1,7 +1,5 @@
 """Default reset options for a single env. A vector env keeps its envs' options itself."""
 
-from __future__ import annotations
-
 import copy
 from collections.abc import Mapping
 from typing import Any
