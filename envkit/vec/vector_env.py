@@ -57,6 +57,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         start_method (str): "forkserver" (the default) forks workers from a fresh interpreter where that is safe.
             "spawn" starts each afresh. "fork" copies this process.
         worker_env (dict | Callable): Environment variables for workers, or a function from a worker's number to them.
+        isolate_rng (bool): As for [`make_env`][envkit.make_env]. An env has a seed from `seed` or from a reset.
         observation_mode (str | tuple): "same" (the default), "different" if bounds may differ between envs, or the
             batched and the single observation space.
         ray_options (dict): With backend="ray", each actor's resources and placement, and `start_timeout`.
