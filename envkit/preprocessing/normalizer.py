@@ -41,7 +41,7 @@ class Normalizer:
         self._space, self.names = space, _chosen(space, obs)
         self._paths = [path for path, _ in leaves(space)]
         self._gamma, self._clip = real_number("gamma", gamma, 0, 1), positive_number("clip", clip)
-        self.settings = {
+        self.settings: dict[str, Any] = {
             "obs": bool(obs) if isinstance(obs, (bool, np.bool_)) else sorted(obs),
             "reward": bool(reward),
             "gamma": self._gamma,
