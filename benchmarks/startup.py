@@ -93,8 +93,10 @@ def main() -> None:
         for work in args.work:
             Path(folder, f"startup_{work}.py").write_text(MODULES[work])
             for n, workers in SIZES[work]:
-                found = {name: [] for name in contenders}
-                for name, (checkout, context) in [*contenders.items()] * args.rounds:
+                # 64 new interpreters would take a quarter of the whole run, and show nothing that 16 do not.
+                found = {name: [] for name in contenders if n < 64 or contenders[name][1] != "spawn"}
+                for name in [*found] * args.rounds:
+                    checkout, context = contenders[name]
                     found[name].append(in_new_interpreter(folder, checkout, work, n, workers, context))
                 ours = [statistics.median(column) for column in zip(*found["envkit"], strict=True)]
                 for name, rounds in found.items():

@@ -20,7 +20,6 @@ from collections.abc import Callable, Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from envkit.checks import one_of
 from envkit.errors import EnvError, EnvTimeout
 from envkit.system.resources import OPENMP_BINDING, is_running, job_cpus
 from envkit.vec.process import output, template
@@ -46,7 +45,7 @@ class Launcher:
         same_session: Linux may schedule by session. In the caller's, a CPU passes between the two sooner. In its own,
             a worker that is woken gets its CPU back sooner from the caller's other threads, such as torch's.
         timeout: The seconds that the imports may take.
-        remote: Whether this is another machine than the program's. Then nothing waits, and each worker starts afresh:
+        remote: Whether this is another machine than the program's. Then each worker starts afresh, and
             one that differs from the caller raises when it builds an env.
 
     Raises:
@@ -64,7 +63,7 @@ class Launcher:
         timeout: float | None = None,
         remote: bool = False,
     ) -> None:
-        self._method = one_of("start_method", start_method or "forkserver", START_METHODS)
+        self._method = start_method or "forkserver"
         if self._method == "fork" and not hasattr(os, "fork"):
             raise ValueError("start_method='fork' does not exist on this system. Use 'spawn'.")
         self._program, self._shares, self._timeout = program, shares, timeout
@@ -80,6 +79,9 @@ class Launcher:
             if self._method != "fork" and not remote:
                 self._prepare()
                 program.release()
+            elif remote:
+                with contextlib.suppress(WorkersDiffer, EnvError):  # The worker will meet it too.
+                    self._find_changes()
         except BaseException:
             self.close()
             raise
@@ -114,9 +116,7 @@ class Launcher:
         work = Work(main, factories, list(handles), argument, self._cpus, sources)
         if self._method == "fork":
             if again:
-                message = (
-                    "The new worker is a fork of this process as it is now, so it sees changes that others do not."
-                )
+                message = "The new worker is a fork of this process as it is now, and sees changes that others do not."
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
             child, variables = self._new_child(), dict(self._variables[number])
             child.fork(functools.partial(template.run_forked, self._code, variables, work))
@@ -132,13 +132,15 @@ class Launcher:
         while self._children:
             self._children.pop().kill()  # The templates last: they report how their workers ended.
 
-    def _prepare(self) -> None:
-        first = min(self._shares)
+    def _find_changes(self) -> None:
+        """A value may differ from the caller's because of `worker_env`. What the script changed differs without it."""
         if any(self._variables.values()) and self._code.modules.values:
-            # A value may differ from the caller's because of the variables. What the script changed differs without.
-            ((child, report),) = self._load([first], False, ()).values()
+            ((child, report),) = self._load([min(self._shares)], False, ()).values()
             child.kill()
             self._code = self._code._replace(only=report.carried)
+
+    def _prepare(self) -> None:
+        self._find_changes()
         groups = {variables: number for number, variables in sorted(self._variables.items(), reverse=True)}
         forks = self._method == "forkserver" and sys.platform == "linux"
         for number, (child, report) in self._load(sorted(groups.values() if forks else self._shares), forks).items():
@@ -146,7 +148,7 @@ class Launcher:
                 self._templates[self._variables[number]] = _Template(child)
             else:
                 self._ready[number] = child
-            if number == first:
+            if number == min(self._shares):
                 output.replay(report.output)
         rest = [n for n in self._shares if n not in self._ready and self._variables[n] not in self._templates]
         self._ready |= {number: child for number, (child, _) in self._load(rest, False).items()}
@@ -216,7 +218,7 @@ class Launcher:
 
 
 class _Template:
-    """The caller's side of `template.serve`."""
+    """The caller's side of `template._serve`."""
 
     def __init__(self, child: Child) -> None:
         self.child = child
@@ -269,14 +271,10 @@ def _is_readable(connection: socket.socket, seconds: float) -> bool:
 def variables_for(worker_env: WorkerEnv, number: int) -> _Variables:
     given = worker_env(number) if callable(worker_env) else {} if worker_env is None else worker_env
     if not isinstance(given, Mapping):
-        raise TypeError(
-            f"worker_env must be a dict, or a function from a worker's number to one. It gave {given!r:.80}."
-        )
+        raise TypeError(f"worker_env must be a dict, or a function that returns one for a worker, not {given!r:.80}.")
     for name, value in given.items():
         if not isinstance(name, str) or not name or "=" in name or not isinstance(value, str | Real | os.PathLike):
-            raise TypeError(
-                f"worker_env must map the names of variables to text or numbers, not {name!r} to {value!r}."
-            )
+            raise TypeError(f"worker_env must map names to text or numbers, not {name!r} to {value!r}.")
     return tuple(sorted((name, str(value)) for name, value in given.items()))
 
 

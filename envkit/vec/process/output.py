@@ -64,7 +64,7 @@ def replay(records: Iterable[Record]) -> None:
 
 def warn(text: str) -> None:
     """In a worker: have the caller warn."""
-    _add("warning", text, [class_name(RuntimeWarning)], __file__, 1, __name__)
+    _add("warning", text, [class_name(RuntimeWarning)], "<envkit worker>", 0, __name__)
 
 
 def keep(kind: str, key: str, value: Any) -> None:

@@ -49,16 +49,11 @@ def _close_files() -> None:
     """Write out what is buffered in files that were left open. One that compresses has to be closed for that."""
     gc.collect()
     files: list[Any] = [each for each in gc.get_objects() if issubclass(type(each), io.IOBase.__mro__[1])]
-    for file in sorted(files, key=lambda file: not isinstance(file, io.TextIOBase)):
+    files.sort(key=lambda file: isinstance(file, io.BufferedWriter) - isinstance(file, io.TextIOBase))  # Outer first.
+    files.append(sys.__stdout__)
+    for file in files:
         with contextlib.suppress(Exception):
-            if file.writable():
-                file.flush()
-                if type(file).__module__ in ("gzip", "bz2", "lzma"):
-                    file.close()
-    for file in (*files, sys.__stdout__):
-        with contextlib.suppress(Exception):
-            if file and (isinstance(file, io.BufferedWriter) or file is sys.__stdout__):
-                file.flush()
+            file.close() if type(file).__module__ in ("gzip", "bz2", "lzma") else file.flush()
     if sys.platform != "win32":
         ctypes.CDLL(None).fflush(None)
 
