@@ -1,7 +1,5 @@
 """What a vector env and a pool have in common: building, states, resets, attribute calls and closing."""
 
-from __future__ import annotations
-
 import math
 import multiprocessing.util
 import time
@@ -25,9 +23,9 @@ from envkit.system.resources import usable_cpus
 from envkit.vec import gymnasium_api as api
 from envkit.vec import isolation
 from envkit.vec.choice import MAX_ENVS, Choice, choose, divide, needs_workers
-from envkit.vec.engine import commands as c
 from envkit.vec.engine import compatibility
 from envkit.vec.engine.closing import STUCK_SECONDS
+from envkit.vec.engine.commands import Command
 from envkit.vec.engine.restarts import Restarts, Settings
 from envkit.vec.engine.shard import ShardSpec
 from envkit.vec.engine.supervisor import Supervisor
@@ -104,7 +102,7 @@ class BaseVecEnv:
             fn: It and its results must be picklable with cloudpickle.
             indices: One env's index, or several. None means all.
         """
-        return self._ask(c.Call(self._indices(indices), "apply", pack((fn,), "The function", share=True)))
+        return self._ask(Command("call", self._indices(indices), ("apply", pack((fn,), "The function", share=True))))
 
     @exclusive
     def call(self, name: str, /, *args: Any, indices: Indices = None, **kwargs: Any) -> tuple[Any, ...]:
@@ -117,7 +115,7 @@ class BaseVecEnv:
     @exclusive
     def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
         """Copy the attribute `name` of the envs in `indices`, at any depth of wrappers. A method is not called."""
-        return self._ask(c.Call(self._indices(indices), "get", (name,)))
+        return self._ask(Command("call", self._indices(indices), ("get", (name,))))
 
     @exclusive
     def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
@@ -137,7 +135,7 @@ class BaseVecEnv:
                 f"set_attr got {len(values)} values for {len(chosen)} envs. "
                 "To give every env the same list, repeat it: [value] * n."
             )
-        notes = self._ask(c.Call(chosen, "put", (name,), each))
+        notes = self._ask(Command("call", chosen, ("put", (name,)), {index: (value,) for index, value in each.items()}))
         for index, value in each.items():
             self._settings.attributes[index][name] = value
         if note := next(filter(None, notes), None):
@@ -149,15 +147,15 @@ class BaseVecEnv:
 
         None clears them. `reset(options=...)` replaces them for its own call.
         """
-        each = dict.fromkeys(self._indices(indices), _pack_options(options))
-        self._ask(c.SetOptions(list(each), each))
-        for index, packed in each.items():
+        chosen, packed = self._indices(indices), _pack_options(options)
+        self._ask(Command("set_options", chosen, (packed,)))
+        for index in chosen:
             self._settings.options[index] = packed
 
     @exclusive
     def render(self, indices: Indices = None) -> tuple[Any, ...]:
         """The frame of each env in `indices`."""
-        return self._ask(c.Call(self._indices(indices), "render"))
+        return self._ask(Command("call", self._indices(indices), ("render", ())))
 
     def state(self) -> Any:
         """The global state of each multi-agent env, stacked, for a centralised critic."""
@@ -232,13 +230,13 @@ class BaseVecEnv:
         """Build some envs first, so that buffers which cannot fit are refused before the rest are built."""
         supervisor, mode = self._supervisor, self.observation_mode
         supervisor.launch()
-        found = dict(zip(firsts, self._run(c.Build(firsts)), strict=True))
+        found = dict(zip(firsts, self._run(Command("build", firsts)), strict=True))
         first = found[0]
         space = mode[1] if isinstance(mode, tuple) else first.observation_space
         spec = BufferSpec(space, first.action_space, self._count, first.agents)
         supervisor.allocate(spec, may_lend=getattr(self, "copy", False))
         rest = [index for index in range(self._count) if index not in found]
-        found.update(zip(rest, self._run(c.Build(rest)), strict=True))
+        found.update(zip(rest, self._run(Command("build", rest)), strict=True))
         in_order = [found[index] for index in range(self._count)]
         compatibility.check_together(in_order, None if mode == "same" else space)
         supervisor.attach()
@@ -263,12 +261,12 @@ class BaseVecEnv:
         """Raise unless a call is possible now, and deal with whatever is under way."""
         raise NotImplementedError
 
-    def _ask(self, command: c.Command) -> tuple[Any, ...]:
+    def _ask(self, command: Command) -> tuple[Any, ...]:
         self._before_call()
-        values = self._supervisor.call_by_flags(command) if type(command) is c.Call else None
+        values = self._supervisor.call_by_flags(command)
         return self._run(command) if values is None else values
 
-    def _run(self, command: c.Command) -> tuple[Any, ...]:
+    def _run(self, command: Command) -> tuple[Any, ...]:
         """Do a command, and return its value for each of its indices."""
         indices = command.indices
         self._supervisor.start_call(command if type(indices) is range else command.only(sorted(set(indices))))
@@ -278,9 +276,9 @@ class BaseVecEnv:
         values = self._supervisor.finish_call()
         return tuple([unpack_from(index, values.get(index)) for index in indices])
 
-    def _method_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], indices: Indices) -> c.Call:
+    def _method_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], indices: Indices) -> Command:
         arguments = pack((name, args, kwargs), "The arguments", share=True) if args or kwargs else (name,)
-        return c.Call(self._indices(indices), "call", arguments)
+        return Command("call", self._indices(indices), ("call", arguments))
 
     def _take(self, envs: Any, rows: np.ndarray | None, ended: np.ndarray | None) -> dict[str, Any]:
         """Take these envs' results. Gives the infos of `rows` or of all, with the last steps of those that `ended`."""
@@ -294,7 +292,7 @@ class BaseVecEnv:
             few = places if rows is None else rows[ended].tolist()
             for at, observation in zip(places, buffers.final_observations.rows(few)):  # noqa: B905 (it costs time)
                 finals[at] = observation
-            last = buffers.final_infos.batch_few(rows, ended, places, few)
+            last = buffers.final_infos.batch_some(len(ended), places, few)
             if last and not self._own_keys.isdisjoint(last):
                 last = self._with_own_keys_free(last)
             infos["final_obs"], infos["_final_obs"] = finals, ended
@@ -353,7 +351,7 @@ class BaseVecEnv:
             )
         return array[:, 0].nonzero()[0]
 
-    def _parse_reset(self, seed: Seeds, options: ResetOptions) -> c.Reset:
+    def _parse_reset(self, seed: Seeds, options: ResetOptions) -> Command:
         self._check_open()
         seeds, indices = self._seeds(seed), self._indices(None)
         fallback: Packed = None
@@ -370,7 +368,7 @@ class BaseVecEnv:
             own = {index: None if each[index] is None else _pack_options(each[index]) or ({},) for index in indices}
         else:
             own = dict.fromkeys(indices, None if given is None else pack((given,), "options", share=True))
-        return c.Reset(indices, {index: seeds[index] for index in indices}, own, fallback)
+        return Command("reset", indices, own={index: (seeds[index], own[index], fallback) for index in indices})
 
     def _refuse_ended(self, envs: np.ndarray | None) -> None:
         """Without autoreset, raise if one of these envs, or of all, has ended."""
@@ -391,7 +389,7 @@ def _difference(error: BaseException | None) -> WorkersDiffer | None:
 
 
 def _pack_options(options: Any) -> Packed:
-    """In a tuple, because `Command.only` takes any dict for one that has an entry for each env."""
+    """In a tuple, as snapshots store them."""
     if not isinstance(options, Mapping | None):
         raise TypeError(f"Reset options must be a dict or None, not {options!r:.80}.")
     if options and "reset_mask" in options:

@@ -1,7 +1,5 @@
 """From `backend=` and `workers=` to a back end and each worker's share of the envs."""
 
-from __future__ import annotations
-
 import itertools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple

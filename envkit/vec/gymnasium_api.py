@@ -1,7 +1,5 @@
 """Gymnasium's names for arguments and its error classes, so that code written for its vector envs keeps working."""
 
-from __future__ import annotations
-
 import math
 import multiprocessing
 from collections.abc import Callable, Mapping, Sequence

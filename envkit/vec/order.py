@@ -1,7 +1,5 @@
 """Where a vector env or a pool stands in the order of calls, and the guard against two at once."""
 
-from __future__ import annotations
-
 import functools
 from collections.abc import Callable
 from enum import Enum

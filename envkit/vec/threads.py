@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 
 from envkit.vec.engine.backend import Backend, Worker
-from envkit.vec.engine.commands import Activity, Close, Phase, Request, Result
+from envkit.vec.engine.commands import Activity, Command, Phase, Request, Result
 from envkit.vec.engine.shard import COUNT, INDEX, PHASE, Factory, Link, Shard, ShardSpec
 from envkit.vec.memory.buffers import Buffers, BufferSpec
 from envkit.vec.memory.states import DONE, GO, Envs, States
@@ -48,7 +48,7 @@ class ThreadWorker(Worker):
 
     def kill(self) -> None:
         """A thread cannot be killed. A busy one closes its env when that returns."""
-        self.inbox.put(Request(0, Close(self.indices)))
+        self.inbox.put(Request(0, Command("close", self.indices)))
         if not self.requests and not self._activity[PHASE]:
             self._thread.join(0.1)
 
@@ -58,7 +58,7 @@ class ThreadWorker(Worker):
                 shard.step_flagged(self.indices)
                 continue
             shard.run(request)
-            if type(request.command) is Close:
+            if request.command.job == "close":
                 return
 
     def _answer(self, result: Result) -> None:

@@ -21,7 +21,7 @@ from envkit.outcomes.record import Moves
 from envkit.preprocessing.freezing import TrainingSwitch
 from envkit.spaces import any_true
 from envkit.vec.base import BaseVecEnv, EnvFns, ResetOptions, Step
-from envkit.vec.engine import commands as c
+from envkit.vec.engine.commands import Command
 from envkit.vec.engine.supervisor import DeadlinePassed
 from envkit.vec.gymnasium_api import NoCallError, Options, OrderError, PendingCallError, Seeds, WaitTimeout
 from envkit.vec.memory.lending import Lender
@@ -177,7 +177,11 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         """The hook behind `envkit.snapshot`."""
         if self._state is State.BROKEN or self._state in WAITING:
             raise SnapshotError(f"Cannot take a snapshot now. {self._refusal()}")
-        slots, buffers, settings = self._ask(c.Snapshot(range(self._count))), self._supervisor.buffers, self._settings
+        slots, buffers, settings = (
+            self._ask(Command("snapshot", range(self._count))),
+            self._supervisor.buffers,
+            self._settings,
+        )
         options = copying.deepcopy(settings.options)
         return {
             "slots": [{**slot, "row": buffers.get_row(i), "options": options[i]} for i, slot in enumerate(slots)],
@@ -189,7 +193,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
     @exclusive
     def envkit_check(self, state: dict[str, Any]) -> None:
         """Refuse a snapshot unless it fits every env."""
-        self._ask(c.Restore(range(self._count), self._packed_slots(state), check_only=True))
+        self._ask(Command("check", range(self._count), own=self._packed_slots(state)))
 
     @exclusive
     def envkit_restore(self, state: dict[str, Any]) -> None:
@@ -198,7 +202,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         self._before_call()
         self._state = State.BROKEN
         supervisor.set_mode(self.autoreset_mode)
-        self._run(c.Restore(range(self._count), slots))
+        self._run(Command("restore", range(self._count), own=slots))
         supervisor.states.set(range(self._count), HELD)
         for index, slot in enumerate(state["slots"]):
             supervisor.buffers.set_row(index, slot["row"])
@@ -363,7 +367,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
 
     def _packed_slots(self, state: dict[str, Any]) -> dict[int, Any]:
         options = self._settings.options  # They stay, if the snapshot is from before there were any.
-        return {i: pack({"options": options[i], **slot}, "The snapshot") for i, slot in enumerate(state["slots"])}
+        return {i: (pack({"options": options[i], **slot}, "The snapshot"),) for i, slot in enumerate(state["slots"])}
 
 
 class DummyVecEnv(VecEnv):

@@ -1,5 +1,5 @@
 import gc
-import os
+import sys
 
 import psutil
 import pytest
@@ -7,12 +7,19 @@ import pytest
 from envkit.vec import Pool, VecEnv
 from tests.conftest import ONLY_BACKEND
 
+with_threads = pytest.mark.parametrize(
+    "backend", [ONLY_BACKEND] if ONLY_BACKEND else ["dummy", "subproc", "mixed", "thread"]
+)
+
 
 def held():
     """This process's children, descriptors and shared blocks."""
     me = psutil.Process()
+    children = {child.pid for child in me.children(recursive=True)}
+    if sys.platform != "linux":
+        return children
     blocks = [mapping for mapping in me.memory_maps(grouped=False) if "memfd:envkit" in mapping.path]
-    return {child.pid for child in me.children(recursive=True)}, len(os.listdir("/proc/self/fd")), len(blocks)
+    return children, me.num_fds(), len(blocks)
 
 
 @pytest.fixture

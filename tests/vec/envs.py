@@ -135,6 +135,46 @@ class Echo(gymnasium.Env):
         return action, 0.0, self.t == 3, False, {}
 
 
+class Keeps(Count):
+    """Keeps its last action, in any space."""
+
+    def __init__(self, space):
+        super().__init__(99)
+        self.action_space = space
+
+    def step(self, action):
+        self.action = action
+        return super().step(0)
+
+
+class Waits(Count):
+    """Each step sleeps, or else computes, for `seconds`."""
+
+    def __init__(self, seconds, computes=False):
+        super().__init__(99)
+        self.seconds, self.computes = seconds, computes
+
+    def step(self, action):
+        until = time.process_time() + self.seconds
+        while self.computes and time.process_time() < until:
+            pass
+        time.sleep(0 if self.computes else self.seconds)
+        return super().step(action)
+
+
+class Gated(Count):
+    """A step waits until the file `gate` exists."""
+
+    def __init__(self, gate):
+        super().__init__(99)
+        self.gate = gate
+
+    def step(self, action):
+        while not self.gate.exists():
+            time.sleep(0.01)
+        return super().step(action)
+
+
 class Says(gymnasium.Env):
     """Each step returns what its attributes say."""
 

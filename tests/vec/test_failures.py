@@ -9,6 +9,7 @@ from types import SimpleNamespace
 import pytest
 
 from envkit import EnvError, EnvTimeout
+from tests.vec.conftest import with_threads
 from tests.vec.envs import Faulty, Walk, pid
 
 
@@ -26,6 +27,7 @@ def run(vec, fns, backend, **options):
 @pytest.mark.parametrize(
     ("where", "phase"), [("init", "its constructor"), ("reset", "reset"), (2, "step"), ("autoreset", "reset")]
 )
+@with_threads
 def test_an_env_raises(vec, backend, where, phase):
     with pytest.raises(EnvError, match=f"Env 1 failed in {phase} with ZeroDivisionError: the cause") as caught:
         run(vec, second_of_four("raise", where), backend)
@@ -34,6 +36,7 @@ def test_an_env_raises(vec, backend, where, phase):
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
 
 
+@with_threads
 def test_awkward_exceptions_and_going_on_afterwards(vec, backend):
     envs = vec([Faulty] * 4, backend)
     cases = [("unpicklable", "Unpicklable: holds a lock"), ("unloadable", "NeedsTwo: one and two"), ("sys.exit", "7")]

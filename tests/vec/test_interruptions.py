@@ -1,7 +1,6 @@
 """Signals, threads, suspension, full disks and slow closes."""
 
 import os
-import resource
 import signal
 import sys
 import threading
@@ -14,6 +13,7 @@ import pytest
 import envkit
 from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv, SubprocVecEnv
+from tests.vec.conftest import with_threads
 from tests.vec.envs import Faulty, Says, pid
 from tests.vec.projects import start, wait_for
 
@@ -52,6 +52,7 @@ def on_signal(tmp_path):
 
 
 @pytest.mark.parametrize("error", [SystemExit, TimeoutError])
+@with_threads
 def test_what_a_handler_raises_is_not_blamed_on_an_env(vec, backend, on_signal, error):
     def stop():
         raise error
@@ -83,6 +84,7 @@ def test_a_handler_or_a_thread_that_uses_the_envs_is_refused(vec, backend, on_si
     assert [envs.step([0, 0])[0].tolist() for _ in range(2)] == [[[1], [1]], [[2], [2]]] and len(refusals) == 6
 
 
+@with_threads
 def test_close_in_a_handler_waits_for_the_step(vec, backend, on_signal):
     envs = vec([on_signal(lambda: envs.close()), partial(Count, 9)], backend)
     envs.reset()
@@ -184,6 +186,7 @@ def test_limits_that_are_infinite_or_no_number(vec):
 
 @pytest.mark.parametrize("spare", [1, 5, 12])
 def test_too_few_descriptors(vec, spare):
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (len(os.listdir("/proc/self/fd")) + spare, limits[1]))
     try:

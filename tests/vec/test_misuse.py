@@ -1,7 +1,6 @@
 """A caller's mistake gets a clear error, and costs nothing."""
 
 import pickle
-import resource
 import threading
 from functools import partial
 
@@ -13,6 +12,7 @@ from gymnasium import spaces
 import envkit
 from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv, SubprocVecEnv
+from tests.vec.conftest import with_threads
 from tests.vec.envs import Echo, Faulty, Says
 
 
@@ -63,6 +63,7 @@ def test_bad_actions_in_each_space(space, actions, message):
         assert envs.get_attr("t") == (0, 0)
 
 
+@with_threads
 def test_calls_out_of_order(vec, backend):
     envs = vec([partial(Count, 1)] * 2, backend, autoreset="disabled")
     with pytest.raises(gymnasium.error.ResetNeeded, match=r"reset\(\) before"):
@@ -88,6 +89,7 @@ def test_calls_out_of_order(vec, backend):
             call()
 
 
+@with_threads
 def test_failed_calls_leave_the_envs_working(vec, backend):
     envs = vec([Faulty] * 3, backend)
     envs.reset()
@@ -114,6 +116,7 @@ def test_failed_calls_leave_the_envs_working(vec, backend):
     assert envs.step([0] * 3)[0].tolist() == [[1]] * 3
 
 
+@with_threads
 def test_a_failed_call_reaches_every_env_whatever_the_workers(vec, backend):
     def mark(env):
         env.gain = 1 / env.gain + 1
@@ -186,6 +189,7 @@ def test_buffers_larger_than_memory(vec):
 
 
 def test_too_little_room_in_shared_memory(vec):
+    resource = pytest.importorskip("resource")
     limits = resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (50_000_000, limits[1]))
     try:

@@ -4,7 +4,7 @@ import multiprocessing
 import os
 import pickle
 import signal
-import time
+import warnings
 from functools import partial
 
 import numpy as np
@@ -13,7 +13,8 @@ import pytest
 import envkit
 from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv
-from tests.vec.envs import Faulty, Says, Walk, pid
+from tests.vec.conftest import with_threads
+from tests.vec.envs import Faulty, Gated, Says, Waits, Walk, pid
 from tests.vec.same import assert_same
 
 
@@ -22,6 +23,7 @@ def shifts(observations):
 
 
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
+@with_threads
 def test_reset_options_persist(backend, mode):
     options = {"backend": backend, "workers": 2, "autoreset": mode, "start_rank": 1}
     with envkit.make_vec(Walk, 3, 0, reset_options=lambda rank: {"shift": rank * 1000}, **options) as envs:
@@ -70,13 +72,7 @@ def test_an_ordered_pool_needs_whole_groups():
 
 
 def test_a_wait_that_runs_out_can_be_repeated(vec, isolated, tmp_path):
-    class Gated(Count):
-        def step(self, action):
-            while not (tmp_path / "open").exists():
-                time.sleep(0.01)
-            return super().step(action)
-
-    envs = vec([Gated, Count], isolated)
+    envs = vec([partial(Gated, tmp_path / "open"), partial(Count, 99)], isolated)
     envs.reset_async()
     envs.reset_wait(timeout=60)
     envs.step_async([0, 0])
@@ -95,8 +91,58 @@ def test_set_attr_of_an_unknown_name(vec, backend):
     assert envs.get_attr("gian") == (5, 5)
 
 
-def test_a_vector_reward():
-    with DummyVecEnv([partial(Says, reward=np.ones(2))]) as envs:
+@pytest.mark.parametrize("size", [1, 2])
+def test_a_vector_reward(size):
+    with DummyVecEnv([partial(Says, reward=np.ones(size))]) as envs:
         envs.reset()
-        with pytest.raises(envkit.EnvError, match=r"one number.*LinearReward"):
+        with pytest.raises(envkit.EnvError, match=r"one number.*shape.*LinearReward"):
             envs.step([0])
+
+
+@with_threads
+def test_a_list_gives_each_env_its_own_reset_options(vec, backend):
+    envs = vec([Walk] * 3, backend, reset_options={"shift": 7000})
+    assert shifts(envs.reset(options=[{"shift": 1000}, None, {}])[0]) == [1, 7, 0]
+    with pytest.raises(ValueError, match="one for each of the 3 envs, but has 2"):
+        envs.reset(options=[{}, {}])
+    with pytest.raises(TypeError, match="must be a dict or None, not 5"):
+        envs.reset(options=[{}, {}, 5])
+    assert envs.step([1] * 3)[0].shape == (3, 2)
+
+
+@with_threads
+def test_autoreset_can_be_disabled_for_a_block(vec, backend):
+    envs = vec([partial(Count, 1)] * 2, backend)
+    envs.reset()
+    with envs.manual_resets():
+        envs.reset()
+        observations, *_, infos = envs.step([0, 0])
+        assert observations.tolist() == [[1], [1]] and "final_obs" not in infos
+        with pytest.raises(RuntimeError, match="have ended"):
+            envs.step([0, 0])
+    with pytest.raises(RuntimeError, match="reset"):
+        envs.step([0, 0])
+    envs.reset()
+    assert envs.step([0, 0])[0].tolist() == [[0], [0]]
+
+
+@pytest.mark.parametrize("pooled", [{}, {"batch_size": 2}])
+def test_envs_that_wait_in_one_process_get_advice_once(vec, backend, pooled):
+    envs = vec([partial(Waits, 0.004)] * 4, backend, **pooled)
+    (envs.async_reset if pooled else envs.reset)()
+    with pytest.warns(RuntimeWarning, match="backend='thread'.*workers=4") as warned:
+        for _ in range(30):
+            envs.send([0, 0], envs.recv()[4]["env_id"]) if pooled else envs.step([0] * 4)
+    assert len(warned) == 1
+
+
+@pytest.mark.parametrize(
+    ("where", "workers", "computes"), [("dummy", 1, True), ("thread", 1, False), ("subproc", 2, False)]
+)
+def test_no_advice_for_envs_that_compute_or_wait_side_by_side(vec, where, workers, computes):
+    envs = vec([partial(Waits, 0.002, computes)] * 2, where, workers)
+    envs.reset()
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        for _ in range(15):
+            envs.step([0, 0])

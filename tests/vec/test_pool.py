@@ -8,7 +8,8 @@ import pytest
 
 import envkit
 from envkit.testing.envs import Count
-from tests.vec.envs import Echo, Faulty, Says, Walk
+from tests.vec.conftest import with_threads
+from tests.vec.envs import Echo, Faulty, Gated, Says, Walk
 from tests.vec.same import assert_same
 from tests.vec.test_equals_sync import EVERY_SPACE
 
@@ -35,6 +36,7 @@ def drive(pool, rounds):
 
 
 @pytest.mark.parametrize("mode", ["same_step", "next_step"])
+@with_threads
 def test_each_trajectory_equals_lock_step(backend, mode, tmp_path):
     plan = np.random.default_rng(0).integers(3, size=(200, 9))
     seen = defaultdict(list)
@@ -65,13 +67,7 @@ def test_no_env_starves(vec):
 
 
 def test_a_stuck_env_holds_up_only_its_own_worker(vec, isolated, tmp_path):
-    class Gated(Count):
-        def step(self, action):
-            while not (tmp_path / "open").exists():
-                time.sleep(0.01)
-            return super().step(action)
-
-    pool = vec([Gated, Count], isolated, batch_size=1)
+    pool = vec([partial(Gated, tmp_path / "open"), partial(Count, 99)], isolated, batch_size=1)
     pool.async_reset()
     pool.recv(), pool.recv()
     pool.send([0, 0], [0, 1])
@@ -215,3 +211,45 @@ def test_a_stuck_env_times_out_while_others_are_always_ready(vec):
     with pytest.raises(envkit.EnvTimeout, match="Env 0"):
         for _ in drive(pool, 10**9):
             time.sleep(0.02)
+
+
+@pytest.mark.parametrize("where", ["subproc", "thread"])
+def test_recv_returns_what_is_ready_when_its_time_is_up(vec, where, tmp_path):
+    pool = vec([partial(Count, 99), partial(Gated, tmp_path / "open")], where, batch_size=2)
+    pool.async_reset()
+    pool.send([0, 0], pool.recv()[4]["env_id"])
+    while not len(ids := pool.recv(timeout=0.02)[4]["env_id"]):
+        pass
+    *arrays, infos = pool.recv(timeout=0)
+    assert ids.tolist() == [0] and [len(each) for each in (*arrays, infos["env_id"])] == [0] * 5
+    pool.send([], infos["env_id"])
+    (tmp_path / "open").touch()
+    assert pool.recv(timeout=600)[4]["env_id"].tolist() == [1]  # It does not wait for envs that are not out.
+
+
+def test_an_ordered_pool_refuses_a_timeout(vec):
+    pool = vec([Count] * 2, "dummy", batch_size=1, ordered=True)
+    pool.async_reset()
+    with pytest.raises(ValueError, match=r"ordered pool.*no timeout"):
+        pool.recv(timeout=1)
+    assert pool.recv()[4]["env_id"].tolist() == [0]
+
+
+def test_a_stuck_env_is_timed_while_the_caller_is_away(vec, tmp_path):
+    pool = vec([partial(Faulty, "hang", 1, tmp_path / "stuck"), Faulty], "subproc", batch_size=1, timeout=2)
+    pool.async_reset()
+    pool.recv(), pool.recv()
+    pool.send([0, 0], [0, 1])
+    with pytest.raises(envkit.EnvTimeout, match="Env 0"):
+        for _ in range(3):  # Counting each gap as one short look would take a dozen.
+            time.sleep(2.5)
+            pool.send([0], pool.recv()[4]["env_id"])
+
+
+def test_a_few_of_many_sleeping_workers_are_woken(vec):
+    pool = vec([Count] * 6, "subproc", workers=6, batch_size=1)
+    pool.async_reset()
+    for index in [pool.recv()[4]["env_id"][0] for _ in range(6)]:
+        time.sleep(0.02)
+        pool.send([0], [index])
+        assert pool.recv()[4]["env_id"].tolist() == [index]

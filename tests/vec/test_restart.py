@@ -1,11 +1,14 @@
 import os
+import pickle
 import signal
 from functools import partial
 
+import gymnasium
 import numpy as np
 import pytest
 
 import envkit
+from tests.vec.conftest import with_threads
 from tests.vec.envs import Faulty, Walk, pid
 from tests.vec.same import assert_same
 
@@ -16,6 +19,7 @@ def restarted(infos):
     return np.flatnonzero(infos.get("restarted", [])).tolist()
 
 
+@with_threads
 def test_a_raising_env_restarts_alone_and_logs_no_episode(backend, tmp_path):
     faults = {1: {"how": "raise", "where": 3, "once": tmp_path / "once"}}
     options = {"backend": backend, "workers": 2, "on_error": "restart", "env_kwargs": lambda rank: faults.get(rank, {})}
@@ -75,6 +79,7 @@ def history(envs, steps):
         ("same_step", "autoreset", [(1, 0, 0, 0), (0, 1, 0, 1), (1, 0, 0, 0), (0, 1, 0, 0)]),
     ],
 )
+@with_threads
 def test_restarts_in_each_mode(vec, backend, tmp_path, mode, where, expected):
     envs = vec(
         [partial(Faulty, "raise", where, tmp_path / "once", length=2)], backend, autoreset=mode, on_error="restart"
@@ -115,6 +120,7 @@ class Brittle(Walk):
         return super().step(action)
 
 
+@with_threads
 def test_restart_seeds_are_new_and_reproducible(vec, backend):
     envs, twin = vec([Brittle] * 2, backend, on_error="restart"), vec([Brittle] * 2, "dummy", on_error="restart")
     starts = envs.reset(seed=0)[1]["start"].tolist()
@@ -141,3 +147,55 @@ def test_it_gives_up_on_an_env_that_cannot_be_rebuilt(vec, tmp_path):
 
     with pytest.raises(envkit.EnvError, match=r"its constructor with FileExistsError.*5 failures"):
         history(vec([once_only], "dummy", on_error="restart"), 1)
+
+
+class Masked(Walk):
+    def action_masks(self):
+        return self.position > 0  # Only a reset gives it a position.
+
+
+@pytest.mark.parametrize("mode", ["same_step", "next_step"])
+def test_a_call_after_a_restart_meets_an_env_that_was_reset_and_changes_no_result(vec, isolated, mode):
+    runs = []
+    for calls in (True, False):
+        envs = vec([Masked] * 2, isolated, workers=1, on_error="restart", autoreset=mode)
+        envs.reset(seed=0)
+        os.kill(envs.apply(pid)[0], signal.SIGKILL)
+        runs.append([])
+        for _ in range(4):
+            assert not calls or len(envs.call("action_masks")) == len(envs.render()) == 2
+            runs[-1].append(envs.step([1, 1]))
+    assert_same(*runs)
+
+
+@with_threads
+def test_a_restart_after_a_restore_has_the_snapshots_seeds_and_attributes(vec, backend):
+    plain, whole, resumed = (vec([Brittle] * 2, backend, on_error=how) for how in ("raise", "restart", "restart"))
+    for envs in (plain, whole):
+        envs.set_attr("gain", 3.0)
+        envs.reset(seed=5)
+    envkit.restore(resumed, pickle.loads(pickle.dumps(envkit.snapshot(plain))))
+    results = [whole.step([1, 1]) for _ in range(8)]
+    assert_same([resumed.step([1, 1]) for _ in results], results)
+    assert any(restarted(result[4]) for result in results) and resumed.get_attr("gain") == (3.0, 3.0)
+
+
+@pytest.mark.parametrize("restored", [False, True])
+@pytest.mark.parametrize("wrapper", [envkit.wrappers.Normalize, gymnasium.wrappers.NormalizeObservation])
+def test_a_restart_keeps_frozen_statistics(vec, isolated, wrapper, restored):
+    def statistics(env):
+        return env.statistics if hasattr(env, "statistics") else vars(env.obs_rms), env.update_running_mean
+
+    envs = vec([lambda: wrapper(Walk())], isolated, on_error="restart")
+    envs.reset(seed=0)
+    for _ in range(5):
+        envs.step([1])
+    envs.training = False
+    before = envs.apply(statistics)
+    if restored:
+        state, envs = envkit.snapshot(envs), vec([lambda: wrapper(Walk())], isolated, on_error="restart")
+        worker = envs.apply(pid)[0]
+        envkit.restore(envs, state)
+    os.kill(worker if restored else envs.apply(pid)[0], signal.SIGKILL)
+    assert restarted(envs.step([1])[4]) == [0]
+    assert_same(envs.apply(statistics), before)

@@ -14,6 +14,7 @@ from hypothesis import strategies as st
 from envkit import EnvError
 from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv
+from tests.vec.conftest import with_threads
 from tests.vec.envs import Echo, Faulty, NeedsTwo, Says, Walk
 from tests.vec.same import assert_same
 
@@ -77,6 +78,7 @@ def test_the_callers_classes_are_never_rewritten(vec, backend):
     assert Stats.limit == 99
 
 
+@with_threads
 def test_mixed_infos(vec, backend):
     given_infos = [
         {},

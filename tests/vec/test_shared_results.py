@@ -1,8 +1,12 @@
 """Results come through shared columns and lent slabs, and are still those of Gymnasium's SyncVectorEnv."""
 
+import contextlib
 import copy
+import itertools
 import os
+import sys
 import time
+import tracemalloc
 from functools import partial
 
 import numpy as np
@@ -18,6 +22,7 @@ from envkit.vec.memory.info_columns import ROW_BYTES, InfoColumns
 from envkit.vec.memory.states import States
 from envkit.vec.process import waking
 from envkit.vec.process.channel import Channel
+from tests.vec.conftest import with_threads
 from tests.vec.envs import Faulty, Fickle, Says, Walk
 from tests.vec.same import assert_same
 
@@ -27,6 +32,7 @@ BROADCASTS = pytest.mark.skipif(not waking.is_supported(), reason="steps are mes
 
 
 @pytest.mark.parametrize("mode", [AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP])
+@with_threads
 def test_whatever_the_infos_are_and_the_caller_does_with_its_batches(vec, backend, mode):
     ours, theirs = vec([Fickle] * N, backend, autoreset=mode), SyncVectorEnv([Fickle] * N, autoreset_mode=mode)
 
@@ -172,3 +178,49 @@ def test_a_layout_is_never_read_from_a_row_that_is_being_written():
         columns.write(1, {"cost": 7})
     columns.ids[0] = columns.ids[1]  # As a pool's worker leaves it for a moment.
     assert columns.batch(np.array([1]))["cost"].tolist() == [7]
+
+
+@with_threads
+def test_a_call_returns_each_value_as_it_was(vec, backend):
+    envs = vec([Faulty] * 3, backend)
+    arrays = [np.ones(3, bool), np.zeros((2, 2), ">f4"), np.array(2.5), np.zeros(0), np.ones(ROW_BYTES)]
+    others = [7, 2**70, True, np.float32(0.1), np.True_, None, "text", [1, 2], {}, {"a": {"b": np.ones(2)}, "c": 1.5}]
+    for values in [*([value] * 3 for value in arrays + others), arrays[:3], others[:3]]:
+        envs.set_attr("gain", values)
+        for found in [envs.get_attr("gain") for _ in range(3)]:  # A layout gets its columns when it comes again.
+            assert list(map(type, found)) == list(map(type, values))
+            assert_same(list(found), values)
+
+
+def test_keys_that_keep_changing_take_no_more_and_more_memory():
+    keys = map(str, itertools.count())
+    fns = [partial(Says, info=lambda: {next(keys): 1.0}), partial(Says, info={"text": "hello"})]
+    with DummyVecEnv(fns, isolate_rng=False) as envs:
+        envs.reset()
+        tracemalloc.start()
+        for _ in range(1500):
+            envs.step([0, 0])
+        grown = tracemalloc.get_traced_memory()[0]
+        tracemalloc.stop()
+    assert grown < 150_000
+
+
+@pytest.mark.parametrize("layouts", [2, 40])
+def test_many_envs_with_their_own_keys(layouts):
+    fns = [partial(Says, info={f"own {i % layouts}": i, "all": {"flag": np.bool_(i % 2)}}) for i in range(40)]
+    with DummyVecEnv(fns) as ours, contextlib.closing(SyncVectorEnv(fns)) as theirs:
+        ours.reset(), theirs.reset()
+        for _ in range(3):
+            assert_same(ours.step([0] * 40)[4], theirs.step([0] * 40)[4])
+
+
+@BROADCASTS
+def test_dropping_a_lent_batch_runs_no_code_that_could_swallow_ctrl_c(vec):
+    envs = vec([Fickle] * N, "subproc")
+    envs.reset()
+    batch, ran = envs.step(np.zeros(N, int))[0], []
+    assert not batch["picture"].flags.owndata
+    sys.setprofile(lambda frame, event, _: ran.append(frame.f_code) if event == "call" else None)
+    del batch
+    sys.setprofile(None)
+    assert not ran

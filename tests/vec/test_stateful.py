@@ -10,6 +10,7 @@ from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, initialize, precondition, rule, run_state_machine_as_test
 
 import envkit
+from tests.vec.conftest import with_threads
 from tests.vec.envs import Walk
 
 N = 3
@@ -38,6 +39,7 @@ class Model:
 
 
 @pytest.mark.parametrize("mode", ["same_step", "next_step", "disabled"])
+@with_threads
 def test_against_a_model(vec, backend, mode):
     envs = vec([Walk] * N, backend, autoreset=mode)
     counts = {"endings": 0, "restores": 0}

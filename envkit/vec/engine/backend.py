@@ -1,7 +1,5 @@
 """What a back end must provide, and what it may ask of an env function."""
 
-from __future__ import annotations
-
 import time
 from abc import ABC, abstractmethod
 from collections import deque

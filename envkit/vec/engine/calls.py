@@ -1,7 +1,5 @@
 """The functions that a `Call` can run beside each env, and what a restart keeps of frozen normalisers."""
 
-from __future__ import annotations
-
 import difflib
 from collections.abc import Callable
 from typing import Any

@@ -1,14 +1,12 @@
 """Closing envs and ending their workers, without waiting for ever."""
 
-from __future__ import annotations
-
 import math
 import time
 import warnings
 from typing import Any
 
 from envkit.vec.engine.backend import Backend, Worker, WorkerLost
-from envkit.vec.engine.commands import Close, Phase, Request, name_envs
+from envkit.vec.engine.commands import Command, Phase, Request, name_envs
 
 STUCK_SECONDS, CLOSE_SECONDS = 3.0, 60.0  # For an env in a step, and for an env in its own `close`.
 _TICKET = -1
@@ -43,7 +41,7 @@ def close_workers(backend: Backend, workers: list[Worker], seconds: float | None
     try:
         waiting = [] if seconds is not None and seconds < 0 else workers
         for worker in waiting:
-            worker.requests.append(request := Request(_TICKET, Close(worker.indices)))
+            worker.requests.append(request := Request(_TICKET, Command("close", worker.indices)))
             worker.send(request)
         while waiting := list(filter(is_closing, waiting)):
             backend.wait(waiting, 0.02)

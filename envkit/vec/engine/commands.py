@@ -7,16 +7,12 @@ import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, NamedTuple, TypeVar
-
-from gymnasium.vector import AutoresetMode
+from typing import Any, Literal, NamedTuple
 
 from envkit.errors import EnvError, EnvTimeout, LogError
 from envkit.vec import serialization
 from envkit.vec.memory.buffers import Objects
 from envkit.vec.serialization import Packed
-
-_Command = TypeVar("_Command", bound="Command")
 
 
 class Phase(IntEnum):
@@ -36,96 +32,36 @@ class Activity(NamedTuple):
     count: int = 0  # type: ignore[assignment]
 
 
-@dataclass
-class Command:
-    """Something to do to the envs in `indices`, in order. A field that is a dict has an entry for each env."""
+Job = Literal[
+    "step", "call", "reset", "build", "attach", "set_options", "set_mode",
+    "snapshot", "check", "restore", "rebuild", "catch_up", "close",
+]  # fmt: skip
 
+
+class Command(NamedTuple):
+    """A job for the envs in `indices`, in order. It is the `Shard`'s method of that name, and `own` is by env."""
+
+    job: Job
     indices: Sequence[int]
+    arguments: tuple[Any, ...] = ()
+    own: dict[int, tuple[Any, ...]] | None = None
+
+    @property
+    def moves(self) -> bool:
+        return self.job in ("step", "reset")
 
     @property
     def slow(self) -> bool:
         """Whether it may import libraries, and so gets longer than `timeout`."""
-        return isinstance(self, Build | Snapshot | Restore) or (type(self) is Call and self.function == "render")
+        return self.job in ("build", "snapshot", "check", "restore") or self.arguments[:1] == ("render",)
 
-    def only(self: _Command, indices: Sequence[int]) -> _Command:
+    def only(self, indices: Sequence[int]) -> Command:
         """The same command for some of its envs."""
-        _, *fields = vars(self).values()
-        return type(self)(indices, *[{i: each[i] for i in indices} if type(each) is dict else each for each in fields])
-
-
-@dataclass
-class Build(Command):
-    """Build the envs, and return a `Description` of each."""
-
-
-@dataclass
-class Attach(Command):
-    """Open the buffers, given their packed `BufferSpec`."""
-
-    spec: Packed
-
-
-@dataclass
-class Step(Command):
-    """Step with the actions in the buffers. `objects` has each env's rows of the leaves that are no arrays."""
-
-    objects: dict[int, Any] | None = None
-
-
-@dataclass
-class Reset(Command):
-    """Reset each env with its `options`, or else its default options, or else `fallback`."""
-
-    seeds: dict[int, int | None]
-    options: dict[int, Packed]
-    fallback: Packed = None
-
-
-@dataclass
-class SetOptions(Command):
-    """Set the options of every later reset."""
-
-    options: dict[int, Packed]
-
-
-@dataclass
-class SetMode(Command):
-    """Change the autoreset mode. A reset or a restore follows."""
-
-    mode: AutoresetMode
-
-
-@dataclass
-class Call(Command):
-    """Return what a function of `calls` gives for each env, with `arguments` and then that env's `own`."""
-
-    function: str
-    arguments: Packed = ()
-    own: dict[int, Packed] | None = None
-
-
-@dataclass
-class Snapshot(Command):
-    """Return each env's state."""
-
-
-@dataclass
-class Restore(Command):
-    """Load states that `Snapshot` returned. With `check_only`, only raise if one does not fit."""
-
-    states: dict[int, Packed]
-    check_only: bool = False
+        return Command(self.job, indices, self.arguments, self.own and {index: self.own[index] for index in indices})
 
 
 class Replacement(NamedTuple):
-    """How to replace a failed env.
-
-    Attributes:
-        attributes: What `set_attr` gave the old env.
-        statistics: Those of its frozen normalisers.
-        row: The last observation and flags that the caller saw.
-        started: Whether the old env had been reset.
-    """
+    """How to replace a failed env: its `Settings`, and the last observation and flags that the caller saw."""
 
     seed: int | None
     options: Packed
@@ -133,23 +69,6 @@ class Replacement(NamedTuple):
     statistics: Packed
     row: Packed
     started: bool
-
-
-@dataclass
-class Rebuild(Command):
-    """Close the envs. Each is built anew when it is next needed."""
-
-    replacements: dict[int, Replacement]
-
-
-@dataclass
-class CatchUp(Command):
-    """Do nothing. The answer shows that all which an error or Ctrl-C left behind is over."""
-
-
-@dataclass
-class Close(Command):
-    """Close the envs. A worker then exits."""
 
 
 class Request(NamedTuple):
@@ -223,10 +142,7 @@ class Result:
         restarted: The envs whose first result since a restart this is, and whether that is only a placeholder.
         statistics: Those of the envs' frozen normalisers, for restarts.
         output: What the envs printed, logged and warned.
-        warnings: For the caller to issue.
-        mostly_waits: Whether the shard has found that its envs wait more than they compute.
-        failure: A shard stops stepping or resetting at the first one.
-        undone: What is left of the command then.
+        failure: A shard stops stepping or resetting at the first one, and leaves the rest `undone`.
     """
 
     done: Sequence[int] = ()

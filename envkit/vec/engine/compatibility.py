@@ -1,7 +1,5 @@
 """Whether envs can share one batch, and the errors that say why not."""
 
-from __future__ import annotations
-
 import operator
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple

@@ -1,7 +1,5 @@
 """Noticing envs that mostly wait, for a server or a device. In one process they would wait in turn."""
 
-from __future__ import annotations
-
 import time
 from pathlib import Path
 

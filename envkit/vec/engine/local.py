@@ -1,13 +1,11 @@
 """A shard in the caller's own thread."""
 
-from __future__ import annotations
-
 import contextlib
 from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 
 from envkit.vec.engine.backend import Backend, Worker
-from envkit.vec.engine.commands import Activity, Close, Phase, Request, Result
+from envkit.vec.engine.commands import Activity, Command, Phase, Request, Result
 from envkit.vec.engine.shard import Factory, Link, Shard, ShardSpec
 from envkit.vec.memory.buffers import Buffers, BufferSpec
 from envkit.vec.memory.states import DONE, GO, SENT, Envs, States
@@ -36,7 +34,7 @@ class LocalWorker(Worker):
             self.shard.step_flagged(envs)
 
     def send(self, request: Request) -> None:
-        if type(request.command) is Close:
+        if request.command.job == "close":
             self._queue.clear()
         self._queue.append(request)
 
@@ -53,7 +51,7 @@ class LocalWorker(Worker):
 
     def kill(self) -> None:
         with contextlib.suppress(Exception):
-            self.shard.run(Request(0, Close(self.indices)))
+            self.shard.run(Request(0, Command("close", self.indices)))
 
 
 class LocalBackend(Backend):

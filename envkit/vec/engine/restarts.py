@@ -1,7 +1,5 @@
 """What `on_error="restart"` has to remember: how to rebuild each env, and when to give up."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple

@@ -1,7 +1,5 @@
 """The one stepping loop, and the only autoreset code. Every back end runs its envs in a `Shard`."""
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import itertools
@@ -21,8 +19,7 @@ from envkit.logs import same_start
 from envkit.multi import rows as parallel
 from envkit.vec import isolation
 from envkit.vec.engine import calls, compatibility
-from envkit.vec.engine import commands as c
-from envkit.vec.engine.commands import Failure, Phase, Request, Result
+from envkit.vec.engine.commands import Command, Failure, Phase, Replacement, Request, Result
 from envkit.vec.engine.idleness import IdleMeter
 from envkit.vec.memory.buffers import Buffers
 from envkit.vec.memory.rows import AgentRows, Rows
@@ -58,7 +55,7 @@ class ShardSpec:
     in_pool: bool = False
     restarts: bool = False
     buffers: Packed = None
-    replacements: dict[int, c.Replacement] = field(default_factory=dict)
+    replacements: dict[int, Replacement] = field(default_factory=dict)
 
 
 class Link(NamedTuple):
@@ -101,7 +98,7 @@ class Shard:
         self._envs: dict[int, Env] = {}
         self._seeds, self._options = dict(spec.seeds), dict(spec.options)
         self._ended: set[int] = set()  # In next-step mode, the envs whose next step is a reset.
-        self._replacements: dict[int, c.Replacement] = {}
+        self._replacements: dict[int, Replacement] = {}
         self._unreset: set[int] = set()  # The replacements of envs that had been reset, until they are too.
         self._restart_steps: dict[int, _RestartStep] = {}
         self._failed_autoresets: dict[int, tuple[Any, ...]] = {}
@@ -111,9 +108,9 @@ class Shard:
         self._words: Any = link.states and link.states.words
         self._loops: Sequence[Callable[..., None]] = ()
         if spec.buffers is not None:
-            self._attach(spec.buffers)
+            self._attach(spec.indices[0], spec.buffers)
         for index, replacement in spec.replacements.items():
-            self._retire(index, replacement)
+            self._rebuild(index, replacement)
 
     def step_flagged(self, indices: Sequence[int]) -> bool:
         """Step or call envs whose state is GO, and mark them DONE. False if there is more to say, in a message."""
@@ -130,7 +127,7 @@ class Shard:
             indices, self._published = indices[self._published :], 0
         if indices and (self._news or any(link.mail)):
             link.states.set(indices, SENT)  # First: once the caller has the result, it may flag the next step.
-            self._answer(0, c.Step(indices))
+            self._answer(0, Command("step", indices))
             return False
         self._activity[PHASE] = _IDLE
         link.finish(indices)
@@ -145,8 +142,6 @@ class Shard:
             self._do(command)
         except BaseException as error:
             self._fail(error)
-        if not isinstance(command, c.Step | c.Call):  # The others may seed or replace an env.
-            self._loops = ()
         self._answer(ticket, command)
 
     def env(self, index: int) -> Env:
@@ -236,6 +231,7 @@ class Shard:
         self._activity[PHASE] = _STEP
 
     def _reset(self, index: int, seed: int | None, options: Packed, fallback: Packed) -> None:
+        """Reset with `options`, or else the env's default options, or else `fallback`."""
         self._failed_autoresets.pop(index, None)
         self._start_episode(index, seed, options, fallback)
         self._rows.rewards[index], self._rows.terminated[index], self._rows.truncated[index] = 0.0, False, False
@@ -277,38 +273,26 @@ class Shard:
         self._activity[PHASE] = phase
         return self._envs[index]
 
-    def _do(self, command: c.Command) -> None:
-        match command:
-            case c.Call(indices, function, arguments, own):
-                self._call(indices, function, arguments, own, flagged=False)
-            case c.Step(indices, objects):
-                for rows in (objects or {}).values():
-                    self._buffers.actions.objects.update(rows)
-                (self._loops or self._choose_loops())[0](self, indices, None)
-            case c.Reset(indices, seeds, options, fallback):
-                for index in indices:
-                    self._reset(index, seeds[index], options[index], fallback)
-            case c.SetOptions(_, options):
-                self._options.update(options)
-            case c.SetMode(_, mode):
-                self._mode = mode
-            case c.Build(indices):
-                self._news["values"] = {index: self._describe(index) for index in indices}
-            case c.Attach(_, spec):
-                self._attach(spec)
-            case c.Snapshot(indices):
-                self._news["values"] = {index: pack(self._save(index), "The snapshot") for index in indices}
-            case c.Restore(indices, states, check_only):
-                for index in indices:
-                    self._load(index, unpack(states[index]), check_only)
-            case c.Rebuild(_, replacements):
-                for index, replacement in replacements.items():
-                    self._retire(index, replacement)
-            case c.Close():
-                for index in list(self._envs):
-                    self._discard(index)
-                for name in ("_buffers", "_rows", "_at_hand", "_slab_copies"):
-                    vars(self).pop(name, None)
+    def _do(self, command: Command) -> None:
+        job, indices, arguments, own = command
+        if job == "call":
+            self._call(indices, arguments[0], arguments[1], own, False)
+        elif job == "step":
+            for (objects,) in (own or {}).values():
+                self._buffers.actions.objects.update(objects)
+            (self._loops or self._choose_loops())[0](self, indices, None)
+        elif job != "catch_up":  # Its answer alone shows that all which an error or Ctrl-C left behind is over.
+            self._loops, method = (), getattr(self, f"_{job}")  # It may seed or replace an env.
+            for index in indices:
+                self._activity[INDEX] = index
+                if (value := method(index, *arguments, *(own[index] if own else ()))) is not None:
+                    self._news.setdefault("values", {})[index] = value
+
+    def _set_options(self, index: int, options: Packed) -> None:
+        self._options[index] = options
+
+    def _set_mode(self, index: int, mode: AutoresetMode) -> None:
+        self._mode = mode
 
     def _call(self, indices: Sequence[int], name: str, arguments: Packed, own: Any, flagged: bool) -> None:
         function, activity = getattr(calls, name), self._activity
@@ -318,7 +302,7 @@ class Shard:
             activity[INDEX] = index
             env = self.env(index)
             try:
-                given = arguments if plain else unpack_copy(arguments) + (unpack_copy(own[index]) if own else ())
+                given = arguments if plain else unpack_copy(arguments) + (unpack_copy(own[index][0]) if own else ())
                 value = isolation.apply(env, function, *given)
                 if flagged:
                     self._buffers.final_infos.write(index, {"value": value}, "The result")
@@ -333,12 +317,14 @@ class Shard:
         statistics = calls.frozen_statistics(self._envs[index])
         self._news.setdefault("statistics", {})[index] = pack(statistics, "The statistics")
 
-    def _describe(self, index: int) -> Packed:
+    def _build(self, index: int) -> Packed:
         env = self._built(index, Phase.BUILD)
         found = compatibility.describe(env, identity(parallel.inside(env), self._factories[index]))
         return pack(found, "The env's spaces or metadata")
 
-    def _attach(self, spec: Packed) -> None:
+    def _attach(self, index: int, spec: Packed) -> None:
+        if index != self._spec.indices[0]:
+            return
         self._buffers = buffers = self._link.open_buffers(spec)
         self._rows = rows = Rows(buffers, self._spec.indices) if buffers.spec.agents is None else AgentRows(buffers)
         arrays = rows.rewards, rows.terminated, rows.truncated, rows.vectors
@@ -350,7 +336,7 @@ class Shard:
             for slab in buffers.slabs
         ]
 
-    def _retire(self, index: int, replacement: c.Replacement) -> None:
+    def _rebuild(self, index: int, replacement: Replacement) -> None:
         """Give up an env. Its episode ends as truncated, and a new env is built when it is next needed."""
         ending, row = self._failed_autoresets.get(index), unpack(replacement.row)
         self._go_on_from(index, row, replacement.seed, replacement.options)
@@ -361,15 +347,15 @@ class Shard:
             self._unreset.add(index)
         self._discard(index)
 
-    def _save(self, index: int) -> dict[str, Any]:
-        self._activity[INDEX], owed = index, self._restart_steps.get(index)
-        return {"env": snapshots.snapshot(self.env(index)), "seed": self._seeds.get(index), "owed": owed and owed.step}
+    def _snapshot(self, index: int) -> Packed:
+        env, owed = snapshots.snapshot(self.env(index)), self._restart_steps.get(index)
+        return pack({"env": env, "seed": self._seeds.get(index), "owed": owed and owed.step}, "The snapshot")
 
-    def _load(self, index: int, state: dict[str, Any], check_only: bool) -> None:
-        if check_only:
-            snapshots.check_fit(self._built(index, _CALL), state["env"])
-            return
-        snapshots.restore(self._built(index, _CALL), state["env"])
+    def _check(self, index: int, packed: Packed) -> None:
+        snapshots.check_fit(self._built(index, _CALL), unpack(packed)["env"])
+
+    def _restore(self, index: int, packed: Packed) -> None:
+        snapshots.restore(self._built(index, _CALL), (state := unpack(packed))["env"])
         self._go_on_from(index, state["row"], state["seed"], state["options"])
         if state["owed"]:
             self._restart_steps[index] = _RestartStep(copy.deepcopy(state["owed"]), placeholder=True)
@@ -384,6 +370,11 @@ class Shard:
         self._ended.discard(index)
         if self._mode is _NEXT_STEP and row is not None and np.any(row[1:]):
             self._ended.add(index)
+
+    def _close(self, index: int) -> None:
+        self._discard(index)
+        for name in ("_buffers", "_rows", "_at_hand", "_slab_copies"):
+            vars(self).pop(name, None)
 
     def _discard(self, index: int) -> None:
         if (env := self._envs.pop(index, None)) is not None:
@@ -406,10 +397,10 @@ class Shard:
             raise error
         self._news.setdefault("failure", Failure.raised(self._activity[INDEX], Phase(self._activity[PHASE]), error))
 
-    def _answer(self, ticket: int, command: c.Command) -> None:
+    def _answer(self, ticket: int, command: Command) -> None:
         result, indices = Result(ticket, **self._news), command.indices
         self._news.clear()
-        moves, failure = type(command) is c.Step or type(command) is c.Reset, result.failure
+        moves, failure = command.moves, result.failure
         if failure is not None:
             stop = indices.index(failure.index) if moves and failure.index in indices else 0
             result.undone, indices = command.only(indices[stop:]), indices[:stop]

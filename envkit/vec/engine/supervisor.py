@@ -1,7 +1,5 @@
 """The workers of one vector env or pool: start their envs, wait for them, and deal with those that fail."""
 
-from __future__ import annotations
-
 import math
 import os
 import pickle
@@ -17,10 +15,9 @@ from gymnasium.vector import AutoresetMode
 
 from envkit.errors import LogError
 from envkit.system.resources import usable_memory
-from envkit.vec.engine import commands as c
 from envkit.vec.engine.backend import Backend, Worker, WorkerLost
 from envkit.vec.engine.closing import STUCK_SECONDS, close_workers
-from envkit.vec.engine.commands import Command, Failure, Phase, Request, Result, name_envs
+from envkit.vec.engine.commands import Command, Failure, Phase, Replacement, Request, Result, name_envs
 from envkit.vec.engine.restarts import RestartPolicy, Settings
 from envkit.vec.engine.shard import ShardSpec
 from envkit.vec.gymnasium_api import ClosedError
@@ -85,7 +82,11 @@ class Supervisor:
         if self._by_flags:
             self.backend.flag(envs)
         else:
-            self._submit(self._step_command(envs.tolist() if isinstance(envs, np.ndarray) else envs))
+            indices, objects = envs.tolist() if isinstance(envs, np.ndarray) else envs, self.buffers.actions.objects
+            own = (
+                {i: ({row: objects[row] for row in self.buffers.spec.rows([i])},) for i in indices} if objects else None
+            )
+            self._submit(Command("step", indices, own=own))
 
     def wait(self, count: int) -> None:
         """Wait until `count` envs are DONE.
@@ -112,10 +113,10 @@ class Supervisor:
         self.states.set(self.states.everyone, HELD)
         self.buffers.infos.ids.fill(0)
 
-    def reset(self, command: c.Reset) -> None:
+    def reset(self, command: Command) -> None:
         """Start a reset. `wait` waits for it as for a step."""
         self._catch_up(range(len(self.workers)))
-        self.settings.note_reset(command.seeds)
+        self.settings.note_reset({index: own[0] for index, own in (command.own or {}).items()})
         if self.restarts is not None:
             self.restarts.resetting.update(command.indices)
         self._submit(command)
@@ -142,15 +143,12 @@ class Supervisor:
         self.start_call(command)
         return self.finish_call()
 
-    def call_by_flags(self, command: c.Call) -> tuple[Any, ...] | None:
+    def call_by_flags(self, command: Command) -> tuple[Any, ...] | None:
         """Do a small call of every env as a step is done, and return its values. None if it needs messages."""
         states = self.states
         if not self._calls_by_flags or self._behind or command.indices != states.everyone or command.own:
             return None
-        if (
-            command.function == "render"
-            or len(call := pickle.dumps((command.function, command.arguments))) > CALL_BYTES
-        ):
+        if command.job != "call" or command.slow or len(call := pickle.dumps(command.arguments)) > CALL_BYTES:
             return None
         self._behind.update(range(len(self.workers)))  # Until this ends well.
         states.call[: len(call)], states.words[CALL] = call, len(call)
@@ -188,7 +186,7 @@ class Supervisor:
     def attach(self) -> None:
         """End the build: give the shards their buffers. Only failures after this are restarted."""
         spec = pack(self.buffers.spec, "The spaces")
-        self.call(c.Attach(self.states.everyone, spec))
+        self.call(Command("attach", self.states.everyone, (spec,)))
         self._shards = [replace(shard, buffers=spec) for shard in self._shards]
         reach = self.backend.shares_objects or self.buffers.actions.all_arrays
         self._by_flags = self.backend.states is not None and reach
@@ -198,7 +196,7 @@ class Supervisor:
     def set_mode(self, mode: AutoresetMode) -> None:
         if mode is not self.mode:
             self.mode, self._shards = None, [replace(shard, mode=mode) for shard in self._shards]
-            self.call(c.SetMode(self.states.everyone, mode))
+            self.call(Command("set_mode", self.states.everyone, (mode,)))
             self.mode = mode
 
     def check_alive(self) -> None:
@@ -223,12 +221,6 @@ class Supervisor:
             self.states = States(0)
             self.backend.close()
 
-    def _step_command(self, envs: Sequence[int]) -> c.Step:
-        objects, rows = self.buffers.actions.objects, self.buffers.spec.rows
-        return c.Step(
-            envs, {index: {row: objects[row] for row in rows([index])} for index in envs} if objects else None
-        )
-
     def _shares(self, indices: Sequence[int]) -> dict[int, Sequence[int]]:
         """Each worker's part of these envs, by its number."""
         if indices == self.states.everyone:
@@ -238,7 +230,7 @@ class Supervisor:
             shares.setdefault(self._owners[index], []).append(index)
         return shares
 
-    def _submit(self, command: c.Step | c.Reset) -> None:
+    def _submit(self, command: Command) -> None:
         self.states.set(command.indices, SENT)
         self.backend.note_caller_back()
         for number, share in self._shares(command.indices).items():
@@ -259,7 +251,7 @@ class Supervisor:
             self._failures = []
             for number in behind:
                 self.workers[number].requests.clear()
-                self._send(self.workers[number], c.CatchUp(self.workers[number].indices))
+                self._send(self.workers[number], Command("catch_up", self.workers[number].indices))
             self._gather(behind, stepping=False, patience=STUCK_SECONDS)
             if len(behind) == len(self._behind):
                 self.states.words[CALL] = 0
@@ -313,7 +305,7 @@ class Supervisor:
             if requests and requests[0].ticket == result.ticket:
                 requests.popleft()
                 self._take(worker, result)
-            elif stepping:  # It is that of flagged envs. Any other is from before a `CatchUp`.
+            elif stepping:  # It is that of flagged envs. Any other is from before catching up.
                 self._take(worker, result)
             for text in result.warnings:
                 warnings.warn(text, RuntimeWarning, stacklevel=1)
@@ -336,11 +328,13 @@ class Supervisor:
         if (failure := result.failure) is not None:  # The worker is sound, and has not touched the envs after that one.
             assert result.undone is not None
             if failure.phase is not Phase.CALL and self._may_restart(worker, failure, [failure.index]):
-                self._send(worker, c.Rebuild([failure.index], self._replacements([failure.index])))
+                self._send(
+                    worker, Command("rebuild", [failure.index], (self._replacements([failure.index])[failure.index],))
+                )
                 self._redo(worker, [result.undone], failure)
             else:
                 self._failures.append(failure)
-                if type(result.undone) in (c.Step, c.Reset):
+                if result.undone.moves:
                     self.states.set(result.undone.indices, HELD)
         if result.mostly_waits and not self._advised:
             self._advised = True
@@ -361,10 +355,10 @@ class Supervisor:
             self.states.set(running, HELD)
             return
         self.states.set(running, SENT)
-        commands = [request.command for request in worker.requests if type(request.command) is not c.Rebuild]
+        commands = [request.command for request in worker.requests if request.command.job != "rebuild"]
         asked = {index for command in commands for index in command.indices}
         if number not in self._behind and (flagged := [index for index in running if index not in asked]):
-            commands.append(c.Step(flagged))
+            commands.append(Command("step", flagged))
         spec = replace(self._shards[number], replacements=self._replacements(worker.indices))
         replacement = self.backend.start(number, spec)
         try:
@@ -383,15 +377,15 @@ class Supervisor:
             failure.summary += f" {self.backend.hint.strip()}"
         return self.restarts is not None and self.restarts.allow(failure, lost)
 
-    def _replacements(self, lost: Sequence[int]) -> dict[int, c.Replacement]:
+    def _replacements(self, lost: Sequence[int]) -> dict[int, Replacement]:
         assert self.restarts is not None
         self.restarts.roll_back([index for index in lost if self.states.bytes[index] != DONE])
         return {index: self.settings.replacement(index, self.buffers) for index in lost}
 
     def _redo(self, worker: Worker, commands: Sequence[Command], failure: Failure) -> None:
         for command in commands:
-            if type(command) is c.Reset and failure.phase is Phase.RESET:  # That seed may be what made it fail.
-                command = replace(command, seeds={**command.seeds, failure.index: None})
+            if command.job == "reset" and failure.phase is Phase.RESET and command.own and failure.index in command.own:
+                command.own[failure.index] = (None, *command.own[failure.index][1:])  # That seed may be the cause.
             self._send(worker, command)
 
     def _keep_watch(self) -> None:

@@ -1,7 +1,5 @@
 """The batch of actions: the caller checks and writes it, and shards read their rows."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Sequence
 from typing import Any

@@ -1,7 +1,5 @@
 """The arrays that the caller and the shards share, laid out in one block of memory."""
 
-from __future__ import annotations
-
 import math
 import mmap
 from collections.abc import Sequence

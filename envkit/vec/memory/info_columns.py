@@ -5,15 +5,12 @@ C struct, and `ids` holds a hash of the layout. So rows describe themselves, and
 An info with no such layout (text, lists, objects) is pickled into its row. One too large for that is kept as an object.
 """
 
-from __future__ import annotations
-
-import functools
 import hashlib
 import json
 import math
 import pickle
 import struct
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,38 +26,28 @@ USED_BYTES = 2**12 - 1  # The bits of an id that count its row's bytes.
 _TYPES: dict[str, Any] = {f"{kind.__module__}.{kind.__name__}": kind for kind in (*NUMBERS, np.bool_)}
 _NAMES = {kind: name for name, kind in _TYPES.items()}
 _STRUCT_CODES = {np.dtype(code).str: code for code in "?bBhHiIqQefd"}
-_BOOL_OBJECTS = np.empty(2, object)
+_BOOL_OBJECTS = np.empty(2, object)  # Gymnasium batches NumPy's bools as objects.
 _BOOL_OBJECTS[0], _BOOL_OBJECTS[1] = np.False_, np.True_
+_INT, _FLOAT = np.dtype(np.int64), np.dtype(np.float64)
 _NESTED: Any = object()
 _Writer = tuple[int, bytes, Callable[..., None]]  # A layout's id, its header, and its struct's `pack_into`.
 
 
 class _Field(NamedTuple):
-    """One number or array of a layout: its type, and its value in every row."""
+    """One key of a layout: the type of its value, and that value in every row or, for a dict, the fields in it."""
 
-    kind: type
-    column: np.ndarray
+    key: str
+    mask_key: str
+    kind: Any
+    column: Any
 
 
-class _Key(NamedTuple):
-    """How to batch one key: the layouts that have it, and their columns and common dtype, or the keys nested in it."""
-
-    name: str
-    mask_name: str
-    layouts: tuple[int, ...]
-    columns: list[np.ndarray]
-    nested: list[_Key] | None
-    dtype: Any
+class _Mixed(Exception):
+    """Rows disagree on a key's type or shape, so they must be batched one by one."""
 
 
 class InfoColumns:
-    """One info for each row.
-
-    Attributes:
-        ids: Each row's layout.
-        table: Each row's bytes.
-        objects: The infos of the rows whose id is `OBJECT`.
-    """
+    """One info for each row: its layout in `ids`, its bytes in `table`, or else the info in `objects`."""
 
     def __init__(self, n: int, allocate: Allocate, rows_per_env: int) -> None:
         self.ids = allocate((n,), np.int64)
@@ -68,10 +55,9 @@ class InfoColumns:
         self.objects: dict[int, Packed] = {}
         self._rows_per_env, self._most = rows_per_env, 256 + 2 * n  # The size at which each cache is emptied.
         self._ids, self._bytes = self.ids.data, self.table.reshape(-1).data
-        self._seen: set[int] = set()
-        self._writers: dict[tuple[Any, ...], _Writer | None] = {}
-        self._readers: dict[int, tuple[Callable[..., tuple[Any, ...]], Any]] = {}
-        self._plans: dict[tuple[int, ...], list[_Key] | None] = {}
+        self._seen: dict[int, bool] = {}
+        self._writers: dict[tuple[Any, ...], Any] = {}
+        self._layouts: dict[int, list[_Field]] = {}
         self._everyone, self._all_empty = np.ones(len(self.ids), np.bool_), bytes(self.ids.nbytes)
 
     def write(self, row: int, info: dict[str, Any], name: str = "The info") -> None:
@@ -82,20 +68,13 @@ class InfoColumns:
             self._ids[row] = EMPTY
             return
         values: Any = info.values()
-        writer = self._writers.get(layout := (*info, *map(type, values)), False)
-        if type(writer) is not tuple:
-            if writer is False:
-                writer = self._new_writer(layout)
-            if (
-                writer is _NESTED
-                and (writer := self._writers.get(layout := _flatten(info, values := []), False)) is False
-            ):
-                writer = self._new_writer(layout)
-        if writer:
+        writer = self._writers.get(layout := (*info, *map(type, values))) or self._new_writer(layout)
+        if writer is _NESTED:
+            writer = self._writers.get(layout := _flatten(info, values := [])) or self._new_writer(layout)
+        if writer is not PICKLED:
             self._ids[row], header, pack_into = writer
             try:
-                pack_into(self._bytes, row * ROW_BYTES, header, *values)
-                return
+                return pack_into(self._bytes, row * ROW_BYTES, header, *values)
             except struct.error:  # An int that needs more than 64 bits.
                 pass
         packed = pack(info, name)
@@ -104,59 +83,52 @@ class InfoColumns:
         else:
             self._ids[row], self.objects[row] = OBJECT, packed
 
-    def batch(self, rows: np.ndarray | None = None, only: np.ndarray | None = None) -> dict[str, Any]:
-        """The infos of `rows`, by default all, in Gymnasium's layout. `only` masks those to include."""
-        if rows is None and self._ids.tobytes() == self._all_empty:
+    def batch(self, rows: np.ndarray | None = None) -> dict[str, Any]:
+        """The infos of `rows`, by default all, in Gymnasium's layout."""
+        raw = (self._ids if rows is None else self.ids[rows]).tobytes()
+        if self._all_empty.startswith(raw):
             return {}
-        ids = self.ids if rows is None else self.ids[rows]
-        if only is not None:
-            ids = ids * only
-        if self._all_empty.startswith(raw := ids.tobytes()):
-            return {}
-        alike = raw == raw[:8] * len(ids)
-        layouts = (ids.item(0),) if alike else tuple(dict.fromkeys(ids.tolist()))
-        if layouts not in self._plans and min(layouts) >= EMPTY and len(layouts) <= 3 + len(ids) // 32:
-            firsts = [(ids == layout).argmax() for layout in layouts]
-            self._plan(layouts, firsts if rows is None else rows[firsts].tolist())
-        if (plan := self._plans.get(layouts)) is not None:
-            if alike:
-                return _copy_columns(plan, rows, self._everyone if rows is None else self._everyone[: len(rows)])
-            try:
-                return _merge_columns(plan, {(layout,): ids == layout for layout in layouts if layout}, rows)
-            except OverflowError:
-                pass
-        filled, places = ids.nonzero()[0].tolist(), range(len(ids)) if rows is None else rows.tolist()
-        del ids  # A traceback from here must not keep the shared memory alive.
-        return batch_infos(
-            [(at, self._read(places[at], places[at] // self._rows_per_env)) for at in filled], len(places)
-        )
+        n, first = len(raw) // 8, 0 if rows is None else rows.item(0)
+        if raw == raw[:8] * n and self._ids[first] > EMPTY:
+            return _copy(self._fields(first), rows, self._everyone if rows is None else self._everyone[:n])
+        places = np.frombuffer(raw, np.int64).nonzero()[0]
+        return self.batch_some(n, places.tolist(), (places if rows is None else rows[places]).tolist())
 
-    def batch_few(self, rows: np.ndarray | None, only: np.ndarray, places: list[int], few: list[int]) -> dict[str, Any]:
-        """The same as `batch`, but quicker for a few rows that are alike. `only` marks `places`, the rows `few`."""
-        layouts = tuple({self._ids[row] for row in few[:9]})
-        if len(few) > 8 or len(layouts) > 1 or layouts[0] < EMPTY:
-            return self.batch(rows, only)
-        plan = self._plans[layouts] if layouts in self._plans else self._plan(layouts, few[:1])
-        return self.batch(rows, only) if plan is None else _copy_rows(plan, list(zip(places, few, strict=True)), only)
+    def batch_some(self, n: int, places: list[int], rows: list[int]) -> dict[str, Any]:
+        """A batch of `n` with the infos of `rows` in these places, and none elsewhere."""
+        layouts = [self._ids[row] for row in rows]
+        groups: Any = zip(layouts, rows, places, rows)  # noqa: B905 (it costs time)
+        if len(rows) > 6 and len(rows) > 4 * len(distinct := dict.fromkeys(layouts)):
+            ids, to, source = np.array([layouts, places, rows])
+            groups = [(each, rows[layouts.index(each)], to[chosen := ids == each], source[chosen]) for each in distinct]
+        infos: dict[str, Any] = {}
+        try:
+            for layout, first, to, source in groups:
+                if layout < EMPTY:
+                    raise _Mixed
+                if layout:
+                    _fill(infos, n, self._fields(first), to, source)
+        except _Mixed:
+            each = [self._read(row, row // self._rows_per_env) if self._ids[row] else {} for row in rows]
+            return batch_infos(list(zip(places, each, strict=True)), n)
+        return infos
 
     def values(self, key: str, n: int) -> tuple[Any, ...]:
         """What each of the first `n` rows holds under `key`, its only one."""
-        layout = self._ids[0]
-        if layout > EMPTY and (raw := self.ids[:n].tobytes()) == raw[:8] * n:
-            (plan,) = self._plans.get((layout,)) or self._plan((layout,), [0])  # type: ignore[misc]
-            if plan.columns and plan.columns[0].ndim > 1:
-                return tuple(plan.columns[0][:n].copy())
+        if self._ids[0] > EMPTY and (raw := self._ids[:n].tobytes()) == raw[:8] * n:
+            (field,) = self._fields(0)
+            if field.kind is np.array and field.column.ndim > 1:
+                return tuple(field.column[:n].copy())
         return tuple([self._read(row, row)[key] for row in range(n)])
 
-    def _new_writer(self, layout: tuple[Any, ...]) -> _Writer | None:
-        """None at a layout's first use: if an env's keys keep changing, pickling is quicker."""
-        nested = dict in layout or np.ndarray in layout
-        if len(self._seen) > self._most:
-            self._seen.clear()
-        if not nested and hash(layout) not in self._seen:
-            self._seen.add(hash(layout))
-            return None
-        return self._keep(self._writers, layout, _NESTED if nested else _writer(layout))
+    def _new_writer(self, layout: tuple[Any, ...]) -> Any:
+        """`PICKLED` if the layout has no columns, and at its first use: an env's keys may keep changing."""
+        if dict in layout or np.ndarray in layout:
+            return self._keep(self._writers, layout, _NESTED)
+        if hash(layout) not in self._seen:
+            self._keep(self._seen, hash(layout), True)
+            return PICKLED
+        return self._keep(self._writers, layout, _writer(layout) or PICKLED)
 
     def _keep(self, cache: dict[Any, Any], key: Any, value: Any) -> Any:
         if len(cache) > self._most:
@@ -164,42 +136,29 @@ class InfoColumns:
         cache[key] = value
         return value
 
-    def _plan(self, layouts: tuple[int, ...], rows: Sequence[Any]) -> list[_Key] | None:
-        """How to batch rows with these layouts, or None if they disagree, so that it must be done row by row.
+    def _fields(self, row: int) -> list[_Field]:
+        """Those of a row's layout. The row must be in the batch: in a pool, others may be half written."""
+        if (known := self._layouts.get(self._ids[row])) is not None:
+            return known
+        offset = len(header := self.table[row].tobytes().partition(b"\0")[0]) + 1
 
-        Each layout is read from its entry in `rows`, which is in the batch. In a pool, others may be half written.
-        """
-        fields = {layout: self._fields(row) for layout, row in zip(layouts, rows, strict=True) if layout != EMPTY}
-        return self._keep(self._plans, layouts, _merge(fields))
-
-    def _header(self, row: int) -> bytes:
-        return self.table[row].tobytes().partition(b"\0")[0]
-
-    def _fields(self, row: int) -> dict[str, Any]:
-        """The `_Field`s of a row's layout, nested as its info is."""
-        offset = len(header := self._header(row)) + 1
-
-        def fields(description: Any) -> Any:
+        def field(key: str, part: Any) -> _Field:
             nonlocal offset
-            if isinstance(description, dict):
-                return {key: fields(part) for key, part in description.items()}
-            kind, dtype, shape = _parse(description)
-            start, offset = offset, offset + dtype.itemsize * math.prod(shape)
-            return _Field(kind, self.table[:, start:offset].view(dtype).reshape(len(self.table), *shape))
+            if isinstance(part, dict):
+                return _Field(key, f"_{key}", dict, [field(*item) for item in part.items()])
+            kind, dtype, shape = (_TYPES[part], _TYPES[part], ()) if isinstance(part, str) else (np.array, *part)
+            start, offset = offset, offset + np.dtype(dtype).itemsize * math.prod(shape)
+            column = self.table[:, start:offset].view(dtype).reshape(len(self.table), *shape)
+            return _Field(key, f"_{key}", kind, column)
 
-        return fields(json.loads(header))
+        return self._keep(self._layouts, self._ids[row], field("", json.loads(header)).column)
 
     def _read(self, row: int, index: int) -> dict[str, Any]:
         """One row's info, as env `index` returned it."""
-        layout, start = self._ids[row], row * ROW_BYTES
-        if layout < EMPTY:
-            data = self._bytes[start : start + (layout & USED_BYTES)].tobytes()
-            return unpack_from(index, self.objects[row] if layout == OBJECT else pickle.loads(data))
-        if (reader := self._readers.get(layout)) is None:
-            description = json.loads(header := self._header(row))
-            unpacker = struct.Struct(f"={len(header) + 1}x" + "".join(_struct_codes(description)))
-            reader = self._keep(self._readers, layout, (unpacker.unpack_from, description))
-        return _rebuild(reader[1], iter(reader[0](self._bytes, start)))
+        if (layout := self._ids[row]) > EMPTY:
+            return _row(self._fields(row), row)
+        data = self._bytes[row * ROW_BYTES : row * ROW_BYTES + (layout & USED_BYTES)].tobytes()
+        return unpack_from(index, self.objects[row] if layout == OBJECT else pickle.loads(data))
 
 
 def unpack_from(index: int, packed: Packed) -> Any:
@@ -210,22 +169,8 @@ def unpack_from(index: int, packed: Packed) -> Any:
         raise EnvError(f"Env {index} returned a value that cannot be unpickled: {error!r}", index) from error
 
 
-def _writer(layout: tuple[Any, ...]) -> _Writer | None:
-    """None if an info with these keys and kinds has no columns."""
-    try:
-        description = _describe(layout)
-    except KeyError:
-        return None
-    header = json.dumps(description, separators=(",", ":")).encode() + b"\0"
-    packer = struct.Struct(f"={len(header)}s" + "".join(_struct_codes(description)))
-    if packer.size > ROW_BYTES:
-        return None
-    digest = int.from_bytes(hashlib.blake2b(header, digest_size=8).digest(), "little")
-    return digest >> 13 << 12 | packer.size, header, packer.pack_into
-
-
 def _flatten(info: dict[str, Any], values: list[Any]) -> tuple[Any, ...]:
-    """Append the numbers and arrays of a nested info to `values`, and return its keys and then its kinds."""
+    """Append the numbers and arrays of a nested info to `values`, and return its layout: its keys, then its kinds."""
     kinds: list[Any] = []
     for value in info.values():
         kind = type(value)
@@ -242,113 +187,70 @@ def _flatten(info: dict[str, Any], values: list[Any]) -> tuple[Any, ...]:
     return (*info, *kinds)
 
 
-def _describe(kind: Any) -> Any:
-    """What `_flatten` returned, as data for JSON. Raises KeyError for what has no column."""
-    if type(kind) is not tuple:
-        return _NAMES[kind]
-    if len(kind) % 2:
-        return kind[1].str, kind[2]
-    keys, kinds = kind[: len(kind) // 2], kind[len(kind) // 2 :]
-    if "final_obs" in keys or not all(type(key) is str for key in keys):
-        raise KeyError
-    return dict(zip(keys, map(_describe, kinds), strict=True))
+def _writer(layout: tuple[Any, ...]) -> _Writer | None:
+    codes: list[str] = []
+
+    def describe(kind: Any) -> Any:
+        if type(kind) is not tuple:
+            name = _NAMES[kind]
+            codes.append(_STRUCT_CODES[np.dtype(kind).str])
+            return name
+        if len(kind) % 2:
+            codes.append(f"{kind[1].itemsize * math.prod(kind[2])}s")
+            return kind[1].str, kind[2]
+        keys, kinds = kind[: len(kind) // 2], kind[len(kind) // 2 :]
+        if "final_obs" in keys or not all(type(key) is str and key[:1] != "_" for key in keys):
+            raise KeyError  # `batch_infos` has rules for these.
+        return dict(zip(keys, map(describe, kinds), strict=True))
+
+    try:
+        header = json.dumps(describe(layout), separators=(",", ":")).encode() + b"\0"
+    except KeyError:
+        return None
+    packer = struct.Struct(f"={len(header)}s{''.join(codes)}")
+    digest = int.from_bytes(hashlib.blake2b(header, digest_size=8).digest(), "little")
+    return (digest >> 13 << 12 | packer.size, header, packer.pack_into) if packer.size <= ROW_BYTES else None
 
 
-def _rebuild(description: dict[str, Any], values: Iterator[Any]) -> dict[str, Any]:
-    """The inverse of `_flatten`."""
-    info = {}
-    for key, part in description.items():
-        if type(part) is str:
-            info[key] = _TYPES[part](next(values))
-        elif type(part) is dict:
-            info[key] = _rebuild(part, values)
-        else:
-            info[key] = np.frombuffer(next(values), part[0]).reshape(part[1]).copy()
-    return info
+def _row(fields: list[_Field], row: int) -> dict[str, Any]:
+    return {key: _row(column, row) if kind is dict else kind(column[row]) for key, _, kind, column in fields}
 
 
-def _parse(description: Any) -> tuple[type, np.dtype[Any], Sequence[int]]:
-    if isinstance(description, str):
-        return _TYPES[description], np.dtype(_TYPES[description]), ()
-    return np.ndarray, np.dtype(description[0]), description[1]
-
-
-def _struct_codes(description: Any) -> Iterator[str]:
-    if isinstance(description, dict):
-        for part in description.values():
-            yield from _struct_codes(part)
-    else:
-        kind, dtype, shape = _parse(description)
-        yield f"{dtype.itemsize * math.prod(shape)}s" if kind is np.ndarray else _STRUCT_CODES[dtype.str]
-
-
-def _merge(layouts: dict[int, dict[str, Any]]) -> list[_Key] | None:
-    keys = dict.fromkeys(key for fields in layouts.values() for key in fields)
-    plan = []
-    for key in keys:
-        parts = {layout: fields[key] for layout, fields in layouts.items() if key in fields}
-        shapes = {None if isinstance(part, dict) else part.column.shape for part in parts.values()}
-        if len(shapes) > 1 or f"_{key}" in keys:
-            return None
-        if None not in shapes:
-            columns = [part.column for part in parts.values()]
-            dtype = object if all(part.kind is np.bool_ for part in parts.values()) else np.result_type(*columns)
-            plan.append(_Key(key, f"_{key}", tuple(parts), columns, None, dtype))
-        elif (nested := _merge(parts)) is not None:
-            plan.append(_Key(key, f"_{key}", tuple(parts), [], nested, None))
-        else:
-            return None
-    return plan
-
-
-def _copy_columns(plan: list[_Key], rows: np.ndarray | None, mask: np.ndarray) -> dict[str, Any]:
+def _copy(fields: list[_Field], rows: np.ndarray | None, mask: np.ndarray) -> dict[str, Any]:
+    """The batch of rows that all have these fields."""
     infos: dict[str, Any] = {}
-    for name, mask_name, _, columns, nested, dtype in plan:
-        if nested is not None:
-            infos[name] = _copy_columns(nested, rows, mask)
-        else:
-            batch = columns[0].copy() if rows is None else columns[0][rows]
-            infos[name] = _BOOL_OBJECTS[batch.view(np.uint8)] if dtype is object else batch
-        infos[mask_name] = mask.copy()
+    for key, mask_key, kind, column in fields:
+        batch = _copy(column, rows, mask) if kind is dict else column.copy() if rows is None else column[rows]
+        infos[key], infos[mask_key] = _BOOL_OBJECTS[batch.view(np.uint8)] if kind is np.bool_ else batch, mask.copy()  # type: ignore
     return infos
 
 
-def _copy_rows(plan: list[_Key], pairs: list[tuple[int, int]], mask: np.ndarray) -> dict[str, Any]:
-    infos: dict[str, Any] = {}
-    for name, mask_name, _, columns, nested, dtype in plan:
-        if nested is not None:
-            infos[name] = _copy_rows(nested, pairs, mask)
+def _fill(infos: dict[str, Any], n: int, fields: list[_Field], places: Any, rows: Any) -> None:
+    """Add one row, or an array of rows, to a batch of `n`."""
+    for key, mask_key, kind, column in fields:
+        if key not in infos:
+            blank = {} if kind is dict else np.empty(n, object) if kind is np.bool_ else None
+            infos[key] = np.zeros((n, *column.shape[1:]), column.dtype) if blank is None else blank
+            infos[mask_key] = np.zeros(n, np.bool_)
+        elif (type(infos[key]) is dict) is not (kind is dict):
+            raise _Mixed
+        elif kind is not dict:
+            _make_room(infos, key, _BOOL_OBJECTS.dtype if kind is np.bool_ else column.dtype, column, rows)
+        infos[mask_key][places] = True
+        if kind is dict:
+            _fill(infos[key], n, column, places, rows)
         else:
-            column = columns[0]
-            shape = len(mask) if column.ndim == 1 else (len(mask), *column.shape[1:])
-            infos[name] = batch = (np.empty if dtype is object else np.zeros)(shape, dtype)
-            for place, row in pairs:
-                batch[place] = column[row]
-        infos[mask_name] = mask.copy()
-    return infos
+            infos[key][places] = _BOOL_OBJECTS[column[rows].view(np.uint8)] if kind is np.bool_ else column[rows]
 
 
-def _merge_columns(plan: list[_Key], masks: dict[Any, np.ndarray], rows: np.ndarray | None) -> dict[str, Any]:
-    """`masks` says which rows have each layout. It gains the unions that keys need.
-
-    Raises:
-        OverflowError: An integer shares its key with floats, which cannot hold it.
-    """
-    infos: dict[str, Any] = {}
-    for name, mask_name, layouts, columns, nested, dtype in plan:
-        if layouts not in masks:
-            masks[layouts] = functools.reduce(np.logical_or, [masks[layout,] for layout in layouts])
-        present = masks[layouts]
-        if nested is not None:
-            infos[name] = _merge_columns(nested, masks, rows)
-        else:
-            shape = (len(present), *columns[0].shape[1:])
-            infos[name] = batch = (np.empty if dtype is object else np.zeros)(shape, dtype)
-            for layout, column in zip(layouts, columns, strict=True):
-                chosen = masks[layout,]
-                values = column[chosen if rows is None else rows[chosen]]
-                batch[chosen] = _BOOL_OBJECTS[values.view(np.uint8)] if dtype is object else values
-                if values.dtype != dtype and values.dtype.kind in "iu" and batch[chosen].tolist() != values.tolist():
-                    raise OverflowError
-        infos[mask_name] = present.copy()
-    return infos
+def _make_room(infos: dict[str, Any], key: str, dtype: np.dtype[Any], column: np.ndarray, rows: Any) -> None:
+    """Only the commonest mixture is dealt with here: floats, and integers that floats hold exactly."""
+    batch = infos[key]
+    if batch.shape[1:] != column.shape[1:]:
+        raise _Mixed
+    if batch.dtype != dtype:
+        if {batch.dtype, dtype} != {_INT, _FLOAT} or abs(column[rows] if dtype == _INT else batch).max(
+            initial=0
+        ) > 2**53:
+            raise _Mixed
+        infos[key] = batch.astype(_FLOAT, copy=False)

@@ -1,7 +1,5 @@
 """Batching infos in Gymnasium's layout: an array under each key, and a mask under `_key`."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable, Sequence
 from typing import Any
 

@@ -1,7 +1,5 @@
 """The batch of observations: shards write checked rows, and the caller reads them."""
 
-from __future__ import annotations
-
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 

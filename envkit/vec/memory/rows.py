@@ -1,7 +1,5 @@
 """A shard's view of the buffers: by env, whether an env has one row or one for each of its agents."""
 
-from __future__ import annotations
-
 from collections.abc import Sequence
 from typing import Any
 

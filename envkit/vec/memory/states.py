@@ -1,7 +1,5 @@
 """One state for each env, which says whose turn it is. Lock-step, masked steps and the pool all go by it."""
 
-from __future__ import annotations
-
 import mmap
 from collections.abc import Sequence
 

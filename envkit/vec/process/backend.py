@@ -1,7 +1,5 @@
 """Shards in child processes: the caller's side."""
 
-from __future__ import annotations
-
 import contextlib
 import time
 from collections.abc import Mapping, Sequence
@@ -128,6 +126,8 @@ class ProcessBackend(Backend):
         setup = worker.WorkerSetup(shard, number, self._shards, self._n, not self._alone)
         child = self._launcher.start(number, worker.main, setup, self._handles)
         self._remote[number] = ProcessWorker(shard.indices, child, activity)
+        if self.states is not None:
+            self._end.watch(self._remote[number].channel)
         return self._remote[number]
 
     def allocate(self, spec: BufferSpec, size: int) -> Buffers:

@@ -1,7 +1,5 @@
 """A block of shared memory that has no name in the file system, so that no crash can leave it behind."""
 
-from __future__ import annotations
-
 import errno
 import mmap
 import os

@@ -3,8 +3,6 @@
 The socket also orders the shared memory: rows written before a message is sent are seen by whoever receives it.
 """
 
-from __future__ import annotations
-
 import os
 import pickle
 import select

@@ -4,8 +4,6 @@ After a policy has run, torch's idle threads poll on the other CPUs. Linux then 
 where the two take turns instead of stepping side by side. Other systems are left to themselves.
 """
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import os

@@ -6,8 +6,6 @@ Elsewhere a small message names the envs, which `ENVKIT_PORTABLE=1` asks for on 
 Each of the two events is an eventfd that is watched edge-triggered, so one write wakes everybody who sleeps on it.
 """
 
-from __future__ import annotations
-
 import contextlib
 import mmap
 import os
@@ -72,6 +70,7 @@ class CallerEnd:
                 stack.callback(os.close, self.events[-1])
             self._done = stack.enter_context(select.epoll())
             self._done.register(self.events[1], select.EPOLLIN | select.EPOLLET)
+            self._rung = [(self.events[1], select.EPOLLIN)]
             self.close = stack.pop_all().close
 
     def flag(self, envs: Envs) -> bytes:
@@ -82,6 +81,10 @@ class CallerEnd:
         words[ROUND] = odd + 1
         memory_fence()  # Either we see that a worker sleeps, or it sees the new round.
         return self._asleep.tobytes()[:-1]
+
+    def watch(self, channel: Channel) -> None:
+        """Have `join` return when this worker's end closes."""
+        self._done.register(channel.socket, select.EPOLLRDHUP | select.EPOLLET)
 
     def wake_all(self) -> None:
         os.eventfd_write(self.events[0], 1)
@@ -94,7 +97,7 @@ class CallerEnd:
         while True:
             self._asleep[-1] = True
             memory_fence()
-            if (found := news()) or not self._done.poll(seconds, 1) or (found := news()):
+            if (found := news()) or self._done.poll(seconds, 1) != self._rung or (found := news()):
                 self._asleep[-1] = False
                 return found
 

@@ -1,13 +1,11 @@
 """Shards in child processes: the worker's side."""
 
-from __future__ import annotations
-
 import socket
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from envkit.logs import relay
-from envkit.vec.engine.commands import Close, Phase, Request, Result, Step
+from envkit.vec.engine.commands import Command, Phase, Request, Result
 from envkit.vec.engine.shard import PHASE, Factory, Link, Shard, ShardSpec
 from envkit.vec.memory.buffers import Buffers
 from envkit.vec.process import output
@@ -65,7 +63,7 @@ class _Server:
             spin = words[SPIN_MICROSECONDS] / 1e6
             if end is None or channel.has_more() or end.wait(spin):
                 if (request := channel.receive()) is None and channel.ended:
-                    request = Request(0, Close(self._indices))
+                    request = Request(0, Command("close", self._indices))
                 elif request is None and (end is None or channel.has_more()):
                     wait([channel], None, spin)
             if end is not None and (envs := end.flagged()):  # Before the request, which may have been sent later.
@@ -73,11 +71,11 @@ class _Server:
                     placement.avoid(words[CALLER_CPU])
                 shard.step_flagged(envs)
             if request:  # An empty one only wakes us.
-                kind = type(request.command)
+                job = request.command.job
                 # Threads that envs start when they are built get every CPU.
-                if (cpu := words[CALLER_CPU] if kind is Step else NOWHERE) != placement.avoided:
+                if (cpu := words[CALLER_CPU] if job == "step" else NOWHERE) != placement.avoided:
                     placement.avoid(cpu)
-                self._closing = kind is Close
+                self._closing = job == "close"
                 shard.run(request)
         while channel.outbox and channel.receive() is None and not channel.ended:
             wait([channel], 0.1)

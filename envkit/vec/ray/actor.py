@@ -20,7 +20,7 @@ import numpy as np
 from envkit.extras import require
 from envkit.logs.relay import LogCall
 from envkit.vec.engine.backend import WorkerLost
-from envkit.vec.engine.commands import Activity, Attach, Request, Result, Step
+from envkit.vec.engine.commands import Activity, Request, Result
 from envkit.vec.engine.shard import ShardSpec
 from envkit.vec.memory.buffers import Buffers
 from envkit.vec.process import Launcher
@@ -109,10 +109,10 @@ class EnvShard:
         return self._update()
 
     def _send(self, request: Request, actions: Sequence[np.ndarray]) -> None:
-        if type(command := request.command) is Step:
+        if (command := request.command).job == "step":
             self._buffers.import_actions(command.indices, actions)
-        elif type(command) is Attach:
-            self._allocate(command.spec)
+        elif command.job == "attach":
+            self._allocate(command.arguments[0])
         self._worker.requests.append(request)
         self._worker.send(request)
 

@@ -22,7 +22,7 @@ from typing import Any
 from envkit.errors import EnvError, LogError
 from envkit.logs.relay import LogCall, Receiver
 from envkit.vec.engine.backend import Backend, Worker, WorkerLost
-from envkit.vec.engine.commands import Activity, Close, Phase, Request, Result, Step, name_envs
+from envkit.vec.engine.commands import Activity, Phase, Request, Result, name_envs
 from envkit.vec.engine.shard import Factory, ShardSpec
 from envkit.vec.memory.buffers import Buffers, BufferSpec
 from envkit.vec.process import Program, WorkerEnv, output
@@ -52,8 +52,8 @@ class RayWorker(Worker):
 
     def send(self, request: Request | None) -> None:
         command = request and request.command
-        actions = self._backend.buffers.export_actions(command.indices) if type(command) is Step else ()
-        self._closing |= type(command) is Close
+        actions = self._backend.buffers.export_actions(command.indices) if command and command.job == "step" else ()
+        self._closing |= command is not None and command.job == "close"
         if self._actor is not None and self._cluster.connected():
             self.calls.append(self._actor.exchange.remote(encode((request, actions))).future())
 
