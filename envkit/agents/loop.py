@@ -35,6 +35,8 @@ class Loop:
         self.eval_envs, self.folder = eval_envs, folder
         self.seconds = {"sampling_seconds": 0.0, "learning_seconds": 0.0, "evaluation_seconds": 0.0}
         self.best = checkpoints.read_header(folder.best) if folder.best.exists() else {}
+        if self.best and read_statistics(eval_envs) and not checkpoints.read_wrapper_statistics(folder.best):
+            self.best = {}  # It was saved, and scored, without the statistics that its policy needs.
         self.saved_at = time.monotonic()
         self.stop_requested = False
         # An update that is not evaluated and logged yet: the step at which it began, and its losses.

@@ -123,7 +123,7 @@ def test_a_normalising_wrapper_is_evaluated_with_the_trained_statistics(wrapper,
             return env.get_wrapper_attr("statistics")["observation.var"]
         return env.get_wrapper_attr("obs_rms").var
 
-    settings = {**PPO, "normalize": False, "wrappers": [wrapper], "backend": backend}
+    settings = {**PPO, "normalize": wrapper == "Normalize", "wrappers": [wrapper], "backend": backend}
     result = train("ppo", "Pendulum-v1", tmp_path, 400, **settings)
     with make_envs(tmp_path, 2) as envs:
         again = envkit.evaluate(load_policy(tmp_path, envs), envs, 1, seed=1_000_000, max_episode_steps=30)
