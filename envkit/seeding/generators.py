@@ -8,6 +8,7 @@ the expected layout. Otherwise it goes through the public methods, with the same
 import ctypes
 import functools
 import hashlib
+import importlib
 import random
 import struct
 import sys
@@ -36,6 +37,17 @@ class _Accessors:
         self._read, self._write = read, write
 
     raw = property(lambda self: self._read(), lambda self, state: self._write(state))
+
+
+def global_generators() -> dict[str, Any]:
+    """The generators behind `np.random`, `random` and, if it is loaded, torch."""
+    torch = getattr(sys.modules.get("torch"), "default_generator", None)
+    return {"numpy": NUMPY, "python": PYTHON} | ({} if torch is None else {"torch": torch})
+
+
+def global_generator(name: str) -> Any:
+    """One of those. Pickles refer to them through this."""
+    return importlib.import_module(name).default_generator if name == "torch" else global_generators()[name]
 
 
 def is_generator(kind: type) -> bool:

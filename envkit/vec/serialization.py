@@ -24,6 +24,7 @@ import cloudpickle
 import gymnasium
 import numpy as np
 
+from envkit.seeding.generators import global_generator, global_generators
 from envkit.snapshots import migration
 
 Packed = Any  # What `pack` returns: plain data, or a `Pickled`.
@@ -87,7 +88,8 @@ def copy_argument(value: Any, keep: Iterable[Any] = ()) -> Any:
         pickler = Pickler(io.BytesIO(), share=True)
         with contextlib.suppress(Exception):
             pickler.dump(value)
-        return copy.deepcopy(value, {id(shared): shared for shared in (*pickler.shared, *keep)})
+        kept = (*pickler.shared, *global_generators().values(), *keep)
+        return copy.deepcopy(value, {id(shared): shared for shared in kept})
     except Exception:  # It cannot go to a worker either, so it is only ever used in the caller.
         return value
 
@@ -115,6 +117,7 @@ class Pickler(cloudpickle.Pickler):
         self.envs: list[Any] = []
         self.shared: list[Any] = []
         self._share = share
+        self._generators = {id(generator): name for name, generator in global_generators().items()}
         self._by_value: list[types.ModuleType] = []
 
     def dump(self, obj: Any) -> None:
@@ -136,6 +139,8 @@ class Pickler(cloudpickle.Pickler):
                     self._by_value.append(module)
         elif type(obj) is types.CodeType:  # cloudpickle would drop the file's name, and tracebacks their lines.
             return _load_code, (marshal.dumps(obj), _cell_lines(obj.co_filename))
+        elif id(obj) in self._generators:  # As `random.choice` or SciPy holds it. A copy would escape the env's seed.
+            return global_generator, (self._generators[id(obj)],)
         elif isinstance(obj, gymnasium.Env):
             self.envs.append(obj)
         elif self._share and isinstance(obj, np.memmap) and obj.mode not in (None, "c"):

@@ -244,3 +244,37 @@ def test_a_constructor_behind_a_registered_id_draws_the_same_on_any_back_end(bac
     functions = [lambda: gymnasium.make("DrawsItsMaze-v0")] * 4
     with VecEnv(functions, 2, backend=backend, seed=0) as envs, DummyVecEnv(functions, seed=0) as here:
         assert envs.get_attr("maze") == here.get_attr("maze") and len(set(here.get_attr("maze"))) == 4
+
+
+class Calling(Mixed):
+    def __init__(self, function):
+        super().__init__()
+        self.function = function
+
+    def draw(self):
+        return float(self.function())
+
+
+def imported_names():
+    """As after `from random import uniform` in a script, whose functions go to workers by value."""
+    uniform, rand = random.uniform, np.random.rand
+    return lambda: uniform(0, 1) + rand()
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda: np.random.normal,
+        lambda: random.random,
+        lambda: partial(random.uniform, 0, 1),
+        imported_names,
+        lambda: pytest.importorskip("scipy.stats").norm().rvs,
+    ],
+)
+def test_a_function_of_a_global_generator_draws_the_envs_numbers(function):
+    def play(**options):
+        np.random.rand(), random.random()
+        return played(envkit.make_vec(Calling, 2, 0, env_kwargs={"function": function()}, **options))
+
+    assert all_differ(first := play(backend="dummy"))
+    assert first == play(backend="dummy") == play(backend="subproc", workers=1)
