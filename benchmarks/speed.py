@@ -16,17 +16,10 @@ from unittest import mock
 
 import gymnasium
 import numpy as np
+from contenders import emulator_limit, first_ready
 
 import envkit
-from envkit.bench.contenders import (
-    ale_envs,
-    emulator_limit,
-    envpool_envs,
-    first_ready,
-    gymnasium_envs,
-    lock_step,
-    sb3_envs,
-)
+from envkit.bench.contenders import ale_envs, envpool_envs, gymnasium_envs, lock_step, sb3_envs
 from envkit.bench.race import Contender, Result, race
 from envkit.testing.envs import Count
 

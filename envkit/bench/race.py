@@ -1,7 +1,5 @@
 """Timing contenders against each other on a machine whose speed drifts."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -10,16 +8,10 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-_SETTLE_SECONDS = 0.02  # Lets the last contender's threads and workers stop spinning.
-
 
 @dataclass
 class Contender:
-    """Something that is ready to step.
-
-    Attributes:
-        play: Takes one step of every env for each batch of actions, and leaves no work running.
-    """
+    """`play` takes one step of every env for each batch of actions, and leaves no work running."""
 
     play: Callable[[Sequence[Any]], None]
     close: Callable[[], None]
@@ -53,20 +45,13 @@ def race(
 ) -> Result:
     """Have the contenders take short turns. In each round all play the same actions, and the order rotates.
 
-    Args:
-        contenders: By name. A turn of the first one takes about `turn_seconds`.
-        sample: Returns a batch of actions.
-        n: The envs that each contender steps.
-        rounds: Timed rounds. A warm-up, which also sizes the turns, comes first.
-        turn_seconds: Short enough that the machine's speed is the same for a whole round.
+    `sample` returns a batch for `n` envs. A warm-up sizes the turns so that the first contender's take `turn_seconds`,
+    which must be short enough that the machine's speed is the same for a whole round.
     """
-    names = list(contenders)
-    steps = 2
+    names, steps = list(contenders), 2
     while True:
         actions = [sample() for _ in range(steps)]
-        seconds = _turn(contenders[names[0]], actions)
-        for name in names[1:]:  # The others stay at the same point of their games.
-            _turn(contenders[name], actions)
+        seconds, *_ = [_turn(contender, actions) for contender in contenders.values()]
         if seconds > turn_seconds / 4 and steps > 2:  # The very first steps are slow.
             break
         steps *= 2
@@ -81,7 +66,7 @@ def race(
 
 
 def _turn(contender: Contender, actions: Sequence[Any]) -> float:
-    time.sleep(_SETTLE_SECONDS)
+    time.sleep(0.02)  # Lets the last contender's threads and workers stop spinning.
     start = time.perf_counter()
     contender.play(actions)
     return time.perf_counter() - start

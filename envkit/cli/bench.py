@@ -1,7 +1,5 @@
 """`envkit bench`: the back ends and the installed peers, side by side."""
 
-from __future__ import annotations
-
 import argparse
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -34,22 +32,19 @@ def run(args: argparse.Namespace) -> None:
     import_modules(args.imports)
     ours = partial(make_vec, args.id, whole_number("-n", args.n), seed=0, atari=args.atari, wrappers=args.wrappers)
     with ExitStack() as stack:
-        field, space = {}, None
+        field = {}
         for backend in ("auto", "subproc", "dummy"):
             envs = stack.enter_context(ours(backend=backend))
-            field[f"envkit {backend}"], space = peers.lock_step(envs), envs.action_space
-        others = _wrapped_peers(args) if args.wrappers else _peers(args.id, args.n, args.atari)
-        for name, build in others.items():
+            field[f"envkit {backend}"] = peers.lock_step(envs)
+        for name, build in _peers(args).items():
             try:
                 field[name] = peers.lock_step(build())
+                stack.callback(field[name].close)
             except (ImportError, LookupError) as error:
                 print(f"Left out: {name} ({error})")
-            else:
-                stack.callback(field[name].close)
-        assert space is not None
         if atari.find_game(args.id) is not None and installed_kernel() is None:
             print("envkit runs without its compiled kernel: it was installed with no C compiler, or is not exact here.")
-        result = race(field, space.sample, args.n, rounds, seconds)
+        result = race(field, envs.action_space.sample, args.n, rounds, seconds)
     print(f"{args.id}, n={args.n}: medians of {rounds} rounds, with quartiles")
     print(f"{'':26}{'steps/s':>10}   envkit auto is")
     for name in field:
@@ -57,31 +52,21 @@ def run(args: argparse.Namespace) -> None:
         print(f"{name:26}{result.speed(name):>10,.0f}   {ratio}".rstrip())
 
 
-def _peers(id: str, n: int, protocol: str) -> dict[str, Callable[[], Any]]:
-    is_game = atari.find_game(id) is not None
-    if is_game and protocol == "deepmind":
+def _peers(args: argparse.Namespace) -> dict[str, Callable[[], Any]]:
+    id, n, is_game = args.id, args.n, atari.find_game(args.id) is not None
+    if args.wrappers:  # Only Gymnasium's vector envs can take them. They step the very envs that envkit does.
+        builders = [partial(_make, args.imports, id, rank, args.atari, args.wrappers) for rank in range(n)]
+        return {f"Gymnasium {kind.__name__}": partial(kind, builders) for kind in (AsyncVectorEnv, SyncVectorEnv)}
+    if is_game and args.atari == "deepmind":
         return {"SB3 SubprocVecEnv": partial(peers.sb3_envs, id, n)}
-    # Gymnasium's forks, so it comes before the peers that start threads.
-    found: dict[str, Callable[[], Any]] = {
+    return {  # Gymnasium's forks, so it comes before the peers that start threads.
         "Gymnasium AsyncVectorEnv": partial(peers.gymnasium_envs, id, n, asynchronous=True),
         "Gymnasium SyncVectorEnv": partial(peers.gymnasium_envs, id, n, asynchronous=False),
         "EnvPool": partial(peers.envpool_envs, id, n),
+        **({"ALE AtariVectorEnv": partial(peers.ale_envs, id, n)} if is_game else {}),
     }
-    if is_game:
-        found["ALE AtariVectorEnv"] = partial(peers.ale_envs, id, n)
-    return found
 
 
-def _wrapped_peers(args: argparse.Namespace) -> dict[str, Callable[[], Any]]:
-    """Only Gymnasium's vector envs can take the wrappers. They step the very envs that envkit does."""
-    build = partial(
-        _make_after_imports, args.imports, args.id, 0, atari=args.atari, wrappers=args.wrappers, monitor=False
-    )
-    builders = [partial(build, rank=rank) for rank in range(args.n)]
-    return {f"Gymnasium {kind.__name__}": partial(kind, builders) for kind in (AsyncVectorEnv, SyncVectorEnv)}
-
-
-def _make_after_imports(modules: list[str], *args: Any, **options: Any) -> Any:
-    """Gymnasium's workers know nothing of `--import` where they are not forked."""
-    import_modules(modules)
-    return make_env(*args, **options)
+def _make(modules: list[str], id: str, rank: int, protocol: Any, wrappers: list[Any]) -> Any:
+    import_modules(modules)  # Gymnasium's workers know nothing of `--import` where they are not forked.
+    return make_env(id, 0, rank=rank, atari=protocol, wrappers=wrappers, monitor=False)

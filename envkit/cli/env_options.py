@@ -1,14 +1,16 @@
 """The flags that say how to build an env, shared by the commands that build one."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import os
 import sys
 from collections.abc import Iterable
+from contextlib import suppress
+from functools import partial
 from importlib import import_module
 from typing import Any
+
+_WRAPPERS = """'["ClipReward", {"my_module.MyWrapper": {"k": 2}}]'"""
 
 
 def add_env_arguments(parser: argparse.ArgumentParser) -> None:
@@ -23,34 +25,14 @@ def add_env_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def add_extension_arguments(parser: argparse.ArgumentParser, default: Any = None) -> None:
-    """Add `--import` and `--wrappers`, which fill the lists `args.imports` and `args.wrappers`.
-
-    Args:
-        parser: A command's parser.
-        default: With `argparse.SUPPRESS`, a flag that is not given leaves no attribute. Otherwise it leaves `[]`.
-    """
-    parser.add_argument(
-        "--import",
-        dest="imports",
-        action="append",
-        default=default or [],
-        metavar="MODULE",
-        help="import this module first, for the ids that it registers; may be repeated",
-    )
-    parser.add_argument(
-        "--wrappers",
-        type=_json_wrappers,
-        default=default or [],
-        metavar="JSON",
-        help='a wrapper to add, or a list such as \'["ClipReward", {"my_module.MyWrapper": {"k": 2}}]\'',
-    )
+    """Add `--import` and `--wrappers`, which fill `args.imports` and `args.wrappers`. `default` may be `SUPPRESS`."""
+    add = partial(parser.add_argument, default=default or [])
+    add("--import", dest="imports", action="append", metavar="MODULE", help="a module that registers ids; repeatable")
+    add("--wrappers", type=_json_wrappers, metavar="JSON", help=f"a wrapper to add, or a list such as {_WRAPPERS}")
 
 
 def import_modules(names: Iterable[str]) -> None:
-    """Import `names`. From now on, modules in the working folder can be imported, here and in workers.
-
-    The folder is searched last, so that a stray file there hides no installed package.
-    """
+    """Import `names`. The working folder is searched last, here and in workers, so that it hides no package."""
     if (folder := os.getcwd()) not in sys.path:
         sys.path.append(folder)
     for name in names:
@@ -74,22 +56,17 @@ def env_options(args: argparse.Namespace, render: bool) -> dict[str, Any]:
 
 
 def _json_object(text: str) -> dict[str, Any]:
-    value = _parsed(text)
-    if not isinstance(value, dict):
-        raise argparse.ArgumentTypeError(f"expected a JSON object such as '{{\"g\": 9.81}}', not {text!r}")
-    return value
+    return _parsed(text, dict, """a JSON object such as '{"g": 9.81}'""")
 
 
 def _json_wrappers(text: str) -> list[Any]:
-    value = text if all(part.isidentifier() for part in text.split(".")) else _parsed(text)
-    if not isinstance(value, list | dict | str):
-        example = '["ClipReward", {"FrameStack": {"k": 2}}]'
-        raise argparse.ArgumentTypeError(f"expected a JSON list such as '{example}', not {text!r}")
+    is_name = all(part.isidentifier() for part in text.split("."))
+    value = text if is_name else _parsed(text, list | dict | str, f"a JSON list such as {_WRAPPERS}")
     return value if isinstance(value, list) else [value]
 
 
-def _parsed(text: str) -> Any:
-    try:
-        return json.loads(text)
-    except ValueError:
-        return None
+def _parsed(text: str, kind: Any, expected: str) -> Any:
+    with suppress(ValueError):
+        if isinstance(value := json.loads(text), kind):
+            return value
+    raise argparse.ArgumentTypeError(f"expected {expected}, not {text!r}")

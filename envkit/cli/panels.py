@@ -1,21 +1,14 @@
 """Drawing an observation of any space beside the env's screen."""
 
-from __future__ import annotations
-
 import textwrap
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from gymnasium import spaces
 
-from envkit.logs.figures import literal, new_figure
+from envkit.logs.figures import NotebookFigure, literal
 
-if TYPE_CHECKING:
-    from matplotlib.figure import Figure
-
-_MOST_PANELS = 16
-_PANELS_IN_A_ROW = 4
 _ATARI_RAM = spaces.Box(0, 255, (128,), np.uint8)
 
 
@@ -29,23 +22,20 @@ class _Panel(NamedTuple):
 
 def draw_view(
     title: str, screen: np.ndarray | None, space: spaces.Space[Any], observation: Any, stacked: bool = False
-) -> Figure:
-    """Return a figure with the screen, if there is one, on the left and the observation on the right.
-
-    `stacked` says that the panels are frames in time, oldest first.
-    """
+) -> NotebookFigure:
+    """Draw the screen, if there is one, and the observation. `stacked` says that its parts are frames in time."""
     panels = list(_panels("", space, observation))
     if stacked and len(panels) > 1:
         ages = reversed(range(len(panels)))
         panels = [panel._replace(title=f"t - {age}" if age else "t") for age, panel in zip(ages, panels, strict=True)]
-    shown = panels[:_MOST_PANELS]
-    columns = max(1, min(len(shown), _PANELS_IN_A_ROW))
+    shown = panels[:16]
+    columns = max(1, min(len(shown), 4))
     rows = max(1, -(-len(shown) // columns))
     height = max(3.3, 1.9 * rows + 0.8)
     widths = [4.2 if len(shown) == 1 else 2.1 * columns]
     if screen is not None:
         widths.insert(0, float(np.clip((height - 0.8) * screen.shape[1] / screen.shape[0], 2, 6)) + 0.3)
-    figure = new_figure(sum(widths), height)
+    figure = NotebookFigure(sum(widths), height)
     figure.suptitle(literal(title), fontweight="bold")
     *left, right = figure.subfigures(1, len(widths), squeeze=False, width_ratios=widths)[0]
     if screen is not None:

@@ -1,13 +1,9 @@
 """`envkit plot`: learning curves from Monitor logs."""
 
-from __future__ import annotations
-
 import argparse
 
-from envkit.logs import plot_results
-from envkit.logs.curves import BANDS, X_AXES
-from envkit.logs.figures import picture_format, save_figure
-from envkit.logs.layouts import GROUPINGS
+from envkit.logs.curves import BANDS
+from envkit.logs.plotting import GROUPINGS, X_AXES, output_format, plot_results, save_figure
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,12 +12,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("-o", "--output", default="curves.png", metavar="F", help="a .png, .svg or .pdf file (default: %(default)s)")
     add("-x", "--x", choices=X_AXES, default="steps", help="the horizontal axis (default: %(default)s)")
     add("--window", type=int, metavar="N", help="episodes in the moving average (default: by run length, at most 100)")
-    add(
-        "--group",
-        choices=GROUPINGS,
-        default="seeds",
-        help="average the runs whose paths differ only by a seed (the default), those under each DIR, all, or none",
-    )
+    add("--group", choices=GROUPINGS, default="seeds", help="which runs to average: path means those under one DIR")
     add("--layout", metavar="P", help="where runs are in DIR, such as {method}/{task}/{seed} (default: worked out)")
     add("--band", choices=BANDS, default="std", help="what the band around a mean shows (default: %(default)s)")
     add("--labels", nargs="+", metavar="LABEL", help="a name for each curve")
@@ -29,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> None:
-    picture_format(args.output)
+    output_format(args.output)
     options = {name: getattr(args, name) for name in ("x", "window", "group", "band", "labels", "title", "layout")}
     save_figure(plot_results(args.paths, **options), args.output)
     print(f"Wrote {args.output}")

@@ -1,7 +1,5 @@
 """`envkit profile`: the share of a step's time that each layer of an env takes."""
 
-from __future__ import annotations
-
 import argparse
 import statistics
 from array import array
@@ -19,8 +17,6 @@ from envkit.introspection.layers import layers
 from envkit.make import make_env
 from envkit.make.probes import attach, watchable
 
-_WARM_UP_STEPS = 3
-
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_env_arguments(parser)
@@ -36,7 +32,7 @@ def run(args: argparse.Namespace) -> None:
     with closing(make_env(args.id, args.seed, **env_options(args, render=False))) as seeded:
         seeded.reset()
         env = layers(seeded)[1]  # The outermost layer only seeds the first reset, and vector envs do without it.
-        _play(env, _WARM_UP_STEPS, seconds)
+        _play(env, 3, seconds)  # The very first steps are slow.
         stack = watchable(env)
         inner = array("d")
         timers = [{method: _Timer(inner) for method in ("step", "reset")} for _ in stack]
@@ -49,16 +45,18 @@ def run(args: argparse.Namespace) -> None:
     names = [type(layer).__name__ for layer in stack]
     if stack[-1] is not env.unwrapped:
         names[-1] += f" + {type(env.unwrapped).__name__}"
-    _report(f"{args.id}: {steps:,} random steps and {resets:,} resets", names, spent)
+    rows = [*zip(names, spent, strict=True), ("Total", [sum(column) for column in zip(*spent, strict=True)])]
+    width, total = max(map(len, names)) + 5, sum(rows[-1][1]) or 1.0
+    print(f"{args.id}: {steps:,} random steps and {resets:,} resets. Microseconds per step, outermost layer first.")
+    print(f"{'Layer':<{width}}{'in step':>10}{'in reset':>10}{'share':>8}")
+    for name, (stepping, resetting) in rows:
+        print(f"{name:<{width}}{stepping:>10.1f}{resetting:>10.1f}{(stepping + resetting) / total:>8.1%}")
 
 
 class _Timer:
-    """Times one method of one layer, less the timed calls inside it.
+    """Times one method, less the timed calls inside it, each of which leaves its duration in the shared `inner`."""
 
-    The timers of an env share `inner`, where each call leaves its duration for the call around it.
-    """
-
-    def __init__(self, inner: array[float]) -> None:
+    def __init__(self, inner: "array[float]") -> None:
         self._inner = inner
         self.seconds, self.calls, self.inner_calls = 0.0, 0, 0
 
@@ -100,12 +98,3 @@ def _play(env: gymnasium.Env[Any, Any], most: int | None, seconds: float) -> tup
             env.reset()
             resets += 1
     return steps, resets
-
-
-def _report(title: str, names: list[str], spent: list[list[float]]) -> None:
-    rows = [*zip(names, spent, strict=True), ("Total", [sum(column) for column in zip(*spent, strict=True)])]
-    width, total = max(map(len, names)) + 5, sum(rows[-1][1]) or 1.0
-    print(f"{title}. Microseconds per step, outermost layer first.")
-    print(f"{'Layer':<{width}}{'in step':>10}{'in reset':>10}{'share':>8}")
-    for name, (stepping, resetting) in rows:
-        print(f"{name:<{width}}{stepping:>10.1f}{resetting:>10.1f}{(stepping + resetting) / total:>8.1%}")

@@ -1,15 +1,12 @@
 """`envkit report`: each method's scores and aggregates, from a tree of Monitor logs."""
 
-from __future__ import annotations
-
 import argparse
 import json
 import sys
 
 from envkit.checks import whole_number
-from envkit.reports import make_report
-from envkit.reports.pictures import FIGURES
-from envkit.reports.report import output_format
+from envkit.logs.plotting import output_format
+from envkit.reports.report import FIGURES, FORMATS, make_report
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -19,20 +16,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--reference", metavar="F", help="a CSV file with the columns task,low,high: the scores that count as 0 and 1")
     add("--layout", metavar="P", help="where runs are in DIR, such as {method}/{task}/{seed} (default: worked out)")
     add("--json", action="store_true", help="print JSON in place of the tables")
-    add(
-        "-o",
-        "--output",
-        action="append",
-        metavar="F",
-        help="also write .md, .tex, .csv, .json or a picture; repeatable",
-    )
+    add("-o", "--output", action="append", metavar="F", help="also write .md, .tex, .csv, .json or a picture")
     add("--figure", choices=FIGURES, default="all", help="what a picture shows (default: %(default)s)")
     add("--seed", type=int, default=0, metavar="N", help="seeds the bootstrap (default: %(default)s)")
 
 
 def run(args: argparse.Namespace) -> None:
     for path in args.output or ():
-        output_format(path)
+        output_format(path, FORMATS)
     last = whole_number("--last", args.last)
     report = make_report(args.paths, last=last, reference=args.reference, seed=args.seed, layout=args.layout)
     _say(json.dumps(report.to_dict(), indent=2) if args.json else str(report))

@@ -1,12 +1,9 @@
 """`envkit run`: random play, with its speed and its scores."""
 
-from __future__ import annotations
-
 import argparse
 import time
 from array import array
 from contextlib import ExitStack, closing
-from dataclasses import dataclass, field
 
 import numpy as np
 from gymnasium.vector import VectorEnv
@@ -20,14 +17,6 @@ from envkit.make import make_vec
 from envkit.video.file import check_video_path
 
 _STEPS_PER_ENV = 1000  # Enough for a random game of most Atari titles, and for MuJoCo's time limit.
-
-
-@dataclass
-class _Tally:
-    steps: int = 0
-    seconds: float = 0.0
-    episode_steps: int = 0
-    returns: array[float] = field(default_factory=lambda: array("d"))
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -53,7 +42,6 @@ def run(args: argparse.Namespace) -> None:
     elif args.video_env is not None:
         raise ValueError("--video-env chooses the env that --video records. Add --video FILE.")
 
-    tally = _Tally()
     with ExitStack() as stack:
         options = env_options(args, render=record)
         envs = make_vec(args.id, n, args.seed, args.log_dir, backend=args.backend, workers=args.workers, **options)
@@ -61,40 +49,30 @@ def run(args: argparse.Namespace) -> None:
         if record:
             envs = stack.enter_context(RecordVideo(envs, args.video, recorded))
         envs.action_space.seed(args.seed)
-        try:
-            _play(envs, -(-steps // n), tally)
-        except KeyboardInterrupt:
-            if tally.steps:
-                _report(args.id, n, tally)
-            raise
-    _report(args.id, n, tally)
+        _play(args.id, envs, -(-steps // n))
     for name, path in (("Logs", args.log_dir), ("Video", args.video)):
         if path is not None:
             print(f"{name:<10}{path}")
 
 
-def _play(envs: VectorEnv, rounds: int, tally: _Tally) -> None:
+def _play(env_id: str, envs: VectorEnv, rounds: int) -> None:
     envs.reset()
-    # disable=None hides the bar unless stderr is a terminal.
-    with tqdm(total=rounds * envs.num_envs, unit=" steps", leave=False, disable=None) as bar:
-        start = time.perf_counter()
-        for _ in range(rounds):
-            for episode in finished_episodes(envs.step(envs.action_space.sample())[4]):
-                tally.returns.append(episode.r)
-                tally.episode_steps += episode.l
-            tally.seconds = time.perf_counter() - start
-            tally.steps += envs.num_envs
-            bar.update(envs.num_envs)
-
-
-def _report(env_id: str, n: int, tally: _Tally) -> None:
-    print(f"{'Env':<10}{env_id} x {n}, random actions")
-    print(f"{'Speed':<10}{tally.steps / tally.seconds:,.0f} steps/s ({tally.steps:,} steps in {tally.seconds:.2f} s)")
-    if not tally.returns:
-        print(f"{'Episodes':<10}0 finished in {tally.steps // n:,} steps for each env; raise --steps to see scores")
-        return
-    returns = np.array(tally.returns)
-    print(f"{'Episodes':<10}{len(returns):,} finished, mean length {tally.episode_steps / len(returns):,.1f} steps")
-    print(
-        f"{'Score':<10}mean {returns.mean():.5g}, std {returns.std():.4g}, min {returns.min():g}, max {returns.max():g}"
-    )
+    n, returns, length, steps, start = envs.num_envs, array("d"), 0, 0, time.perf_counter()
+    try:
+        with tqdm(total=rounds * n, unit=" steps", leave=False, disable=None) as bar:  # Only on a terminal.
+            while steps < rounds * n:
+                for episode in finished_episodes(envs.step(envs.action_space.sample())[4]):
+                    returns.append(episode.r)
+                    length += episode.l
+                steps += n
+                bar.update(n)
+    finally:  # After Ctrl-C too.
+        if steps:
+            seconds, r = time.perf_counter() - start, np.array(returns)
+            print(f"Env       {env_id} x {n}, random actions")
+            print(f"Speed     {steps / seconds:,.0f} steps/s ({steps:,} steps in {seconds:.2f} s)")
+            if returns:
+                print(f"Episodes  {len(r):,} finished, mean length {length / len(r):,.1f} steps")
+                print(f"Score     mean {r.mean():.5g}, std {r.std():.4g}, min {r.min():g}, max {r.max():g}")
+            else:
+                print(f"Episodes  0 finished in {steps // n:,} steps for each env; raise --steps to see scores")

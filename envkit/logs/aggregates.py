@@ -1,37 +1,23 @@
 """Aggregate scores and performance profiles, with stratified bootstrap intervals (Agarwal et al., 2021)."""
 
-from __future__ import annotations
-
 import warnings
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from envkit.checks import whole_number
 from envkit.extras import require
 
-if TYPE_CHECKING:
-    from numpy.typing import ArrayLike
-
 METRICS = {"iqm": "IQM", "median": "Median", "mean": "Mean", "optimality_gap": "Optimality gap"}
-
-_VALUES_PER_BATCH = 1_000_000
 
 
 def aggregate(scores: ArrayLike, seed: int = 0) -> dict[str, tuple[float, float, float]]:
     """Summarise a method's normalised scores, as Agarwal et al. (2021) recommend and as rliable computes them.
 
-    Each estimate comes as `(value, low, high)`. The interval is the 95% percentile interval of 10,000 bootstrap
-    samples, each of which redraws the runs of every task separately. A single run gives NaN ends, with a warning.
-
-    Args:
-        scores: An array of runs by tasks.
-        seed: Seeds the bootstrap.
-
-    Returns:
-        `"iqm"`, the mean of the middle half of all scores; `"median"` and `"mean"`, over the tasks' mean scores; and
-        `"optimality_gap"`, the mean amount by which a score falls short of 1.
+    `scores` is an array of runs by tasks. The result has `"iqm"`, `"median"`, `"mean"` and `"optimality_gap"`, each as
+    `(value, low, high)`: the 95% percentile interval of 10,000 bootstrap samples, which `seed` seeds and which redraw
+    the runs of every task separately. A single run gives NaN ends, with a warning.
     """
     try:
         table = np.asarray(scores, np.float64)
@@ -84,12 +70,7 @@ def _with_interval(
         return statistic([*samples, *(np.broadcast_to(one, (*samples[0].shape[:-1], 1)) for one in single)])
 
     # SciPy redraws each of several samples separately, which is the stratified bootstrap.
-    result = require("scipy.stats", "logs").bootstrap(
-        varied,
-        of_redrawn,
-        n_resamples=resamples,
-        batch=max(1, _VALUES_PER_BATCH // sum(map(len, tasks))),
-        method="percentile",
-        rng=np.random.default_rng(seed),
-    )
+    bootstrap, rng = require("scipy.stats", "logs").bootstrap, np.random.default_rng(seed)
+    batch = max(1, 1_000_000 // sum(map(len, tasks)))  # Bounds the memory.
+    result = bootstrap(varied, of_redrawn, n_resamples=resamples, batch=batch, method="percentile", rng=rng)
     return np.array([value, *result.confidence_interval])

@@ -1,7 +1,5 @@
 """Finding the episodes that a Monitor reported in one step's infos."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -24,12 +22,8 @@ class Episode(NamedTuple):
 def finished_episodes(infos: Mapping[str, Any] | Sequence[Mapping[str, Any]]) -> list[Episode]:
     """Return the episodes that a monitor reported in this step or reset, in any autoreset mode.
 
-    Under a `Monitor` or a `VecMonitor`, an env's own "episode" key is never taken for a report. Without one, the infos
-    alone cannot tell a dict with "r" and "l" from the report of another library's monitor, so it counts as one.
-
-    Args:
-        infos: From a vector env, or from a pool (`index` is then the env id). A list with one dict per env and a
-            single env's info (`index` is then 0) work too.
+    `infos` may be a vector env's, a pool's (`index` is then the env id), a list with a dict for each env, or one env's.
+    An env's own "episode" key is taken for a report only if it has "r" and "l", and there is no envkit monitor.
     """
     if not isinstance(infos, Mapping):
         if not isinstance(infos, list | tuple) or not all(isinstance(info, Mapping) for info in infos):
@@ -38,15 +32,10 @@ def finished_episodes(infos: Mapping[str, Any] | Sequence[Mapping[str, Any]]) ->
     if "episode" not in infos and "final_info" not in infos:
         return []
     rows = _reported_rows(infos)
-    ids = _pool_ids(infos) if rows else None
+    # A pool's ids have no mask, and an env's own have one.
+    ids = infos.get("env_id") if "_env_id" not in infos and ("_episode" in infos or "final_info" in infos) else None
+    ids = ids if isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.ndim == 1 else None
     return [Episode(i if ids is None else int(ids[i]), float(row["r"]), int(row["l"])) for i, row in rows.items()]
-
-
-def _pool_ids(infos: Mapping[str, Any]) -> np.ndarray | None:
-    """Return each row's env id, if these are a pool's infos. They have no mask, and an env's own has one."""
-    ids = None if "_env_id" in infos else infos.get("env_id")
-    batched = "_episode" in infos or "final_info" in infos
-    return ids if batched and isinstance(ids, np.ndarray) and ids.dtype.kind in "iu" and ids.ndim == 1 else None
 
 
 def _reported_rows(infos: Mapping[str, Any]) -> dict[int, dict[str, Any]]:

@@ -1,10 +1,7 @@
 """One Monitor log on disk: appending to it, and taking it back to where a snapshot saw it."""
 
-from __future__ import annotations
-
 import itertools
 import json
-import math
 import os
 import re
 import sys
@@ -20,27 +17,25 @@ from zlib import crc32
 
 from envkit.errors import LogError
 from envkit.logs import starts
-from envkit.logs.format import SUFFIX, VERSION, VERSION_KEY, check_version, encode_cell, hides_rows, whole_length
-from envkit.logs.undone import UndoneRows
+from envkit.logs.format import SUFFIX, VERSION, VERSION_KEY, encode_cell, hides_rows, parse_header, whole_length
+from envkit.logs.undone import Point, UndoneRows
 
 if sys.platform == "win32":
     import msvcrt
 else:
     import fcntl
 
-# (t_start, size, checksum, starts) or a name for one. From old checkpoints, a size or None. See `LogFile.rewind`.
+# (t_start, size, checksum, starts), or a name for one. Released checkpoints have a size, or None for the whole log.
 Position = Sequence[Any] | str | int | None
-
-_TIME_CELL = re.compile(rb"\n[^,\n]+,\d+,(\d+(?:\.\d+)?(?:e-\d+)?)")
 
 
 @dataclass
 class _Contents:
     header: dict[str, Any]
     heading: bytes
-    first_row: int
-    size: int
-    checksum: int
+    top: bytes  # All that stands above the first row.
+    size: int = 0
+    checksum: int = 0
 
 
 # How this process last left each log. Its writers share a file; any other change means that another run is alive.
@@ -48,17 +43,10 @@ _KNOWN: dict[str, _Contents] = {}
 
 
 class LogFile:
-    """Appends rows under the header that the file already has.
+    """Appends rows under the file's header. It is open only during a call, so a killed run loses nothing.
 
-    The file is open only during a call, under a lock, so a killed run loses nothing. If it has other columns, another
-    layout or another env, or another process is writing to it, the rows go to the next usable name (`0-2.monitor.csv`
-    after `0.monitor.csv`) with a warning. `path` says which.
-
-    Args:
-        path: A file, or a folder that exists and gets `monitor.csv`. A new name with no extension gets `.monitor.csv`.
-        header: What a new file's first line says about the env.
-        columns: The names of a row's cells.
-        new_start: Whether rows that are already there belong to an earlier run.
+    If it has other columns or another env, or another process writes to it, `path` moves on to `0-2.monitor.csv`.
+    `new_start` says that rows which are already there belong to an earlier run.
     """
 
     def __init__(self, path: str, header: Mapping[str, Any], columns: Sequence[str], new_start: bool) -> None:
@@ -68,14 +56,14 @@ class LogFile:
         _KNOWN.pop(self.path, None)  # Whatever happened to the file until now is an earlier run's work.
         self.append(None)
         self._starts = starts.read(self._asked_path)
-        if new_start and (self.path != self._asked_path or self._contents.size > self._contents.first_row):
-            self._set_starts((*self._starts, time.time()))
+        if new_start and (self.path != self._asked_path or self._contents.size > len(self._contents.top)):
+            with _locked(self.path):
+                self._starts = starts.write(self._asked_path, (*self._starts, time.time()))
 
     def append(self, row: dict[str, Any] | None) -> None:
         """Append a row, whose `t` is set here, or with None only make the file ready."""
-        if (reason := self._append_to(self.path, row)) is not None:
-            first = self.path
-            self.path = next(name for name in _siblings(self._asked_path) if self._append_to(name, row) is None)
+        if reason := self._append_to(first := self.path, row):
+            self.path = next(name for name in _siblings(self._asked_path) if not self._append_to(name, row))
             self._undone = UndoneRows(self.path)
             warnings.warn(f"{first} {reason}, so this env logs to {self.path}.", stacklevel=4)
 
@@ -86,64 +74,54 @@ class LogFile:
 
     def name_position(self, name: str) -> None:
         """Let `name` stand for the present position, for an env on another machine that cannot wait to be told it."""
-        with _locked(self.path) as file:
-            self._undone.add_name(name, self.position(), self._top(file))
+        with _locked(self.path):
+            self._undone.add_name(name, self.position(), self._contents.top)
 
     def rewind(self, position: Position) -> None:
-        """Give the log the rows that it had at `position`. A position in another log changes nothing.
-
-        A size stands for the log's first bytes, and None for all of them: old checkpoints know no more.
-        """
+        """Give the log the rows that it had at `position`. A position in another log changes nothing."""
         if position == self.position():
             return
         with _locked(self.path) as file:
-            if self._check(file, self.path) is not None:
+            if self._check(file, self.path):
                 return
-            if isinstance(position, str):
-                found = self._undone.named(position)
-            else:
-                found = self._position_of(_read(file, 0), position) if isinstance(position, int | None) else position
+            found: Any = self._undone.named(position) if isinstance(position, str) else position
+            if isinstance(found, int | None):
+                found = self._position_of(_read(file, 0), found)
             if found and found[0] == self._contents.header["t_start"]:
-                self._move(file, found[1], found[2])
-                self._set_starts(tuple(found[3]))
+                self._move(file, (found[1], found[2]))
+                if tuple(found[3]) != self._starts:
+                    self._starts = starts.write(self._asked_path, found[3])
 
     def _position_of(self, data: bytes, size: int | None) -> Sequence[Any]:
-        data = data[: data.rfind(b"\n", 0, None if size is None else max(size, self._contents.first_row)) + 1]
-        t_start = self._contents.header["t_start"]
-        last = t_start + max(map(float, _TIME_CELL.findall(data)), default=0)
+        data = data[: data.rfind(b"\n", 0, None if size is None else max(size, len(self._contents.top))) + 1]
+        t_start, times = self._contents.header["t_start"], re.findall(rb"\n[^,\n]+,\d+,(\d+\.?\d*(?:e-\d+)?)", data)
+        last = t_start + max(map(float, times), default=0)
         return t_start, len(data), crc32(data), [start for start in self._starts if start < last]
 
-    def _move(self, file: FileIO, size: int, checksum: int) -> None:
-        """Set aside the rows that came after this position, and bring back those before it that were set aside."""
+    def _move(self, file: FileIO, point: Point) -> None:
+        """Set aside the rows that came after `point`, and bring back those before it that were set aside."""
         contents, wanted = self._contents, list[bytes]()
-        present = _read(file, size)
-        if size + len(present) != contents.size or crc32(present, checksum) != contents.checksum:
-            (size, checksum), wanted = self._undone.leading_to((size, checksum))
-            present = _read(file, size)
-            if size + len(present) != contents.size or crc32(present, checksum) != contents.checksum:
+        if (present := self._rows_after(file, point)) is None:
+            point, wanted = self._undone.leading_to(point)
+            if (present := self._rows_after(file, point)) is None:
                 warnings.warn(f"{self.path} was edited or cut after the snapshot, so it stays as it is.", stacklevel=2)
                 return
         pairs = zip(wanted, present.splitlines(keepends=True), strict=False)
         shared = b"".join(line for line, _ in itertools.takewhile(lambda pair: pair[0] == pair[1], pairs))
-        size, checksum = size + len(shared), crc32(shared, checksum)
+        size, checksum = point[0] + len(shared), crc32(shared, point[1])
         if size < contents.size:
-            self._undone.add((size, checksum), present[len(shared) :], self._top(file))
+            self._undone.add((size, checksum), present[len(shared) :], contents.top)
             contents.size, contents.checksum = file.truncate(size), checksum
         _write(file, contents, b"".join(wanted)[len(shared) :])
 
-    def _top(self, file: FileIO) -> bytes:
-        file.seek(0)
-        return file.read(self._contents.first_row)
-
-    def _set_starts(self, times: tuple[float, ...]) -> None:
-        if times != self._starts:
-            with _as_log_error(self._asked_path):
-                starts.write(self._asked_path, times)
-            self._starts = times
+    def _rows_after(self, file: FileIO, point: Point) -> bytes | None:
+        """Return None if the log does not pass through `point`."""
+        rows, end = _read(file, point[0]), (self._contents.size, self._contents.checksum)
+        return rows if (point[0] + len(rows), crc32(rows, point[1])) == end else None
 
     def _append_to(self, path: str, row: dict[str, Any] | None) -> str | None:
         with _locked(path) as file:
-            if (reason := self._check(file, path)) is None and row is not None:
+            if not (reason := self._check(file, path)) and row is not None:
                 row["t"] = seconds_since(self._contents.header["t_start"])
                 _write(file, self._contents, _line(row.values()))
         return reason
@@ -168,8 +146,7 @@ class LogFile:
         comment, _, rest = data.partition(b"\n")
         heading, has_heading, rows = rest.partition(b"\n")
         if not has_heading:  # It is new, or the last run died while it wrote the header.
-            ours = b"#{".startswith(comment[:2]) and b"\r" not in comment.rstrip(b"\r")
-            if not ours or not self._heading.startswith(heading.rstrip(b"\r")):
+            if not re.fullmatch(rb"#?|#\{[^\r]*\r*", comment) or not self._heading.startswith(heading.rstrip(b"\r")):
                 return None
             if data:
                 file.truncate(0)
@@ -177,14 +154,14 @@ class LogFile:
             # Escaped, so that a spreadsheet cannot split a formula off a name.
             text = re.sub(r"[,;](?=\s*[=+\-@])", lambda found: f"\\u{ord(found[0]):04x}", json.dumps(header))
             top = f"#{text}\n".encode() + self._heading
-            return _write(file, _Contents(header, self._heading, len(top), 0, 0), top)
-        header, whole = _header(comment, file.name), whole_length(rows, self._columns)
-        if not header or heading.rstrip(b"\r") + b"\n" != self._heading or hides_rows(rows[whole:]):
+            return _write(file, _Contents(header, self._heading, top), top)
+        found, whole = comment[:1] == b"#" and parse_header(comment[1:], file.name), whole_length(rows, self._columns)
+        if not found or heading.rstrip(b"\r") + b"\n" != self._heading or hides_rows(rows[whole:]):
             return None
-        first_row = len(data) - len(rows)
+        top = data.removesuffix(rows)
         if whole < len(rows):
-            data = data[: file.truncate(first_row + whole)]
-        contents = _Contents(header, self._heading, first_row, len(data), crc32(data))
+            data = data[: file.truncate(len(top) + whole)]
+        contents = _Contents(found, self._heading, top, len(data), crc32(data))
         return _write(file, contents, b"" if data.endswith(b"\n") else b"\n")
 
 
@@ -206,19 +183,7 @@ def file_name(path: str) -> str:
 def _siblings(path: str) -> Iterator[str]:
     folder, name = os.path.split(path)
     stem = name.removesuffix(SUFFIX).rstrip(".") if name.endswith(SUFFIX) else os.path.splitext(name)[0]
-    for number in itertools.count(2):
-        yield os.path.join(folder, f"{stem or 'run'}-{number}.{SUFFIX}")
-
-
-def _header(comment: bytes, path: object) -> dict[str, Any]:
-    """Return the header, or nothing if this line is none."""
-    try:
-        header = json.loads(comment[1:]) if comment.startswith(b"#") else {}
-        finite = math.isfinite(header["t_start"])
-    except (ValueError, TypeError, KeyError):
-        return {}
-    check_version(header, path)
-    return header if finite else {}
+    return (os.path.join(folder, f"{stem or 'run'}-{number}.{SUFFIX}") for number in itertools.count(2))
 
 
 def _line(values: Iterable[Any]) -> bytes:
@@ -245,19 +210,9 @@ def _write(file: FileIO, contents: _Contents, data: bytes) -> _Contents:
 
 
 @contextmanager
-def _as_log_error(path: str) -> Iterator[None]:
-    try:
-        yield
-    except LogError:
-        raise
-    except OSError as error:
-        raise LogError(error.errno, f"Cannot write the Monitor log: {error.strerror or error}", path) from error
-
-
-@contextmanager
 def _locked(path: str) -> Iterator[FileIO]:
-    """Open `path` for appending, alone. Folders are created."""
-    with _as_log_error(path):
+    """Open `path` for appending, alone. Folders are created, and an `OSError` in the block becomes a `LogError`."""
+    try:
         try:
             file = FileIO(path, "a+")
         except FileNotFoundError:
@@ -272,3 +227,5 @@ def _locked(path: str) -> Iterator[FileIO]:
                 else:
                     fcntl.flock(file, fcntl.LOCK_EX)
             yield file
+    except OSError as error:
+        raise LogError(error.errno, f"Cannot write the Monitor log: {error.strerror or error}", path) from error

@@ -1,11 +1,9 @@
 """What the writer and the reader must agree on: the version, how a cell is spelled, and where a torn row starts."""
 
-from __future__ import annotations
-
+import json
 import math
 import re
 import unicodedata
-from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -20,7 +18,6 @@ _INNER_FORMULA = re.compile(r"(?<=[;\t\r\n])(?=['\" ]*[=+\-@])")
 _INNER_GUARD = re.compile(r"(?<=[;\t\r\n])'(?=['\" ]*[=+\-@])")
 _NEEDS_QUOTES = re.compile(r'[,;"\t\r\n]')
 _CUT_NUMBER = re.compile(r"\s*-?([\d.,]*[.,]|[\d.,]+[eE][+-]?)?")
-_ROW_START = re.compile(rb"[\r\n]-?[\d.,]+[,;\t]\d+[,;\t]\d")
 _NUMBERS = {
     mark: re.compile(
         # Digits, plain or grouped (in threes, or the Indian way), then the fraction and the exponent.
@@ -31,14 +28,20 @@ _NUMBERS = {
 }
 
 
-def check_version(header: Mapping[str, Any], path: object) -> None:
-    """Refuse a log whose format is newer than this code. Logs of other libraries have no version."""
-    version = header.get(VERSION_KEY, VERSION)
-    if not isinstance(version, int) or version > VERSION:
-        raise ValueError(
-            f"{path}, line 1: the log has format version {version!r}, and this envkit knows versions up to {VERSION}. "
-            "Upgrade envkit."
-        )
+def parse_header(text: str | bytes, path: object, line: int = 1) -> dict[str, Any] | None:
+    """Return None unless this is JSON with a `t_start`. A format that is newer than this code is refused."""
+    try:
+        finite = math.isfinite((header := json.loads(text))["t_start"])
+    except (ValueError, TypeError, KeyError):
+        return None
+    if (version := header.get(VERSION_KEY, VERSION)) not in range(VERSION + 1):  # Other libraries' logs have none.
+        raise fault(path, line, f"the log has format version {version!r}, so it needs a newer envkit. Upgrade")
+    return header if finite else None
+
+
+def fault(path: object, line: int, cause: str) -> ValueError:
+    """The error for a file that cannot be read."""
+    return ValueError(f"{path}, line {line}: {cause}.")
 
 
 def plain(value: Any) -> bool | int | float | str | None:
@@ -105,4 +108,4 @@ def whole_length(rows: bytes, columns: list[str], delimiter: str = ",") -> int:
 
 def hides_rows(torn: bytes) -> bool:
     """Tell whether what looks like one torn row is a stray quote with whole episodes after it."""
-    return _ROW_START.search(torn) is not None
+    return re.search(rb"[\r\n]-?[\d.,]+[,;\t]\d+[,;\t]\d", torn) is not None

@@ -1,44 +1,39 @@
 """Which method and which task each run belongs to: from a pattern such as `{method}/{task}/{seed}`, or as is usual."""
 
-from __future__ import annotations
-
 import os
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from enum import IntEnum
+from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
-from typing import TYPE_CHECKING
-
-if TYPE_CHECKING:
-    from envkit.logs.runs import Run
-
-GROUPINGS = ("seeds", "path", "all", "none")
 
 Parts = tuple[str, ...]
 
 _FIELD = re.compile(r"(\{method\}|\{task\}|\{seed\}|\*)")
 _VARIANT = r"(?:NoFrameskip|Deterministic)?(?:[-_]v\d+)?"
 
-
-class _Seed(IntEnum):
-    """How surely a folder's name marks one of several repeats. A number inside a name does not: batch-32, batch-64."""
-
-    NO = 0
-    ID = 1
-    NUMBER = 2
-    COUNT = 3
-    SEED = 4
-
-
+# How surely a folder's name marks one of several repeats. A number inside a name does not: batch-32, batch-64.
+_NO, _ID, _NUMBER, _COUNT, _SEED = range(5)
+_DATE = r"(?:openai-)?20\d\d-?(?:0[1-9]|1[012])-?\d\d[-_.:T \d]*"
 _SEEDS = {
-    _Seed.SEED: r"[-_., ]*seed[-_= ]?\d+|__\d+__\d{10}$",  # The second is CleanRL's seed and start time.
-    _Seed.COUNT: r"(?:^|[-_., ]+)(?:run|s)[-_= ]?\d+(?=$|[-_, ])|^(?:trial|rep|repeat)[-_= ]?\d+$",
-    _Seed.ID: r"^(?:version[-_= ]?\d+|(?:openai-)?20\d\d-?\d\d-?\d\d[-_.:T \d]*|[\da-f]{8}(?:-?[\da-f]{4})*)$",
-    _Seed.NUMBER: r"^\d+$",
+    _SEED: r"[-_., ]*seed[-_= ]?\d+|__\d+__\d{10}$",  # The second is CleanRL's seed and start time.
+    _COUNT: r"(?:^|[-_., ]+)(?:run|s)[-_= ]?\d+(?=$|[-_, ])|^(?:trial|rep|repeat)[-_= ]?\d+$",
+    _ID: rf"^(?:version[-_= ]?\d+|{_DATE}|(?!\d+$)[\da-f]{{8}}(?:-?[\da-f]{{4}})*)$",
+    _NUMBER: r"^\d+$",
 }
+
+
+@dataclass
+class Place:
+    """Where a run is, and which of the caller's paths it was found under. `name_runs` sets its method and task."""
+
+    path: Path
+    given: Path
+    env_id: str | None
+    method: str = ""
+    task: str = ""
 
 
 class Layout:
@@ -64,20 +59,16 @@ class Layout:
 
 
 def name_runs(
-    runs: Sequence[Run], layout: Layout | None, group: str = "seeds", is_task: Callable[[str], object] = lambda _: False
+    runs: Sequence[Place], layout: Layout | None, group: str, is_task: Callable[[str], object] = lambda _: False
 ) -> list[str]:
-    """Set each run's `task` and `method`, and return notes. `is_task` knows a task's folder, for logs without an id.
-
-    Raises:
-        ValueError: There is no layout, and the folders can be read in two ways.
-    """
+    """Set each run's `task` and `method`, and return notes. `is_task` knows a task's folder, for logs without an id."""
     root = _shared_start([_absolute(run.given) for run in runs])
     below, notes = [_absolute(run.path)[len(root) :] for run in runs], []
     if layout is not None:
         stated = [layout.read(run.path, run.env_id) or ("", "") for run in runs]
-        folders = _sets((run.env_id, task) for run, (_, task) in zip(runs, stated, strict=True))
+        folders = Counter(env_id for env_id, _ in {(r.env_id, s[1]) for r, s in zip(runs, stated, strict=True)})
         for run, (_, task) in zip(runs, stated, strict=True):  # One env in two folders is two tasks.
-            run.task = run.env_id if run.env_id and len(folders[run.env_id]) == 1 else task
+            run.task = run.env_id if run.env_id and folders[run.env_id] == 1 else task
     elif guessed := _find_tasks(runs, root, below, is_task):
         notes.append(f"Some logs name no env, so a folder such as {guessed} is taken for the task. --layout can say.")
     nicknames = _nicknames(runs, below)
@@ -97,7 +88,7 @@ def name_runs(
     return notes
 
 
-def _find_tasks(runs: Sequence[Run], root: Parts, below: list[Parts], is_task: Callable[[str], object]) -> str:
+def _find_tasks(runs: Sequence[Place], root: Parts, below: list[Parts], is_task: Callable[[str], object]) -> str:
     """A log without an id takes the task that its path names, or else the GAME of METHOD/GAME/SEED. Return one such."""
     env_ids, guessed = sorted({run.env_id for run in runs if run.env_id}), ""
     for run, parts in zip(runs, below, strict=True):
@@ -108,14 +99,12 @@ def _find_tasks(runs: Sequence[Run], root: Parts, below: list[Parts], is_task: C
     return guessed
 
 
-def _nicknames(runs: Sequence[Run], below: list[Parts]) -> dict[str, str]:
+def _nicknames(runs: Sequence[Place], below: list[Parts]) -> dict[str, str]:
     """Find folders such as `cheetah` in METHOD/GAME/SEED: a name that all the runs of one task have, and no others."""
-    pairs = [
-        (run.task, _names(p)) for run, p in zip(runs, below, strict=True) if None not in _without_task(p, run.task)
-    ]
-    folders = _sets((task, names[-1] if names[1:] else "") for task, names in pairs)
-    names = [name for found in folders.values() for name in found]
-    return {task: min(found) for task, found in folders.items() if len(found) == 1 == names.count(min(found))}
+    unnamed = [(r.task, _names(p)) for r, p in zip(runs, below, strict=True) if None not in _without_task(p, r.task)]
+    pairs = {(task, names[-1] if names[1:] else "") for task, names in unnamed}
+    tasks, folders = Counter(task for task, _ in pairs), Counter(folder for _, folder in pairs)
+    return {task: folder for task, folder in pairs if tasks[task] == folders[folder] == 1}
 
 
 def _without_task(parts: Parts, task: str, nickname: str | None = None) -> tuple[str | None, ...]:
@@ -139,19 +128,19 @@ def _task_name(task: str) -> str:
 
 
 @lru_cache(4096)
-def _seed(name: str | None) -> tuple[_Seed, str]:
+def _seed(name: str | None) -> tuple[int, str]:
     """Return the kind of seed in a folder's name, and the rest of the name."""
     for kind, pattern in _SEEDS.items():
         if name and (rest := re.sub(pattern, "", name, flags=re.IGNORECASE)) != name:
             return kind, rest.strip("-_., ")
-    return _Seed.NO, name or ""
+    return _NO, name or ""
 
 
 def _names(parts: Sequence[str | None]) -> Parts:
     return tuple(rest for _, rest in map(_seed, parts) if rest)
 
 
-def _without_seeds(runs: Sequence[Run], marked: list[tuple[str | None, ...]]) -> list[Parts]:
+def _without_seeds(runs: Sequence[Place], marked: list[tuple[str | None, ...]]) -> list[Parts]:
     """Take the surest seed out of each path, and ids. Other numbers stay, unless they could as well be the seed."""
     keys, tails, rivals = [], set(), defaultdict(list)
     for run, parts in zip(runs, marked, strict=True):
@@ -159,19 +148,19 @@ def _without_seeds(runs: Sequence[Run], marked: list[tuple[str | None, ...]]) ->
         kinds, rests = map(list, zip(*map(_seed, (*parts, "")), strict=True))
         for index, part in enumerate(parts):
             if part and index >= after > 0 and re.sub(r"_\d+$", "/", part.lower()) in {f"{p}/".lower() for p in parts}:
-                kinds[index], rests[index] = _Seed.ID, ""  # Stable-Baselines3 numbers its runs: ppo/Pong/PPO_1.
+                kinds[index], rests[index] = _ID, ""  # Stable-Baselines3 numbers its runs: ppo/Pong/PPO_1.
             # A method may be called s4 or 100, where the seed is below the task. A date above it is no repeat.
-            elif kinds[index] is _Seed.ID and not index >= after > 0:
-                kinds[index] = _Seed.NO
+            elif kinds[index] == _ID and not index >= after > 0:
+                kinds[index] = _NO
         found = [i for i, kind in enumerate(kinds) if kind]
-        found = [i for i in found if i >= after or kinds[i] is _Seed.SEED] or found
+        found = [i for i in found if i >= after or kinds[i] == _SEED] or found
         seed = max(found, key=lambda i: (kinds[i], i), default=len(parts))
-        sure = kinds[seed] is _Seed.SEED
-        gone = [i for i in found if i == seed or kinds[i] is _Seed.ID or (sure and kinds[i] > _Seed.NUMBER)]
+        sure = kinds[seed] == _SEED
+        gone = [i for i in found if i == seed or kinds[i] == _ID or (sure and kinds[i] > _NUMBER)]
         names = [rests[i] if i in gone else part or "" for i, part in enumerate(parts)]
         keys.append(tuple(filter(None, names)))
         tails.add(tuple(filter(None, names[seed + 1 :])))
-        if found[1:] and not sure and (kinds[seed] is _Seed.NUMBER or seed < found[-1]):
+        if found[1:] and not sure and (kinds[seed] == _NUMBER or seed < found[-1]):
             others = tuple(part for i, part in enumerate(parts) if i not in found)
             rivals[run.task, others].append((parts[seed], keys[-1], run))
     for alike in rivals.values():
@@ -182,7 +171,7 @@ def _without_seeds(runs: Sequence[Run], marked: list[tuple[str | None, ...]]) ->
     return [key[: len(key) - tail] for key in keys]
 
 
-def _unclear(run: Run) -> ValueError:
+def _unclear(run: Place) -> ValueError:
     parts = run.path.relative_to(run.given).parts or run.path.parts[-3:]
     fields = ["{task}" if _without_task((part,), run.task) == (None,) else "{method}" for part in parts]
     seeds = [index for index, part in enumerate(parts) if _seed(part)[0]]
@@ -199,13 +188,6 @@ def choose_layout(doubt: str, patterns: Iterable[str]) -> ValueError:
 
 def _absolute(path: Path) -> Parts:
     return Path(os.path.abspath(path)).parts
-
-
-def _sets(pairs: Iterable[tuple[str | None, str]]) -> dict[str, set[str]]:
-    found = defaultdict(set)
-    for key, value in pairs:
-        found[key or ""].add(value)
-    return found
 
 
 def _shared_start(paths: list[Parts]) -> Parts:

@@ -1,10 +1,7 @@
 """Reading one Monitor log into columns, whichever library wrote it."""
 
-from __future__ import annotations
-
 import io
 import json
-import math
 import re
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
@@ -15,8 +12,7 @@ import numpy as np
 
 from envkit.extras import require
 from envkit.logs import tables
-from envkit.logs.format import COLUMNS, check_version, decode_cell, hides_rows, readings, whole_length
-from envkit.logs.tables import Heading, fault
+from envkit.logs.format import COLUMNS, decode_cell, fault, hides_rows, parse_header, readings, whole_length
 
 _TYPES = {"r": np.float64, "l": np.int64, "t": np.float64}
 _TORN_TOP = re.compile(r'"?#.*|\W*r\W*l?\W*t?\W*|.{1,3}|\0+')  # The start of a header or of a heading.
@@ -25,6 +21,9 @@ _NO_LOGS = {
     **dict.fromkeys((".xlsx", ".xls", ".ods"), "a workbook; save it as CSV"),
     **dict.fromkeys((".zip", ".gz"), "an archive; unpack it"),
 }
+# The fastest way to parse a column that begins with such a value. Asked for an integer, older NumPy cuts 7.5 to 7.
+_FAST: dict[type, Any] = {float: float, bool: "S6"}
+_FAST |= {int: np.int64} if np.lib.NumpyVersion(np.__version__) >= "2.4.0" else {}
 
 
 class Log(NamedTuple):
@@ -35,16 +34,13 @@ class Log(NamedTuple):
     columns: dict[str, np.ndarray]
     torn: bool = False
 
-    def part(self, rows: np.ndarray, header: dict[str, Any]) -> Log:
+    def part(self, rows: np.ndarray, header: dict[str, Any]) -> "Log":
         """The rows under a mask, with another header."""
         return self._replace(header=header, columns={name: cells[rows] for name, cells in self.columns.items()})
 
 
 def read_log(path: Path) -> list[Log]:
-    """Read a CSV or JSON-lines file. It gives several logs if it was joined from some, or holds several tasks.
-
-    A fault is a ValueError that names the file and the line.
-    """
+    """Read a CSV or JSON-lines file. It gives several logs if it was joined from some, or holds several tasks."""
     if kind := _NO_LOGS.get(path.suffix.lower()):
         raise ValueError(f"{path} is {kind}.")
     logs = (_read_json_lines if path.suffix.lower() in (".json", ".jsonl") else _read_csv)(tables.read_text(path), path)
@@ -60,12 +56,8 @@ def _read_csv(text: str, path: Path) -> list[Log]:
         if end and "t_start" in line and "{" in line:
             header = header or _read_header(line, path, number)
         elif not heading and line.strip() and (end or not _TORN_TOP.fullmatch(line)):
-            found = (
-                "NUL bytes, as in a workbook or in UTF-16 without its mark; save it as UTF-8 CSV"
-                if "\0" in text
-                else repr(line[:60])
-            )
-            raise fault(path, number, f"expected the column names r,l,t but found {found}")
+            binary = "NUL bytes, as in a workbook or in UTF-16 without its mark; save it as UTF-8 CSV" * ("\0" in text)
+            raise fault(path, number, f"expected the column names r,l,t but found {binary or repr(line[:60])}")
     if not heading:
         return [Log(path, header, {name: np.empty(0, kind) for name, kind in _TYPES.items()})]
 
@@ -97,43 +89,40 @@ def _read_header(line: str, path: Path, number: int) -> dict[str, Any]:
     """Parse the JSON line, which a spreadsheet splits at its commas, quotes and pads."""
     for delimiter in tables.DELIMITERS:
         for text in (line, ",".join(tables.split(line, delimiter)), line.replace(delimiter, ",")):
-            with suppress(json.JSONDecodeError):
-                header = json.loads(text[text.find("{") : text.rfind("}") + 1])
-                check_version(header, path)
-                if not isinstance(t_start := header.get("t_start"), int | float) or not math.isfinite(t_start):
-                    raise fault(path, number, f"t_start must be a number of seconds, not {t_start!r}")
+            if header := parse_header(text[text.find("{") : text.rfind("}") + 1], path, number):
                 return header
-    raise fault(path, number, "the header is not JSON; repair it or delete the line")
+    raise fault(path, number, "the header is not JSON with a t_start in seconds; repair it or delete the line")
 
 
-def _as_written(text: str, heading: Heading) -> dict[str, np.ndarray] | None:
+def _as_written(text: str, heading: tables.Heading) -> dict[str, np.ndarray] | None:
     """Parse all the rows at once, if they are as a Monitor wrote them. Otherwise return None."""
     if heading.delimiter != "," or heading.padded or not all(heading.names) or not text.strip() or "\0" in text:
         return None
     first = zip(heading.names, tables.split(next(tables.LINE.finditer(text))[1], ","), strict=False)
-    # An extra column that begins with a fraction is tried as numbers, which is much faster.
-    for numbers in ({*COLUMNS, *(name for name, cell in first if type(decode_cell(cell)) is float)}, COLUMNS):
-        kinds = [(name, float if name in numbers else object) for name in heading.names]
+    fast = {name: _FAST.get(type(decode_cell(cell)), object) for name, cell in first if name not in COLUMNS}
+    for guess in ({**fast, "l": _FAST.get(int, float)}, {}):
+        kinds = [(name, guess.get(name, float if name in COLUMNS else object)) for name in heading.names]
         with suppress(ValueError):
             table = np.loadtxt(io.StringIO(text), kinds, delimiter=",", comments=None, quotechar='"', ndmin=1)
-            lengths = table["l"]
-            if ((lengths >= 0) & (lengths < 2**53) & (lengths == np.floor(lengths)) & np.isfinite(table["t"])).all():
-                return {
-                    name: _extra(table[name], ".") if kind is object else table[name].astype(_TYPES.get(name, kind))
-                    for name, kind in kinds
-                }
+            flags = {name: table[name] == b"True" for name, kind in kinds if kind == "S6"}
+            valid = [true | (table[name] == b"False") for name, true in flags.items()]
+            if np.all([*valid, _is_length(table["l"]), np.isfinite(table["t"])]):
+                columns = {n: _extra(table[n], ".") if kind is object else table[n] for n, kind in kinds} | flags
+                return {name: column.astype(_TYPES.get(name, column.dtype)) for name, column in columns.items()}
     return None
+
+
+def _is_length(value: Any) -> Any:
+    return (value >= 0) & (value < 2**53) & (value == np.floor(value))
 
 
 def _core(name: str, cells: Mapping[int, str], mark: str | None, path: Path) -> np.ndarray:
     """Read the column `r`, `l` or `t` from each line's cell."""
-    values = []
-    for number, cell in cells.items():
-        values.append(value := tables.read_number(cell, mark, name, path, number))
-        if name != "r" and not (math.isfinite(value) if name == "t" else 0 <= value < 2**53 and value % 1 == 0):
-            unit = "seconds" if name == "t" else "steps"
-            raise fault(path, number, f"{name} is {cell.strip()!r}, which is not a number of {unit}")
-    return np.array(values, _TYPES[name])
+    values = np.array([tables.read_number(cell, mark, name, path, number) for number, cell in cells.items()])
+    if name != "r" and not (valid := np.isfinite(values) if name == "t" else _is_length(values)).all():
+        number, unit = [*cells][valid.argmin()], "seconds" if name == "t" else "steps"
+        raise fault(path, number, f"{name} is {cells[number].strip()!r}, which is not a number of {unit}")
+    return values.astype(_TYPES[name])
 
 
 def _extra(cells: Sequence[str] | np.ndarray, mark: str | None) -> np.ndarray:
@@ -152,10 +141,9 @@ def _read_json_lines(text: str, path: Path) -> list[Log]:
     """Read the first format of OpenAI Baselines: a header object, then one object per episode."""
     header, rows, torn = dict[str, Any](), {}, False
     for number, (line, end) in enumerate(tables.LINE.findall(text), 1):
-        try:
+        record = None
+        with suppress(ValueError):
             record = json.loads(line)
-        except ValueError:
-            record = None
         if isinstance(record, dict) and "t_start" in record and not header:
             header = _read_header(line, path, number)
         elif isinstance(record, dict) and set(COLUMNS) <= set(record):

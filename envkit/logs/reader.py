@@ -1,98 +1,91 @@
 """Finding Monitor logs, and loading them into one table."""
 
-from __future__ import annotations
-
-import errno
 import os
 import warnings
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from envkit.extras import require
 from envkit.logs import starts
-from envkit.logs.format import COLUMNS, SUFFIX
+from envkit.logs.format import COLUMNS, SUFFIX, VERSION_KEY
 from envkit.logs.parsing import Log, read_log
 
 if TYPE_CHECKING:
     import pandas
 
+Columns = dict[str, np.ndarray]
 
-def load_results(path: str | os.PathLike[str], recursive: bool = False) -> pandas.DataFrame:
-    """Load the Monitor logs of envkit, Stable-Baselines3 or OpenAI Baselines as a table of episodes.
 
-    A torn last row is left out, so logs can be read while they are written.
+class Folder(NamedTuple):
+    """A run's logs with each one's env id, and their episodes in time order."""
+
+    logs: list[Log]
+    env_ids: list[str | None]
+    columns: Columns
+    log: np.ndarray  # Each episode's index into `logs`.
+    start: np.ndarray
+
+
+def load_results(path: str | os.PathLike[str], recursive: bool = False) -> "pandas.DataFrame":
+    """Load the Monitor logs of envkit, Stable-Baselines3 or OpenAI Baselines, less any torn last row.
 
     Args:
         path: One log, or a folder with files named `*monitor.csv` or `*monitor.json`.
         recursive: Read the folders below it too. Each folder of logs is a run, with its own `t` and `steps`.
 
     Returns:
-        Each run's episodes in time order, with these columns:
+        Each run's episodes in time order. `attrs` has the earliest `t_start`, and the `env_id` if there is only one.
 
-        - `r`, `l`: the return and the length, as written, to the last bit.
-        - `t`: seconds since the run's earliest `t_start`. A file with no header line starts at 0.
+        - `r`, `l`, `t`: the return and the length, to the last bit, and the seconds since the run's earliest `t_start`.
         - Extra columns, missing where a file lacks them. One with a name from this list gets the prefix `info_`.
-        - `source`: the file's name.
-        - `steps`: the sum of `l` so far. It leaves out the episodes that were still going on.
+        - `source`, `steps`: the file's name, and the sum of `l` so far.
         - `start`, if a run was begun in a folder that had one: 0 for the first, 1 for the second, and so on.
-        - `run`, if `recursive`: the folder, relative to `path`.
-        - `env_id`, if `recursive` or if the logs are of different envs.
-
-        `attrs` holds the earliest `t_start`, and the `env_id` if there is only one.
+        - `run` and `env_id`, if `recursive`. The second is also there if the logs are of different envs.
 
     Raises:
         FileNotFoundError: There is no log at `path`.
         ValueError: A file cannot be read beyond doubt. The message names the file, the line and the cause.
     """
     pd, root = require("pandas", "logs"), Path(os.path.expanduser(path))
-    runs = find_runs(root, recursive)
-    if not recursive and root not in runs:
-        raise FileNotFoundError(
-            f"{root} holds no Monitor logs itself. Pass recursive=True, or load one run at a time, such as "
-            f"{next(iter(runs))}."
-        )
-    read = [read_run(files, lambda note: warnings.warn(note, stacklevel=5)) for files in runs.values()]
-    logs, ids = [log for run, _ in read for log in run], [env_id for _, ids in read for env_id in ids]
-    table = merge_logs(*(run for run, _ in read))
-    order, sources, start = table.pop("order"), table.pop("log"), table.pop("start")
+    found = find_runs(root, recursive)
+    if not recursive and root not in found:
+        advice = f"Pass recursive=True, or load one run at a time, such as {next(iter(found))}"
+        raise FileNotFoundError(f"{root} holds no Monitor logs itself. {advice}.")
+    runs = [read_run(files, lambda note: warnings.warn(note, stacklevel=5)) for files in found.values()]
+    logs, ids = [log for run in runs for log in run.logs], [env_id for run in runs for env_id in run.env_ids]
+    firsts = np.cumsum([0, *(len(run.logs) for run in runs)]).tolist()
+    sources = np.concatenate([run.log + first for run, first in zip(runs, firsts, strict=False)])
 
-    def labels(names: list[Any]) -> pandas.Categorical:
-        codes, distinct = pd.factorize(np.array(names, object))
+    def labels(of_logs: list[Any]) -> Any:
+        codes, distinct = pd.factorize(np.array(of_logs, object))
         return pd.Categorical.from_codes(codes.astype(np.int32)[sources], distinct)
 
-    added = {"source": labels([log.path.name for log in logs]), "steps": table.pop("steps")}
-    if start.any():
-        added["start"] = start
+    table, env_ids = _stack([run.columns for run in runs]), set(filter(None, ids))
+    steps = np.concatenate([run.columns["l"].cumsum() for run in runs])
+    added = {"source": labels([log.path.name for log in logs]), "steps": steps}
+    if any(run.start.any() for run in runs):
+        added["start"] = np.concatenate([run.start for run in runs])
     if recursive:
-        added["run"] = labels(
-            [run.relative_to(root).as_posix() for run, (own, _) in zip(runs, read, strict=True) for _ in own]
-        )
-    env_ids = set(filter(None, ids))
+        folders = (folder.relative_to(root).as_posix() for folder in found)
+        added["run"] = labels([folder for folder, run in zip(folders, runs, strict=True) for _ in run.logs])
     if recursive or len(env_ids) > 1:
         added["env_id"] = labels(ids)
-    extras = dict.fromkeys(name for log in logs for name in log.columns if name not in COLUMNS)
-    for name in extras:
+    for name in filter(table.__contains__, added):
         label = name
-        while label in added or (label != name and label in extras):
+        while label in table:
             label = f"info_{label}"
-        parts = [log.columns.get(name, np.full(count, np.nan)) for log in logs if (count := len(log.columns["r"]))]
-        kinds = {part.dtype.kind for part in parts}
-        dtype = None if len(kinds) == 1 or kinds == {"i", "f"} else object  # NumPy would turn True into 1.0.
-        column = np.concatenate(parts, dtype=dtype)[order] if parts else np.empty(0, object)
-        if not (name == "env_id" and name in added and (pd.isna(column) | (column == np.asarray(added[name]))).all()):
+        if not ((column := table.pop(name)) == np.asarray(added[name]))[pd.notna(column)].all() or name != "env_id":
             table[label] = column
-
     results = pd.DataFrame(table | added, copy=False)
-    results.attrs["t_start"] = _first_start(logs)
-    results.attrs["env_id"] = env_ids.pop() if len(env_ids) == 1 else None
+    results.attrs.update(t_start=_first_start(logs), env_id=env_ids.pop() if len(env_ids) == 1 else None)
     return results
 
 
-def read_run(files: list[Path], note: Callable[[str], object]) -> tuple[list[Log], list[str | None]]:
-    """Return one folder's logs, and each one's env id. A log that names none takes the run's only one."""
+def read_run(files: list[Path], note: Callable[[str], object]) -> Folder:
+    """Merge one folder's logs. A log that names no env takes the run's only one."""
     logs = [log for file in files for log in read_log(file)]
     ranks = [log for log in logs if log.path.name[0].isdigit()]
     for file in [file for file in files if ranks and not file.name[0].isdigit()]:  # A vector monitor's, perhaps.
@@ -103,29 +96,33 @@ def read_run(files: list[Path], note: Callable[[str], object]) -> tuple[list[Log
             logs = [log for log in logs if log.path != file]
     ids = [str(log.header.get("env_id") or None) for log in logs]
     named = set(ids) - {"None"}  # Stable-Baselines3 writes that for an env without an id.
-    return logs, [env_id if env_id in named else min(named) if len(named) == 1 else None for env_id in ids]
+    env_ids = [env_id if env_id in named else min(named) if len(named) == 1 else None for env_id in ids]
+
+    t_start = _first_start(logs) or 0
+    begins = [log.header.get("t_start", t_start) for log in logs]
+    # Adding only the difference between starts keeps t's digits, which a sum with a Unix time would round away.
+    times = [log.columns["t"] + (begin - t_start) for log, begin in zip(logs, begins, strict=True)]
+    later = starts.of_run({log.path: begin for log, begin in zip(logs[::-1], begins[::-1], strict=True)})
+    # Stable-Baselines3 overwrites its logs, so a second run with fewer envs leaves some of the first run's.
+    overwrites = logs[0].path.name == f"0.{SUFFIX}" and VERSION_KEY not in logs[0].header
+    if overwrites and any(len(t) and t.max() < begins[0] - t_start for t in times[1:]):
+        later = [begins[0], *later]
+    table = _stack([{**log.columns, "t": t} for log, t in zip(logs, times, strict=True)])
+    order = np.argsort(table["t"], kind="stable")
+    table = {name: column[order] for name, column in table.items()}
+    source = np.repeat(np.arange(len(logs), dtype=np.int32), [*map(len, times)])[order]
+    return Folder(logs, env_ids, table, source, np.searchsorted(np.array(later) - t_start, table["t"], "right"))
 
 
-def merge_logs(*runs: list[Log]) -> dict[str, np.ndarray]:
-    """Put each run's `r`, `l`, `t`, `steps` and `start` in time order.
-
-    `log` is each row's log and `order` its row, both counted over all the runs, end to end.
-    """
-    parts, rows_before, logs_before = list[dict[str, Any]](), 0, 0
-    for logs in runs:
-        t_start = _first_start(logs) or 0
-        begins = {log.path: log.header.get("t_start", t_start) for log in logs[::-1]}
-        # Adding only the difference between starts keeps t's digits, which a sum with a Unix time would round away.
-        t = np.concatenate([log.columns["t"] + (log.header.get("t_start", t_start) - t_start) for log in logs])
-        order = np.argsort(t, kind="stable")
-        part = {name: np.concatenate([log.columns[name] for log in logs])[order] for name in "rl"} | {"t": t[order]}
-        source = np.repeat(np.arange(len(logs), dtype=np.int32), [len(log.columns["t"]) for log in logs])[order]
-        later = np.array(starts.of_run(begins)) - t_start
-        start = np.searchsorted(later, part["t"], "right") if len(later) else np.zeros(len(t), int)
-        places = {"order": order + rows_before, "log": source + logs_before}
-        parts.append({**part, "steps": part["l"].cumsum(), "start": start, **places})
-        rows_before, logs_before = rows_before + len(t), logs_before + len(logs)
-    return {name: np.concatenate([part[name] for part in parts]) for name in parts[0]} if parts[1:] else parts[0]
+def _stack(tables: list[Columns]) -> Columns:
+    """Put tables end to end. A column is NaN where a table lacks it."""
+    stacked, filled = {}, [table for table in tables if len(table["r"])] or tables
+    for name in dict.fromkeys([*COLUMNS, *(name for table in tables for name in table)]):
+        parts = [table[name] if name in table else np.full(len(table["r"]), np.nan) for table in filled]
+        kinds = {part.dtype.kind for part in parts}
+        dtype = None if len(kinds) == 1 or kinds == {"i", "f"} else object  # NumPy would turn True into 1.0.
+        stacked[name] = np.concatenate(parts, dtype=dtype) if parts[1:] else parts[0]
+    return stacked
 
 
 def _first_start(logs: list[Log]) -> float | None:
@@ -134,9 +131,7 @@ def _first_start(logs: list[Log]) -> float | None:
 
 def find_runs(path: Path, nested: bool = True) -> dict[Path, list[Path]]:
     """Map each folder of logs at or below `path` to its logs, `nested` ones too. A file is a run by itself."""
-    if not path.exists():
-        raise FileNotFoundError(errno.ENOENT, "No such file or folder", str(path))
-    if not path.is_dir():
+    if path.exists() and not path.is_dir():
         return {path: [path]}
     runs, seen = {}, [path.resolve()]
 
@@ -154,6 +149,6 @@ def find_runs(path: Path, nested: bool = True) -> dict[Path, list[Path]]:
         if logs:  # Rank 2 comes before rank 10.
             runs[Path(folder)] = [Path(folder, name) for name in sorted(logs, key=lambda name: (len(name), name))]
     if not runs:
-        os.listdir(path)  # os.walk hides that a folder is unreadable.
+        os.listdir(path)  # os.walk hides that a folder is missing or unreadable.
         raise FileNotFoundError(f"{path} holds no Monitor logs (files named *{SUFFIX}).")
     return runs

@@ -3,8 +3,6 @@
 A worker calls `divert` before it builds envs, and the caller gives each message, in order, to one `Receiver`.
 """
 
-from __future__ import annotations
-
 import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -16,9 +14,7 @@ from envkit.logs.format import plain
 class LogCall(NamedTuple):
     """A call of a `LogFile`'s method. It holds none of the env's classes."""
 
-    path: str
-    header: Mapping[str, Any]
-    columns: Sequence[str]
+    log: tuple[str, Mapping[str, Any], Sequence[str]]  # The path, the header and the columns.
     method: str
     argument: Any
 
@@ -32,13 +28,6 @@ def divert(send: Callable[[LogCall], object] | None) -> None:
     _send = send
 
 
-def open_log(path: str, header: Mapping[str, Any], columns: Sequence[str], new_start: bool) -> LogFile | _RemoteFile:
-    """Open a log here, or in the caller."""
-    if _send is None:
-        return LogFile(path, header, columns, new_start)
-    return _RemoteFile(_send, LogCall(path, header, columns, "open", new_start))
-
-
 class Receiver:
     """The real logs of one vector env. A log that is opened again, as after a restart, goes on."""
 
@@ -47,16 +36,16 @@ class Receiver:
 
     def apply(self, call: LogCall) -> None:
         """Carry out one message. Raises `LogError` if its file cannot be written."""
-        if (key := repr(call[:3])) not in self._files:
-            self._files[key] = LogFile(*call[:3], call.method == "open" and call.argument)
+        if (key := repr(call.log)) not in self._files:
+            self._files[key] = LogFile(*call.log, call.method == "open" and call.argument)
         if call.method != "open":
             getattr(self._files[key], call.method)(call.argument)
 
 
 class _RemoteFile:
     def __init__(self, send: Callable[[LogCall], object], opening: LogCall) -> None:
-        self.path, self._send, self._opening = opening.path, send, opening
-        self._name: str | None = None
+        self.path, self._send, self._log = opening.log[0], send, opening.log
+        self._name: str | None = None  # That of the present position, once it has one.
         send(opening)
 
     def append(self, row: dict[str, Any]) -> None:
@@ -74,4 +63,10 @@ class _RemoteFile:
 
     def _call(self, method: str, argument: Any) -> None:
         self._name = None
-        self._send(self._opening._replace(method=method, argument=argument))
+        self._send(LogCall(self._log, method, argument))
+
+
+def open_log(path: str, header: Mapping[str, Any], columns: Sequence[str], new_start: bool) -> LogFile | _RemoteFile:
+    """Open a log here, or in the caller."""
+    log = path, header, columns
+    return LogFile(*log, new_start) if _send is None else _RemoteFile(_send, LogCall(log, "open", new_start))

@@ -1,7 +1,5 @@
 """Reading a CSV file's text, heading, cells and numbers, whichever program saved it last."""
 
-from __future__ import annotations
-
 import csv
 import re
 import warnings
@@ -10,7 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from envkit.extras import require
-from envkit.logs.format import decode_cell, readings
+from envkit.logs.format import decode_cell, fault, readings
 
 DELIMITERS = ",;\t| "
 LINE = re.compile(r"([^\r\n]*)(\r*\n|\r|\Z)")
@@ -26,11 +24,6 @@ class Heading(NamedTuple):
     padded: bool
     line: int
     end: int
-
-
-def fault(path: Path, line: int, cause: str) -> ValueError:
-    """The error for a file that cannot be read."""
-    return ValueError(f"{path}, line {line}: {cause}.")
 
 
 def read_text(path: Path) -> str:

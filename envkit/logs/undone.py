@@ -1,7 +1,5 @@
 """The rows that restores took out of a log. They stay in a file beside it, where a later restore finds them."""
 
-from __future__ import annotations
-
 import json
 import os
 import re

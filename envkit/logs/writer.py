@@ -1,7 +1,5 @@
 """Turning finished episodes into the rows of a Monitor log, on this machine's disk or on the caller's."""
 
-from __future__ import annotations
-
 import os
 import time
 import warnings
@@ -30,16 +28,7 @@ def same_start() -> Iterator[None]:
 
 
 class LogWriter:
-    """Makes each episode's row, and appends it to a `LogFile` if there is a path.
-
-    Args:
-        path: As for `LogFile`. None writes nothing.
-        env_id: Stored in a new file's header, as are `facts`.
-        info_keywords: Keys of the episode's last info that become extra columns.
-
-    Raises:
-        LogError: Here or later, if the file cannot be written. No part of the row stays in it.
-    """
+    """Makes each episode's row, and appends it to a `LogFile` if there is a path. `facts` go in a new file's header."""
 
     def __init__(
         self,
@@ -60,27 +49,19 @@ class LogWriter:
         """The file that is being written."""
         return None if self._file is None else self._file.path
 
+    def row(self, r: float, l: int) -> Row:  # noqa: E741
+        """Return the first three cells of an episode's row."""
+        return {"r": float(r), "l": int(l), "t": seconds_since(self._t_start)}
+
     def write(self, r: float, l: int, info: Mapping[str, Any] | None = None) -> Row:  # noqa: E741
-        """Append an episode and return its row."""
-        return self.append(self.row(r, l, info))
-
-    def row(self, r: float, l: int, info: Mapping[str, Any] | None = None) -> Row:  # noqa: E741
-        """Return an episode's row. A keyword that `info` lacks is None, with a warning."""
-        row: Row = {"r": float(r), "l": int(l), "t": seconds_since(self._t_start)}
-        if self.info_keywords:
-            info = info or {}
-            row.update({key: info.get(key) for key in self.info_keywords})
-            if missing := {key for key in self.info_keywords if key not in info} - self._missing:
-                self._missing |= missing
-                warnings.warn(
-                    f"info_keywords has {sorted(missing)}, but the episode's last info has only {list(info)}. "
-                    "Those cells stay empty.",
-                    stacklevel=2,
-                )
-        return row
-
-    def append(self, row: Row) -> Row:
-        """Append a row, and return it with `t` on the log's clock."""
+        """Append an episode and return its row. A keyword that `info` lacks is None, with a warning."""
+        row = self.row(r, l)
+        for key in self.info_keywords:
+            row[key] = (info := info or {}).get(key)
+            if key not in info and key not in self._missing:
+                self._missing.add(key)
+                cause = f"info_keywords has {key!r}, but the episode's last info has only {list(info)}"
+                warnings.warn(f"{cause}. Its cells stay empty.", stacklevel=2)
         if self._file is not None:
             self._file.append(row)
         return row
@@ -90,7 +71,7 @@ class LogWriter:
         return () if self._file is None else self._file.position()
 
     def rewind(self, position: Position) -> None:
-        """Give the log the rows that it had at `position`, as `LogFile.rewind` does."""
+        """Give the log the rows that it had at `position`."""
         if self._file is not None and position != () and not _SAME_START.get():
             self._file.rewind(position)
 
@@ -99,8 +80,7 @@ def checked_keywords(info_keywords: Iterable[str]) -> tuple[str, ...]:
     """Return the names of a log's extra columns, or refuse them."""
     if isinstance(info_keywords, str):
         raise TypeError(f"info_keywords must be a sequence of names: write ({info_keywords!r},).")
-    keywords = tuple(info_keywords)
-    for key in keywords:
+    for key in (keywords := tuple(info_keywords)):
         if not isinstance(key, str) or not key.strip() or not key.isprintable():
             raise ValueError(f"info_keywords must hold printable names, not {key!r}.")
         if key in COLUMNS or keywords.count(key) > 1:

@@ -1,17 +1,15 @@
 """The two scores of each task that normalising maps to 0 and 1."""
 
-from __future__ import annotations
-
 import math
 import os
 import re
 import unicodedata
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from envkit.atari.suites import suite_game
 from envkit.logs import tables
-from envkit.logs.format import decode_cell
+from envkit.logs.format import decode_cell, fault
 
 Reference = Mapping[str, Sequence[float]] | str | os.PathLike[str]
 Scale = tuple[float, float]
@@ -21,14 +19,12 @@ _COLUMNS = {
     "low": ("low", "random", "min"),
     "high": ("high", "human", "expert", "max"),
 }
-_ENDS = ("low", "high")
-_MOST_BYTES = 1_000_000
 
 
 def load_reference(reference: Reference | None) -> dict[str, Scale]:
     """Check the user's reference scores, and key them by `spelling`."""
     if isinstance(reference, str | os.PathLike):
-        entries = _read_file(Path(os.path.expanduser(reference)))
+        entries = list(_read_file(Path(os.path.expanduser(reference))))
     elif isinstance(reference, Mapping | None):
         entries = [("reference", task, pair) for task, pair in (reference or {}).items()]
     else:
@@ -61,23 +57,20 @@ def own_scale(task: str, scales: Mapping[str, Scale]) -> Scale | None:
     return scales.get(spelling(task)) or scales.get(spelling(re.sub(r"-v\d+$", "", task)))
 
 
-def _read_file(path: Path) -> list[tuple[str, str, Sequence[float]]]:
-    if path.stat().st_size > _MOST_BYTES:
-        raise ValueError(f"{path} is larger than 1 MB, so it is not a table of reference scores.")
+def _read_file(path: Path) -> Iterator[tuple[str, str, Sequence[float]]]:
     text = tables.read_text(path)
     if not (heading := tables.find_heading(text, path, _column_names)):
         raise ValueError(f"{path} must be a CSV file with the column names task,low,high (or game,random,human).")
     cells, _ = tables.read_cells(text[heading.end :], heading, path)
     if not cells["task"]:
-        raise tables.fault(path, heading.line, "no scores stand under the column names")
+        raise fault(path, heading.line, "no scores stand under the column names")
     mark = tables.decimal_mark({*cells["low"].values(), *cells["high"].values()}, heading.delimiter)
-    entries: list[tuple[str, str, Sequence[float]]] = []
     for line, name in cells["task"].items():
         if not (task := name.strip()):
-            raise tables.fault(path, line, "task is empty")
-        pair = [tables.read_number(cells[n][line], mark, f"the {n} score of {task!r}", path, line) for n in _ENDS]
-        entries.append((f"{path}, line {line}", str(decode_cell(task)) if task[0] == "'" else task, pair))
-    return entries
+            raise fault(path, line, "task is empty")
+        ends = {f"the {end} score of {task!r}": cells[end][line] for end in ("low", "high")}
+        pair = [tables.read_number(cell, mark, what, path, line) for what, cell in ends.items()]
+        yield f"{path}, line {line}", str(decode_cell(task)) if task[0] == "'" else task, pair
 
 
 def _column_names(cells: list[str]) -> list[str] | None:

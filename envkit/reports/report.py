@@ -1,32 +1,34 @@
 """A comparison of methods, and the forms it is written in."""
 
-from __future__ import annotations
-
 import json
 import math
 import os
-from pathlib import Path
+import re
 from typing import TYPE_CHECKING, Any
 
-from envkit.checks import one_of
+import numpy as np
+
+from envkit.checks import one_of, whole_number
 from envkit.extras import require
 from envkit.logs.aggregates import aggregate_tasks
-from envkit.logs.figures import PICTURES, save_figure
-from envkit.reports import formats
-from envkit.reports.pictures import FIGURES, draw
+from envkit.logs.curves import learning_curve
+from envkit.logs.layouts import Layout, name_runs
+from envkit.logs.plotting import PICTURES, output_format, save_figure
+from envkit.logs.runs import Paths, read_runs
+from envkit.reports import caveats, formats
+from envkit.reports.reference import Reference, game_named, load_reference, own_scale
 from envkit.reports.scores import Scores
 from envkit.system.files import atomic_write
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_TABLES = (".md", ".tex", ".csv", ".txt", ".json")
+FIGURES = ("all", "curves", "intervals", "profiles")
+FORMATS = (".md", ".tex", ".csv", ".txt", ".json", *PICTURES)
 
 
 class Report:
-    """What `make_report` returns. Printing it gives the tables, and Jupyter shows them.
-
-    Do not build one yourself: `scores` is internal, and `seed` is that of the bootstrap.
+    """What `make_report` returns, and only it builds. Printing it gives the tables, and Jupyter shows them.
 
     Attributes:
         aggregates: For each method, what `envkit.logs.aggregate` gives, over the tasks that have reference scores and
@@ -36,14 +38,13 @@ class Report:
 
     def __init__(self, scores: Scores, notes: list[str], seed: int) -> None:
         self._scores, self.notes = scores, notes
-        compared = scores.compared if scores.shared_tasks else []
-        self.aggregates = {method: aggregate_tasks(scores.strata(method), seed) for method in compared}
+        self.aggregates = {method: aggregate_tasks(tasks, seed) for method, tasks in scores.strata.items()}
 
     def __repr__(self) -> str:
-        return formats.text(self._document())
+        return self._text(".txt")
 
     def _repr_markdown_(self) -> str:
-        return formats.markdown(self._document())
+        return self._text(".md")
 
     def to_dict(self) -> dict[str, Any]:
         """Return everything as plain JSON data, with None for a number that does not exist.
@@ -53,76 +54,82 @@ class Report:
         of its runs, their sample `std`, the mean `normalized` score, and `runs`. A run has `path`, `score`, the
         number of `episodes` in that score, `steps` and `unfinished`.
         """
-        scores, methods = self._scores, {}
+        scores, methods = self._scores, dict[str, Any]()
         for method, tasks in scores.runs.items():
-            methods[method] = {
-                "tasks": {task: self._task(method, task) for task in tasks},
-                "missing": [task for task in scores.tasks if task not in tasks],
-                **{
-                    name: [None if math.isnan(number) else number for number in estimate]
-                    for name, estimate in self.aggregates.get(method, {}).items()
-                },
-            }
-        return {"methods": methods, "aggregated_tasks": scores.shared_tasks, "last": scores.last, "notes": self.notes}
+            missing = [task for task in scores.tasks if task not in tasks]
+            methods[method] = {"tasks": {task: self._task(method, task) for task in tasks}, "missing": missing}
+            for name, estimate in self.aggregates.get(method, {}).items():
+                methods[method][name] = [None if math.isnan(number) else number for number in estimate]
+        return {"methods": methods, "aggregated_tasks": scores.shared, "last": scores.last, "notes": self.notes}
 
-    def plot(self, figure: str = "all") -> Figure:
-        """Return a matplotlib figure.
+    def plot(self, figure: str = "all") -> "Figure":
+        """Return a matplotlib figure of the "curves", the aggregates' "intervals", the "profiles", or "all"."""
+        require("matplotlib", "plot")
+        from envkit.reports.pictures import draw
 
-        Args:
-            figure: "curves" has a panel of learning curves for each task, smoothed over `last` episodes. "intervals"
-                has the aggregates. "profiles" has the share of runs above each score. "all" has those that there are.
-        """
         return draw(self._scores, self.aggregates, self.notes, one_of("figure", figure, FIGURES))
 
     def save(self, path: str | os.PathLike[str], figure: str = "all") -> None:
-        """Write the whole file or nothing. Folders are created.
-
-        Args:
-            path: Its extension chooses the format: `.md`, `.tex`, `.csv`, `.txt`, `.json`, or a picture (`.png`,
-                `.pdf`, `.svg`, `.jpg`, `.webp`). Names stay text in each.
-            figure: What a picture shows, as in `plot`.
-        """
-        suffix = output_format(path)
-        if suffix in PICTURES:
+        """Write `.md`, `.tex`, `.csv`, `.txt`, `.json`, or a picture of `figure` (`.png`, `.pdf`, `.svg`), whole."""
+        if (suffix := output_format(path, FORMATS)) in PICTURES:
             return save_figure(self.plot(figure), path)
-        if suffix == ".json":
-            content = json.dumps(self.to_dict(), indent=2)
-        elif suffix == ".csv":
-            content = formats.csv(self.to_dict())
-        else:
-            content = {".md": formats.markdown, ".tex": formats.latex, ".txt": formats.text}[suffix](self._document())
         with atomic_write(path) as file:
-            file.write(f"{content}\n".encode(errors="backslashreplace"))
+            file.write(f"{self._text(suffix)}\n".encode(errors="backslashreplace"))
 
     def _task(self, method: str, task: str) -> dict[str, Any]:
-        scores, raw = self._scores, self._scores.raw(method, task)
+        scores, runs = self._scores, self._scores.runs[method][task]
+        raw, keys = np.array([run.score for run in runs]), ("score", "episodes", "steps")
         return {
             "score": float(raw.mean()),
             "std": float(raw.std(ddof=1)) if len(raw) > 1 else None,
             "normalized": float(scores.normalized(method, task).mean()) if task in scores.scales else None,
             "runs": [
-                {
-                    "path": str(one.run.path),
-                    "score": one.score,
-                    "episodes": one.episodes,
-                    "steps": one.run.steps,
-                    "unfinished": bool(one.unfinished),
-                }
-                for one in scores.runs[method][task]
+                {"path": str(run.path), **{key: getattr(run, key) for key in keys}, "unfinished": bool(run.unfinished)}
+                for run in runs
             ],
         }
 
-    def _document(self) -> formats.Document:
-        return formats.layout(self.to_dict(), self._scores.tasks, self._scores.unit)
+    def _text(self, suffix: str) -> str:
+        data = self.to_dict()
+        if suffix in (".json", ".csv"):
+            return json.dumps(data, indent=2) if suffix == ".json" else formats.csv(data)
+        write = {".md": formats.markdown, ".tex": formats.latex, ".txt": formats.text}[suffix]
+        return "\n\n".join(write(formats.tables_of(data, self._scores.tasks, self._scores.unit), self.notes))
 
 
-def output_format(path: str | os.PathLike[str]) -> str:
-    """Return the extension of a file that a report can be written to."""
-    suffix = Path(path).suffix.lower()
-    if suffix in PICTURES:
-        require("matplotlib", "plot")
-    elif suffix not in _TABLES:
-        raise ValueError(
-            f"Cannot write a report to {path}: its name must end in one of {', '.join(_TABLES + PICTURES)}."
-        )
-    return suffix
+def make_report(
+    paths: Paths,
+    *,
+    last: int = 100,
+    reference: Reference | None = None,
+    seed: int = 0,
+    progress: bool | None = None,
+    layout: str | None = None,
+) -> Report:
+    """Score every folder of logs under `paths`, and compare the methods. One run's episodes are in memory at a time.
+
+    Args:
+        paths: One or more trees of Monitor logs, from envkit, Stable-Baselines3 or OpenAI Baselines.
+        last: A run's score is the mean return of this many last episodes, over all its logs.
+        reference: The scores that count as 0 and 1, as `{task: (low, high)}` or as a CSV file with those three
+            columns. Atari games have their random and human scores unless listed. Other tasks are not aggregated.
+        seed: Seeds the bootstrap.
+        progress: Show a progress bar. By default, only on a terminal.
+        layout: Where runs are below each of `paths`, such as `{method}/{task}/{seed}`. Common trees need none.
+
+    Raises:
+        FileNotFoundError: A path holds no logs.
+        ValueError: A file cannot be read, no run has an episode, or the tree can be read in two ways.
+    """
+    last, seed = whole_number("last", last), whole_number("seed", seed, 0)
+    require("scipy", "logs")
+    own, pattern = load_reference(reference), None if layout is None else Layout(layout)
+    runs, notes = [], list[str]()
+    for run, steps, returns, start in read_runs(paths, pattern, notes, "steps", progress, last_start=True):
+        runs.append(run)
+        if len(returns):
+            run.score, run.episodes = float(returns[-last:].mean()), min(last, len(returns))
+            run.curve = learning_curve(steps, returns, start, last, 1000)
+    notes += name_runs(runs, pattern, "seeds", lambda n: game_named(n) or own_scale(n, own) or re.search(r"-v\d+$", n))
+    scores = Scores(runs, own, last, notes)
+    return Report(scores, [*caveats.describe(scores, reference is not None), *notes], seed)

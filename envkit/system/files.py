@@ -1,7 +1,5 @@
 """Writing a file so that a crash leaves either the old one or the new one."""
 
-from __future__ import annotations
-
 import os
 import secrets
 import shutil

@@ -1,11 +1,9 @@
 """Report and log each episode's return, length and time."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable
 from numbers import Real
-from typing import Any, SupportsFloat
+from typing import Any, SupportsFloat, cast
 
 import gymnasium
 import numpy as np
@@ -25,20 +23,15 @@ class Monitor(Wrapper):
     An early reset writes no row, and neither do steps taken after the end. An existing log is appended to. Whatever the
     env itself puts under "episode", in a step or a reset, moves to `info["env_episode"]`.
 
-    An env whose episodes are only parts of a game, or whose rewards are not its score, may keep the totals itself,
-    as the Atari protocols do. It then has two attributes: `current_game`, the (score, steps) so far, and
-    `finished_game`, those of a game that ended in the latest step or reset, else None. Monitor reports these games,
-    so `info["episode"]` can also come from `reset`.
+    An env whose episodes are parts of a game, as under the Atari protocols, may keep the totals itself:
+    `current_game` is the (score, steps) so far, and `finished_game` those of a game that ended in the latest step or
+    reset, else None. Monitor reports these games, so `info["episode"]` can also come from `reset`.
 
     Args:
         env: Any env.
-        path: The log. An existing folder, or a name that ends in a slash, gets `monitor.csv`, and a new name with no
-            extension gets `.monitor.csv`. Folders are created. None writes no file.
-        info_keywords: Keys of the last info that become extra columns. A missing key leaves its cell empty, and
-            warns once.
-
-    Raises:
-        LogError: The log cannot be written, now or when an episode ends.
+        path: The log, or None. A folder (it exists, or ends in a slash) gets `monitor.csv`, and a new name with no
+            extension gets `.monitor.csv`. Folders are created. If it cannot be written, that is a `LogError`.
+        info_keywords: Keys of the last info that become extra columns. A missing one warns, and its cell is empty.
     """
 
     reports_episodes = True
@@ -47,17 +40,15 @@ class Monitor(Wrapper):
     def __init__(
         self, env: gymnasium.Env, path: str | os.PathLike[str] | None = None, info_keywords: Iterable[str] = ()
     ) -> None:
-        spec = env.unwrapped.spec
-        facts = {} if path is None else header_facts(env)
+        spec, facts = env.unwrapped.spec, None if path is None else header_facts(env)
         self._writer = LogWriter(path, None if spec is None else spec.id, info_keywords, facts)
         # The spec has no path: an env that somebody rebuilds from it must not write to this run's log.
         super().__init__(env, info_keywords=self._writer.info_keywords)
         self._env_keeps_totals = games.score_keeper(env) is not None
         self._nested = env.has_wrapper_attr(ENVKIT.mark)
-        self._paused = self._resumed = False
         self._return, self._length, self._reported = 0.0, 0, False
         # Under `OuterEnds`, a row is held with its episode's length until the ending is seen to reach the caller.
-        self._holds_rows = self._played = False
+        self._holds_rows = self._played = self._paused = self._resumed = False
         self._held: tuple[Row, int] | None = None
         self._lives: Any = None
         self._infos_as_released = False  # A run from an old snapshot logs outer endings, but must get the same infos.
@@ -80,7 +71,7 @@ class Monitor(Wrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         row = None
         if self._held is not None and self._played and (self._reported or self._held[1] == self._length):
-            row = self._release()
+            row = self._release({})
             row = None if self._infos_as_released else row
         self._infos_as_released &= seed is None
         observation, info = self.env.reset(seed=seed, options=options)
@@ -100,7 +91,12 @@ class Monitor(Wrapper):
             if not (terminated or truncated or "episode" in info):
                 return result
         except TypeError:
-            _check_step(reward, info)
+            if np.size(rewards := cast(Any, reward)) > 1:
+                raise TypeError(
+                    f"The reward must be one number, but it has the shape {np.shape(rewards)}. For a multi-objective "
+                    "env, give a function that builds it inside mo_gymnasium.wrappers.LinearReward."
+                ) from None
+            _check_info(info)
             raise
         _check_info(info)
         row = None
@@ -136,22 +132,22 @@ class Monitor(Wrapper):
         return self._paused or (self._resumed and not self._length)
 
     def _totals(self) -> games.Totals:
-        if self._env_keeps_totals:
-            return self.env.get_wrapper_attr("current_game")
-        return self._return, self._length
+        return self.env.get_wrapper_attr("current_game") if self._env_keeps_totals else (self._return, self._length)
 
     def _report(self, info: dict[str, Any]) -> Row:
         self._reported = True
-        row = self._writer.row(*self._totals(), self._columns(info))
+        totals, columns = self._totals(), self._columns(info)
         if not self._holds_rows:
-            return self._writer.append(row)
+            return self._writer.write(*totals, columns)
+        row = self._writer.row(*totals) | {key: columns[key] for key in self._writer.info_keywords if key in columns}
         self._held = row, self._length
         return row
 
-    def _release(self) -> Row:
+    def _release(self, info: dict[str, Any]) -> Row:
+        """Write the held row. The caller's `info` has the keywords that only a wrapper outside adds."""
         assert self._held is not None
         (row, _), self._held = self._held, None
-        return self._writer.append(row)
+        return self._writer.write(row["r"], row["l"], {**info, **row})
 
     def _columns(self, info: dict[str, Any]) -> dict[str, Any]:
         """`info_keywords` may name the env's own "episode" key as it is, or as the caller sees it."""
@@ -175,6 +171,7 @@ class OuterEnds(Wrapper):
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
+        # A wrapper may hide the real Monitor inside an env of its own. That one then logs what it sees itself.
         self._monitor = next((layer for layer in reversed(layers(env)) if isinstance(layer, Monitor)), None)
         if self._monitor is not None:
             self._monitor._holds_rows = True
@@ -217,7 +214,7 @@ class OuterEnds(Wrapper):
                 monitor._paused, monitor._reported = True, False  # The next reset shows whether the game goes on.
         if monitor._held is None or not monitor._reported:
             return info
-        return {**(info if is_report(info.get("episode")) else set_aside(info)), "episode": monitor._release()}
+        return {**(info if is_report(info.get("episode")) else set_aside(info)), "episode": monitor._release(info)}
 
 
 def header_facts(env: gymnasium.Env) -> dict[str, Any]:
@@ -232,15 +229,6 @@ def header_facts(env: gymnasium.Env) -> dict[str, Any]:
     else:
         unskipped = config.frame_skip in (None, 1)
     return {**facts, "unit": "frames" if unskipped and base._frameskip == 1 else "steps"}
-
-
-def _check_step(reward: Any, info: Any) -> None:
-    if np.size(reward) > 1:
-        raise TypeError(
-            f"The reward must be one number, but it has the shape {np.shape(reward)}. For a multi-objective env, "
-            "give a function that builds it inside mo_gymnasium.wrappers.LinearReward."
-        ) from None
-    _check_info(info)
 
 
 def _check_info(info: Any) -> None:

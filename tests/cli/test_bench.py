@@ -3,6 +3,7 @@ import re
 import numpy as np
 import pytest
 
+from benchmarks.contenders import first_ready
 from envkit.bench import contenders
 from envkit.bench.race import Contender, Result, race
 from envkit.cli import main
@@ -27,7 +28,7 @@ def test_the_figure_is_the_median_of_ratios_not_the_ratio_of_medians():
 
 def test_a_pools_turn_takes_as_many_steps_as_lock_step():
     with make_pool(Count, 4, 2, backend="dummy", env_kwargs={"length": 99}) as pool:
-        contenders.first_ready(pool, 4, 2).play(np.zeros((5, 4), int))
+        first_ready(pool, 4, 2).play(np.zeros((5, 4), int))
         assert sum(pool.get_attr("t")) == 20
 
 

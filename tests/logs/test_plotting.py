@@ -110,15 +110,15 @@ def test_labels_name_the_methods_or_each_curve(tmp_path):
     assert heights(plot_results(paths, labels=["same", "same"])) == {"Toy-v0": [1, 3]}
 
 
-def test_the_legend_of_50_runs_stands_beside_the_curves(tmp_path):
+def test_the_legend_of_50_runs_stands_below_the_curves(tmp_path):
     for run in range(50):
         write_run(tmp_path / f"learning-rate-{run}", [0, run])
     figure = plot_results(tmp_path)
     figure.draw_without_rendering()
     (axes,) = figure.axes
-    box = axes.get_legend().get_window_extent()
-    assert axes.bbox.x1 <= box.x0 and box.x1 <= figure.bbox.x1 and box.y0 >= 0
-    assert axes.bbox.width > 6 * figure.dpi
+    box = figure.legends[0].get_window_extent()
+    assert 0 <= box.y0 < box.y1 <= axes.bbox.y0 and 0 <= box.x0 < box.x1 <= figure.bbox.x1
+    assert axes.bbox.width > 6 * figure.dpi and axes.bbox.height > 3 * figure.dpi
     assert len({(line.get_color(), line.get_linestyle()) for line in axes.lines}) == 50
 
 

@@ -100,6 +100,20 @@ def test_extra_columns_that_change_kind_or_are_padded(load):
     assert load('r, l, t, x\n1, 2, 3, "a, b"\n')["x"].tolist() == ["a, b"]
 
 
+@pytest.mark.parametrize(
+    ("cells", "values"),
+    [
+        (["True", "False"], [True, False]),
+        (["False", "Falsely"], [False, "Falsely"]),
+        (["TRUE", "→"], [True, "→"]),
+        (["7", "7.5"], [7, 7.5]),
+        (["7", str(2**70)], [7, 2**70]),
+    ],
+)
+def test_an_extra_columns_first_cell_does_not_decide_the_rest(load, cells, values):
+    assert load("r,l,t,x\n" + "".join(f"1,2,3,{cell}\n" for cell in cells))["x"].tolist() == values
+
+
 def test_windows_1252_is_read_with_a_warning(load):
     with pytest.warns(UserWarning, match="is not UTF-8"):
         assert load("r,l,t,note\n1,2,3,café\n".encode("cp1252"))["note"].tolist() == ["café"]
@@ -121,7 +135,7 @@ def test_windows_1252_is_read_with_a_warning(load):
         (HEADER + ROWS, "line 2: expected the column names r,l,t"),
         (CLEAN.replace("r,l,t", "r,l,t,r"), "line 2: two columns are named 'r'"),
         (CLEAN.replace("}", ""), "line 1: the header is not JSON"),
-        (CLEAN.replace("1700000000.0", '"noon"'), "line 1: t_start must be a number"),
+        (CLEAN.replace("1700000000.0", '"noon"'), "line 1: the header is not JSON with a t_start in seconds"),
         (CLEAN.replace("{", '{"envkit_log_version": 2, '), "line 1: the log has format version 2"),
         ("r;l;t\n1,234;5;6\n", "line 2: r is '1,234', which may mean 1234 or 1.234"),
         ("t,l,r\n1,2,3", "line 2: the file stops in column r"),

@@ -256,6 +256,18 @@ def test_a_report_scores_the_last_start_and_a_plot_marks_each(tmp_path, sizes):
     assert set(curve.get_ydata()) == set(range(1, len(sizes) + 1))
 
 
+def test_a_second_run_of_stable_baselines3_with_fewer_envs_is_kept_apart(tmp_path):
+    from stable_baselines3.common.env_util import make_vec_env
+
+    for pay, n in ((1, 3), (5, 2)):
+        envs = make_vec_env(partial(Walk, 1, pay), n, monitor_dir=str(tmp_path))
+        envs.reset()
+        play(envs, 4)
+        envs.close()
+    found, notes = score(tmp_path)
+    assert found == 5 and "(4 earlier episodes)" in notes
+
+
 def test_a_second_start_with_other_columns_is_kept_apart(tmp_path):
     episodes(one_step_env(tmp_path), 2)
     with pytest.warns(UserWarning, match=r"0-2\.monitor\.csv"):

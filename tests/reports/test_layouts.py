@@ -36,6 +36,7 @@ def scores(report):
     [
         ([f"ppo/Pong/{size}/seed{seed}" for size in (32, 64) for seed in (0, 1)], {"32": 2, "64": 2}),
         ([f"ppo/Pong/seed{seed}/{size}" for size in (32, 64) for seed in (0, 1)], {"32": 2, "64": 2}),
+        ([f"ppo/Pong/{n}0000000/seed{seed}" for n in (1, 2) for seed in (0, 1)], {"10000000": 2, "20000000": 2}),
         ([f"ppo/Pong/{size}/run{seed}" for size in (32, 64) for seed in (0, 1)], {"32": 2, "64": 2}),
         ([f"{m}/Pong/32/{seed}" for m in "ab" for seed in (0, 1)], {"a": 2, "b": 2}),
         ([f"{m}/Pong/{seed}/{m}_1" for m in "ab" for seed in (0, 1)], {"a": 2, "b": 2}),
@@ -116,7 +117,15 @@ def test_a_vector_monitors_log_beside_the_envs_own_counts_once(tmp_path):
     (tmp_path / "monitor.csv").write_text("r,l,t\n1.10000002,10,1\n3,10,1\n1.10000002,10,2\n3,10,2\n")
     with pytest.warns(UserWarning, match="repeats the episodes"):
         assert len(load_results(tmp_path)) == 4
-    assert "repeats the episodes" in make_report(tmp_path).notes[-1]
+    write_log(tmp_path / "monitor.csv", 500)  # As if it stood outside a wrapper that scales rewards.
+    report = make_report(tmp_path)
+    assert list(scores(report).values()) == [2.05] and "without a rank" in report.notes[-1]
+
+
+@pytest.mark.parametrize("folders", [("0/logs", "1/logs", "0/eval"), ("0", "1", "eval_logs")])
+def test_an_evaluation_folder_beside_training_is_no_method(tmp_path, folders):
+    report = make_report(tree(tmp_path, [f"ppo/Pong/{folder}" for folder in folders]))
+    assert runs_of(report) == {("ppo", "pong"): 2} and report.notes[-1].startswith("Evaluation logs are left out")
 
 
 @pytest.mark.parametrize(

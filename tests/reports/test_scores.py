@@ -193,7 +193,7 @@ def test_reference_files_as_people_save_them(tmp_path, content):
         ("task,low,high\nWalk,3,3\n", "line 2: .* low below high"),
         ("task,low,high\nWalk,0,1\nwalk,0,2\n", "line 3: 'walk' is given twice"),
         ("task,low,high\nWalk,0,1,5\n", "line 2: 4 cells"),
-        pytest.param("x" * 1_000_001, "larger than 1 MB", id="huge"),
+        pytest.param("x" * 1_000_001, "must be a CSV file", id="huge"),
     ],
 )
 def test_a_bad_reference_file_is_refused_before_any_log_is_read(tmp_path, content, message):

@@ -49,6 +49,17 @@ def test_keywords_become_columns(tmp_path):
     assert path.read_text().splitlines()[1] == "r,l,t,lives"
 
 
+def test_a_keyword_may_come_from_one_of_the_wrappers(tmp_path):
+    class Judge(gymnasium.Wrapper):
+        def step(self, action):
+            *result, info = self.env.step(action)
+            return *result, {**info, "is_success": True}
+
+    env = envkit.make_env(partial(Count, 2), log_dir=tmp_path, wrappers=[Judge], info_keywords=["is_success"])
+    assert reports(env, 4) == [(2, 2)] * 2
+    assert envkit.load_results(tmp_path)["is_success"].tolist() == [True, True]
+
+
 def test_rebuilding_from_the_spec_leaves_the_log_alone(tmp_path):
     env = w.Monitor(gymnasium.make("CartPole-v1", max_episode_steps=1), path := tmp_path / "0.monitor.csv")
     for _ in range(2):

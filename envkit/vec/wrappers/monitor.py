@@ -1,7 +1,5 @@
 """One episode log for a whole vector env."""
 
-from __future__ import annotations
-
 import os
 import warnings
 from collections.abc import Iterable
