@@ -8,6 +8,7 @@ The exit status is 1 if a ratio is over its limit.
 import argparse
 import copy
 import pickle
+import random
 import statistics
 import sys
 import time
@@ -33,7 +34,7 @@ CASES = [
 
 def measure(env, baseline, rounds):
     """Return the median seconds of each kind of call."""
-    seconds = defaultdict(list)
+    seconds, tree = defaultdict(list), []
 
     def timed(name, function, *arguments):
         start = time.perf_counter()
@@ -59,9 +60,11 @@ def measure(env, baseline, rounds):
         timed("restore after a step", envkit.restore, env, older)
         step("step after a restore")
         step("step")
-        state = envkit.snapshot(env)
-        timed("restore of an older snapshot", envkit.restore, env, older)
-        step("warming up")
+        tree.append(state := envkit.snapshot(env))
+    for visit in ("first", "again"):  # As a search does: any node, and then a new one.
+        for node in random.Random(0).sample(tree, len(tree)):
+            timed(f"{PAIR}, tree, {visit}", lambda node: (envkit.restore(env, node), envkit.snapshot(env)), node)
+            step("warming up")
     del seconds["warming up"]
     return {name: statistics.median(values) for name, values in seconds.items()}, len(pickle.dumps(state))
 
@@ -89,7 +92,7 @@ def main():
         over |= medians[PAIR] > limit * unit
         print(f"{id}: {size / 1000:.1f} kB. 1x is one {against}, {unit * 1e6:.0f} us.")
         for name, value in medians.items():
-            print(f"  {name:<30}{value * 1e6:8.0f} us{value / unit:7.2f}x", f"(at most {limit}x)" * (name == PAIR))
+            print(f"  {name:<36}{value * 1e6:8.0f} us{value / unit:7.2f}x", f"(at most {limit}x)" * (name == PAIR))
     for game in ("Breakout", "Seaquest"):
         loading, quick = seeded_resets(game, 5)
         print(

@@ -6,9 +6,7 @@ from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from typing import Any
 
-import numpy as np
-
-from envkit.checks import one_of, real_number, whole_number
+from envkit.checks import one_of, real_number, switch, whole_number
 from envkit.wrappers.noop_reset import MOST_NOOPS
 from envkit.wrappers.time_limit import limit
 from envkit.wrappers.warp_frame import LARGEST_SIDE
@@ -73,9 +71,9 @@ class AtariConfig:
         check("frame_stack", whole_number, 1, MOST_FRAMES, optional=True)
         check("noop_max", whole_number, 0, MOST_NOOPS)
         for flag in ("episodic_life", "fire_reset", "fire_on_life_loss", "clip_reward"):
-            check(flag, _flag)
+            check(flag, switch)
         check("repeat_action_probability", real_number, 0, 1, optional=True)
-        check("full_action_space", _flag, optional=True)
+        check("full_action_space", switch, optional=True)
         check("max_frames", limit, LARGEST_INT, optional=True)
         if self.episodic_life and self.fire_on_life_loss:
             raise ValueError(
@@ -111,12 +109,6 @@ def as_config(atari: str | AtariConfig) -> AtariConfig:
     if not isinstance(atari, str):
         raise TypeError(f"atari must be an AtariConfig or one of {', '.join(map(repr, PROTOCOLS))}, not {atari!r}.")
     return _PRESETS[one_of("atari", atari, PROTOCOLS)]
-
-
-def _flag(name: str, value: Any) -> bool:
-    if not isinstance(value, bool | np.bool_):
-        raise TypeError(f"{name} must be True or False, not {value!r}.")
-    return bool(value)
 
 
 _GYMNASIUM = AtariConfig(grayscale="ale", padding="reset", episodic_life=False, fire_reset=False, clip_reward=False)

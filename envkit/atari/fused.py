@@ -1,6 +1,5 @@
 """Quicker twins of the wrappers that cost the most. Tests hold them equal to the readable ones."""
 
-import warnings
 from collections import deque
 from operator import attrgetter
 from typing import Any, SupportsFloat
@@ -9,7 +8,6 @@ import gymnasium
 import numpy as np
 from gymnasium import spaces
 
-from envkit.atari.games import Scoreboard
 from envkit.atari.kernel import shrinker_for
 from envkit.atari.screens import grey_table
 from envkit.atari.starts import remember_load, seed_console, starts_for
@@ -18,9 +16,6 @@ from envkit.snapshots.ale_screens import forget_screens
 from envkit.snapshots.ale_state import cartridge, serialized
 from envkit.wrappers._base import Wrapper
 from envkit.wrappers._console import button
-from envkit.wrappers.max_and_skip import MaxAndSkip
-from envkit.wrappers.noop_reset import NoopReset
-from envkit.wrappers.warp_frame import WarpFrame
 
 # What the fused step stands in for, or takes for granted, in ALE's env.
 _CONSOLE_PARTS = attrgetter("step", "reset", "_get_obs", "_game", "_frameskip", "_obs_type", "continuous")
@@ -29,19 +24,8 @@ _CONSOLE_PARTS = attrgetter("step", "reset", "_get_obs", "_game", "_frameskip", 
 class FusedFrames(Wrapper):
     """Gives the results of `WarpFrame(MaxAndSkip(NoopReset(Scoreboard(env))))`, bit for bit, with less work.
 
-    If the env or its emulator is changed in a way that this does not follow, it warns and runs those wrappers.
-
-    Args:
-        env: A new, bare `ale_py.AtariEnv` with `frameskip=1` and discrete actions. Its `step` is never called.
-        noop_max: As in NoopReset.
-        skip: As in MaxAndSkip.
-        width: As in WarpFrame.
-        height: As in WarpFrame.
-        grayscale: As in AtariConfig.
-
-    Attributes:
-        game_score: As in Scoreboard.
-        final_scores: As in Scoreboard.
+    `env` is a new, bare `ale_py.AtariEnv` with `frameskip=1` and discrete actions. Its `step` is never called. The
+    other arguments and the scores are those of the four wrappers, and `grayscale` is as in AtariConfig.
     """
 
     def __init__(self, env: Any, noop_max: int, skip: int, width: int, height: int, grayscale: str) -> None:
@@ -58,11 +42,9 @@ class FusedFrames(Wrapper):
         remember_load(env)
         self._parts, self._cartridge = _CONSOLE_PARTS(env), _cartridge(env.ale)
         self._frame_number = env.ale.getFrameNumber()  # As this layer left it.
-        self._chain: tuple[gymnasium.Env, Scoreboard] | None = None
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        if self._was_changed():
-            return self._on_chain("reset", seed=seed, options=options)
+        self._refuse_changes()
         console = self._console
         forget_screens(console)
         if seed is not None:
@@ -95,8 +77,8 @@ class FusedFrames(Wrapper):
         ale = console.ale
         # Loading a cartridge sets the frame number to 0, and restoring a state changes it too.
         untouched = 0 < ale.getFrameNumber() == self._frame_number and _CONSOLE_PARTS(console) == self._parts
-        if not (untouched and self.env is console) and self._was_changed():
-            return self._on_chain("step", action)
+        if not (untouched and self.env is console):
+            self._refuse_changes()
         pressed, reward = console._action_set[action], 0.0
         screen, other = self._shrinker.scratch.screens
         # Every screen is copied, for about a microsecond, since any frame may turn out to be the last but one.
@@ -123,35 +105,15 @@ class FusedFrames(Wrapper):
     def envkit_restore(self, state: dict[str, Any]) -> None:
         """Take over the saved scores."""
         self.game_score, self.final_scores = state["game_score"], state["final_scores"]
-        if self._chain is None:
-            self._frame_number = self._console.ale.getFrameNumber()
+        self._frame_number = self._console.ale.getFrameNumber()
 
-    def _was_changed(self) -> bool:
-        """Look closely at the console, and say whether the chain must run."""
+    def _refuse_changes(self) -> None:
         console = self._console
-        if self._chain is not None:
-            return True
-        same_parts = self.env is console and _CONSOLE_PARTS(console) == self._parts
-        if same_parts and _cartridge(console.ale) == self._cartridge:
-            return False
-        warnings.warn(
-            "This Atari env was changed after its build, so it now uses the slower, plain wrappers.", stacklevel=2
-        )
-        board = Scoreboard(self.env)
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "This env skips frames already")
-            chain = MaxAndSkip(NoopReset(board, self.noop_max) if self.noop_max else board, self.frame_skip)
-        height, width = self.observation_space.shape  # type: ignore[misc]
-        self._chain, self._frame_number = (WarpFrame(chain, width, height), board), -1
-        return True
-
-    def _on_chain(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        assert self._chain is not None
-        chain, board = self._chain
-        board.env, board.game_score, board.final_scores = self.env, self.game_score, self.final_scores
-        result = getattr(chain, method)(*arguments, **keywords)
-        self.game_score = board.game_score
-        return result
+        if (self.env, _CONSOLE_PARTS(console), _cartridge(console.ale)) != (console, self._parts, self._cartridge):
+            raise RuntimeError(
+                "The cartridge, the palette, the frame skip or a method of this Atari env was changed, which the fused "
+                "path cannot follow. Build it with envkit.atari.build(envkit.atari.find_game(id), fused=False)."
+            )
 
 
 def _cartridge(ale: Any) -> tuple[bytes, str]:

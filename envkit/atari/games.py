@@ -16,9 +16,7 @@ from envkit.wrappers._base import Wrapper
 class Scoreboard(Wrapper):
     """The innermost layer: it sees every frame's true reward, those inside resets included.
 
-    Args:
-        env: An Atari env.
-        new_console: Whether `env` is a new, bare `ale_py.AtariEnv`. A seeded reset then need not load its cartridge.
+    With `new_console`, `env` is a new, bare `ale_py.AtariEnv`, and a seeded reset need not load its cartridge.
 
     Attributes:
         game_score: The score of the game on the console.
@@ -54,10 +52,7 @@ class Scoreboard(Wrapper):
 class WholeGames(Wrapper):
     """The outermost layer: it sees exactly the agent's steps, checks them, counts them per game and limits them.
 
-    Args:
-        env: A protocol's wrappers over a `Scoreboard`.
-        config: The protocol's settings, as a dict so that the env's spec converts to JSON.
-        max_episode_steps: Agent steps after which a game is truncated, or None.
+    `config` has the protocol's settings, as a dict so that the env's spec converts to JSON.
 
     Attributes:
         finished_game: The (score, steps) of a game that ended in the latest step or reset, else None.

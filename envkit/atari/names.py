@@ -65,15 +65,10 @@ def find_game(id: Any) -> Game | None:
     stem = re.sub(r"-v\d+$", "", name)
     if any(spec.id.startswith(f"{stem}-v") and not _is_plain_game(spec) for spec in gymnasium.registry.values()):
         return None
-    if (
-        match
-        and not _titles()
-        and (match["ale"] or match["skip"] or _letters(match["name"]) in map(_letters, ATARI_57))
-    ):
+    known = match and (match["ale"] or match["skip"] or _letters(match["name"]) in map(_letters, ATARI_57))
+    if known and not _titles():
         import_ale()
-    if match is None or title is None:
-        return None
-    return _registered(id, title, match)
+    return _registered(id, title, match) if match and title else None
 
 
 def game_names() -> list[str]:

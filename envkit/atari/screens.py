@@ -21,9 +21,6 @@ def grey_table(ale: Any, game: str, grayscale: str) -> np.ndarray:
 
     ALE has no call for its palette, so the console is made to show each colour once. That spoils the screen, so a
     reset must follow.
-
-    Raises:
-        SnapshotError: This version of ale-py cannot be probed.
     """
     if (game, grayscale) not in _TABLES:
         palette = _palette(ale, ale.getScreenGrayscale if grayscale == "ale" else ale.getScreenRGB)
@@ -102,13 +99,8 @@ _scratch = cache(_Scratch)
 class Shrinker:
     """Turns pairs of raw screens into frames. It remembers the last pair only to save work.
 
-    Args:
-        table: From `grey_table`.
-        screen: The rows and columns of a raw screen.
-        frame: The rows and columns of the result.
-
-    Attributes:
-        scratch: Fill its two `screens` with palette indices, in either order, just before each call of `shrink`.
+    `table` is from `grey_table`, and the sizes are rows and columns. Fill the two `scratch.screens` with palette
+    indices, in either order, just before each call of `shrink`.
     """
 
     def __init__(self, table: np.ndarray, screen: tuple[int, int], frame: tuple[int, int]) -> None:

@@ -8,17 +8,8 @@ import gymnasium
 import numpy as np
 
 from envkit.errors import SnapshotError
-from envkit.snapshots import ale_screens, ale_settings, twister
-from envkit.snapshots.ale_state import (
-    comparable,
-    console_generator,
-    deserialized,
-    serialized,
-    with_console_generator,
-    with_frame_number,
-    with_generator,
-    without_generator,
-)
+from envkit.snapshots import ale_screens, ale_settings, ale_state, twister
+from envkit.snapshots.ale_state import comparable, console_generator, deserialized, serialized
 from envkit.snapshots.stella import Probe
 
 # A reset keeps the console's RAM and draws a random timer. These cartridges start the same whatever both hold, in
@@ -34,7 +25,6 @@ SAME_START = {
 REPAINT = 2  # A state holds no picture, so this many frames are always emulated: one for each frame buffer.
 _MOST_STATES = 32
 _RECORDING = ("display_screen", "sound", "sound_obs", "record_screen_dir", "record_sound_filename")
-_OFF = ("", "0", "false")
 
 
 class _Load(NamedTuple):
@@ -49,14 +39,14 @@ class _Load(NamedTuple):
 def remember_load(console: Any) -> None:
     """Keep the state of an `AtariEnv` that has just loaded its cartridge, if any other seed would give it too."""
     ale, choices = console.ale, _choices(console)
+    ale_settings.since_load(console)["in force"] = ale_settings.reported(ale)
     if choices is None or ale.game_over():
         return
-    ale_settings.since_load(console)["in force"] = ale_settings.reported(ale)
     try:
         probe = Probe(ale)
     except SnapshotError:
         return
-    state, generator = without_generator(serialized(ale.cloneState(include_rng=True)))
+    state, generator = ale_state.without_generator(serialized(ale.cloneState(include_rng=True)))
     draws = twister.draws_between(twister.seeded(ale.getInt("random_seed")), generator or b"")
     # The seed reaches a load only through sticky actions, and only in the few games that act while they load.
     if draws == 0 or (draws and not ale.getFloat(ale_settings.STICKY)):
@@ -73,7 +63,7 @@ def seed_console(console: Any, seed: int) -> tuple[int, int]:
         remember_load(console)
         return seeds
     generator = twister.seeded(ale.getInt("random_seed"))
-    state = with_generator(load.state, twister.advanced(generator, load.draws) if load.draws else generator)
+    state = ale_state.with_generator(load.state, twister.advanced(generator, load.draws) if load.draws else generator)
     probe = Probe.ready(ale, state)
     if load.mid_frame:  # Of what a state leaves out, only this outlasts a reset.
         probe.hang_frame(np.empty(0))
@@ -90,9 +80,8 @@ def _last_load(console: Any) -> _Load | None:
 def _choices(console: Any) -> tuple[Any, ...] | None:
     """Return what decides the next load, or None if the emulator records or has other settings than at the build."""
     settings = ale_settings.reported(console.ale)
-    if settings != ale_settings.as_built(console) or any(
-        console.ale.getString(name) not in _OFF for name in _RECORDING
-    ):
+    records = any(console.ale.getString(name) not in ("", "0", "false") for name in _RECORDING)
+    if records or settings != ale_settings.as_built(console):
         return None
     return console._game, console._game_mode, console._game_difficulty, *settings.values()
 
@@ -118,8 +107,8 @@ class Starts:
         generator = twister.advanced(console_generator(serialized(now)))
         if self._confirmed & {after, "play"} and not self._refuted and done >= 0:
             state, score = self._states[done]
-            data = with_frame_number(serialized(state), now.getFrameNumber() + state.getEpisodeFrameNumber())
-            ale.restoreState(deserialized(with_console_generator(data, generator)))
+            data = ale_state.with_frame_number(serialized(state), now.getFrameNumber() + state.getEpisodeFrameNumber())
+            ale.restoreState(deserialized(ale_state.with_console_generator(data, generator)))
             return done, score
         ale.reset_game()
         real = serialized(ale.cloneState())

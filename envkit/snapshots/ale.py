@@ -10,7 +10,7 @@ import numpy as np
 from envkit.errors import SnapshotError
 from envkit.snapshots import ale_screens, ale_settings, ale_state, sparse
 from envkit.snapshots.ale_screens import Screens, Unpainted
-from envkit.snapshots.ale_settings import FRAME_LIMIT, STICKY, Settings
+from envkit.snapshots.ale_settings import RESTORED, STICKY
 from envkit.snapshots.ale_state import serialized
 from envkit.snapshots.stella import Probe
 
@@ -27,8 +27,12 @@ def save(env: Any) -> dict[str, Any]:
     ale = _emulator(env)
     state = ale.cloneState(include_rng=True)
     data = serialized(state)
-    in_force = ale_settings.since_load(env).get("in force")
-    sticky = in_force is None or float(in_force[STICKY]) > 0  # Otherwise the last action does not matter.
+    if (in_force := ale_settings.in_force(env)) is None:
+        raise SnapshotError(
+            f"The emulator's {' or '.join(RESTORED)} was changed, and ALE does not say whether that has taken effect. "
+            "Give it as an argument when the env is made."
+        )
+    sticky = float(in_force[STICKY]) > 0 or "in force" not in ale_settings.since_load(env)  # Else no action sticks.
     probe = Probe(ale, ale_state.without_generator(data)[0], sticky)
     shown = earlier = ale.getScreen()
     controls: tuple[int, ...] | None = None
@@ -49,15 +53,15 @@ def save(env: Any) -> dict[str, Any]:
             ale.restoreState(state)
     if isinstance(env.ale, Unpainted):
         earlier, shown = env.ale.screens
-    saved = {
+    return {
         "ale-py": _version(),
         "state": data,
         "screens": _packed(earlier, shown),
         "controls": controls,
         "mid_frame": mid_frame,
         "settings": ale_settings.reported(ale),
+        "settings_in_force": in_force,
     }
-    return {**saved, "settings_in_force": _settings_in_force(env, saved)}
 
 
 def check(env: Any, saved: dict[str, Any]) -> None:
@@ -76,7 +80,7 @@ def check(env: Any, saved: dict[str, Any]) -> None:
         raise SnapshotError("The snapshot's emulator state is damaged, or comes from another build of ale-py.")
     settings = ale_settings.reported(ale)
     for name, value in saved.get("settings", {}).items():
-        if name not in (STICKY, FRAME_LIMIT) and value != settings[name]:
+        if name not in RESTORED and value != settings[name]:
             raise SnapshotError(
                 f"The emulator's {name} is {value} in the snapshot, but {settings[name]} in this env. "
                 "Set it as it was, call reset(seed=0) so that it takes effect, and restore again."
@@ -87,8 +91,8 @@ def load(env: Any, saved: dict[str, Any]) -> None:
     """Put the emulator into a state that has passed `check`. It may come from another operating system."""
     ale_screens.forget_screens(env)
     if "settings" in saved:
-        wanted = saved["settings_in_force"]
-        if ale_settings.since_load(env).get("in force") != wanted and not ale_settings.in_force(env.ale, wanted):
+        wanted, present = saved["settings_in_force"], ale_settings.in_force(env)
+        if present is None or any(present[name] != wanted[name] for name in RESTORED):
             ale_settings.apply(env.ale, wanted)
             env.load_game()
         ale_settings.since_load(env)["in force"] = wanted
@@ -117,27 +121,6 @@ def _load_console(ale: Any, saved: dict[str, Any], screens: Screens | None) -> N
     ale.restoreState(ale_state.deserialized(saved["state"]))
     if screens and not np.array_equal(ale.getScreen(), screens[1]):
         raise SnapshotError("This version of ale-py did not redraw the snapshot's screen, so it cannot be exact.")
-
-
-def _settings_in_force(env: Any, saved: dict[str, Any]) -> Settings:
-    """Find out whether settings that were changed after the build have taken effect yet."""
-    built, now, known = ale_settings.as_built(env), saved["settings"], ale_settings.since_load(env)
-    if "in force" in known:
-        return now | {name: known["in force"][name] for name in (STICKY, FRAME_LIMIT)}
-    if now == built:
-        return now
-    ale_screens.forget_screens(env)
-    try:
-        for sticky in (now[STICKY], built[STICKY]):
-            for limit in (now[FRAME_LIMIT], built[FRAME_LIMIT]):
-                if ale_settings.in_force(env.ale, settings := {**now, STICKY: sticky, FRAME_LIMIT: limit}):
-                    known["in force"] = settings
-                    return settings
-    finally:
-        load(env, {name: value for name, value in saved.items() if name != "settings"})
-    raise SnapshotError(
-        f"The emulator's {STICKY} or {FRAME_LIMIT} was changed, and has not taken effect. Call reset(seed=...) first."
-    )
 
 
 def _packed(earlier: np.ndarray, shown: np.ndarray) -> sparse.Packed:

@@ -22,10 +22,7 @@ _BLIND = frozenset(
 class Unpainted:
     """Stands in for `env.ale` while the buffers are stale, and paints them as soon as that could be noticed.
 
-    Args:
-        env: An `AtariEnv`, whose emulator is right in all else.
-        screens: What the buffers should hold.
-        restore: Does the whole restore on an emulator, with painting.
+    `screens` is what they should hold, and `restore` does the whole restore on an emulator, with painting.
     """
 
     def __init__(self, env: Any, screens: Screens, restore: Callable[[Any], None]) -> None:

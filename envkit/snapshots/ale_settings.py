@@ -4,19 +4,14 @@ A setting takes effect when the cartridge is next loaded, as in a seeded reset. 
 and plays by the old one.
 """
 
-import math
 import os
 import sys
 from functools import lru_cache
 from typing import Any
 
-import numpy as np
-
-from envkit.snapshots.ale_state import EPISODE_FRAME_NUMBER, deserialized, serialized, with_frame_number
 from envkit.snapshots.notes import notes_on
-from envkit.snapshots.stella import Probe
 
-STICKY, FRAME_LIMIT = "repeat_action_probability", "max_num_frames_per_episode"
+RESTORED = STICKY, FRAME_LIMIT = "repeat_action_probability", "max_num_frames_per_episode"
 _NAMES = (
     *(STICKY, FRAME_LIMIT, "frame_skip", "truncate_on_loss_of_life", "color_averaging", "palette", "cpu"),
     *("system_random_seed", "reward_min", "reward_max", "paddle_min", "paddle_max"),
@@ -57,28 +52,15 @@ def since_load(env: Any) -> dict[str, Any]:
     return notes["since load"]
 
 
+def in_force(env: Any) -> Settings | None:
+    """Return the settings that the emulator plays by, or None if they were changed and no load of ours has followed."""
+    if known := since_load(env).get("in force"):
+        return known
+    built, now = as_built(env), reported(env.ale)
+    return now if all(now[name] == built[name] for name in RESTORED) else None
+
+
 def apply(ale: Any, settings: Settings) -> None:
     """Make the emulator report the sticky-action probability and the frame limit in `settings`."""
     ale.setFloat(STICKY, float(settings[STICKY]))
     ale.setInt(FRAME_LIMIT, int(settings[FRAME_LIMIT]))
-
-
-def in_force(ale: Any, settings: Settings) -> bool:
-    """Whether the emulator plays by the sticky-action probability and the frame limit in `settings`.
-
-    This spoils the game in progress: a reset or a full restore must follow.
-    """
-    if ale.game_over():
-        ale.reset_game()
-    state, probe = ale.cloneState(), Probe(ale)
-    least = math.ceil(float(np.float32(settings[STICKY])) * 2**32)  # The least draw that lets a new action through.
-    sticky = all(probe.obeys(draw) == (draw == least) for draw in (least - 1, least) if 0 <= draw < 2**32)
-
-    def truncates(frames: int) -> bool:
-        ale.restoreState(deserialized(with_frame_number(serialized(state), frames, EPISODE_FRAME_NUMBER)))
-        return ale.game_truncated()
-
-    limit = int(settings[FRAME_LIMIT])
-    limited = truncates(limit) and not truncates(limit - 1) if limit > 0 else not truncates(2**31 - 1)
-    ale.restoreState(state)
-    return sticky and limited

@@ -13,7 +13,6 @@ from envkit.errors import SnapshotError
 from envkit.snapshots import twister
 
 TRUE, FALSE = b"\xb2\xfa\xb1\xfa", b"\xd2\xba\xd1\xba"
-PADDLE, FRAME_NUMBER, EPISODE_FRAME_NUMBER = 0, 2, 3  # Words of the header.
 _HEADER, _FOOTER = 28, 8
 _LANDMARK = re.compile(b"System|M6502Low|M6532|TIASound|\3\0\0\0TIA|Cartridge|" + TRUE + b"|" + FALSE)
 # Where the chips' names and their flags stand in ale-py 0.10 to 0.12, up to the cartridge, whose part varies by game.
@@ -81,9 +80,9 @@ def with_generator(state: bytes, generator: bytes) -> bytes:
     return _sized(state[: -_FOOTER - 4] + TRUE + _string(generator) + state[-_FOOTER:])
 
 
-def with_frame_number(state: bytes, number: int, counter: int = FRAME_NUMBER) -> bytes:
-    """Return a state with another count of frames: by default, of those since the cartridge was loaded."""
-    return state[: 4 * counter] + struct.pack("<I", number & 0xFFFFFFFF) + state[4 * counter + 4 :]
+def with_frame_number(state: bytes, number: int) -> bytes:
+    """Return a state with another count of the frames since the cartridge was loaded."""
+    return state[:8] + struct.pack("<I", number & 0xFFFFFFFF) + state[12:]
 
 
 def comparable(state: bytes) -> bytes:

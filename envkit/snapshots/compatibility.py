@@ -11,7 +11,7 @@ import weakref
 from collections.abc import Mapping
 from contextlib import suppress
 from enum import Enum
-from functools import cache, partial
+from functools import cache, lru_cache, partial
 from numbers import Integral, Real
 from types import FunctionType, MethodType
 from typing import Any
@@ -57,7 +57,9 @@ def _sources(saver: Saver) -> list[Any]:
 
 def _describe(saver: Saver) -> dict[str, Any]:
     layer, kind = saver.layer, type(saver.layer)
-    name, origin = saver.name, inspection.origin(kind)
+    name, origin = saver.name, inspection.module_of(kind)
+    if saver.rules.from_library:  # It may move its classes between modules.
+        origin = inspection.package(kind)
     facts: dict[str, Any] = {}
     if isinstance(layer, VectorEnv) and not saver.is_wrapper:
         mode = getattr(layer, "autoreset_mode", None) or AutoresetMode.NEXT_STEP
@@ -65,9 +67,10 @@ def _describe(saver: Saver) -> dict[str, Any]:
     if facts and origin == "envkit":
         name = "VectorEnv"  # The back end makes no difference, and each env is described by a snapshot of its own.
     else:
+        spec = layer.spec if isinstance(layer, (Env, VectorEnv)) and not saver.is_wrapper else None
         if not saver.is_wrapper:
-            facts["id"] = getattr(_spec(layer), "id", None)
-        facts |= {f"argument {key}": value for key, value in _arguments(saver).items()}
+            facts["id"] = getattr(spec, "id", None)
+        facts |= {f"argument {key}": value for key, value in _arguments(saver, spec).items()}
     for kind_of_space in ("observation", "action"):
         attribute = f"single_{kind_of_space}_space" if isinstance(layer, VectorEnv) else f"{kind_of_space}_space"
         space = getattr(layer, attribute, None)
@@ -83,33 +86,29 @@ def compare(saved: list[dict[str, Any]], found: list[dict[str, Any]]) -> None:
     """Raise an error that names the innermost difference, if there is one."""
     if saved == found:
         return
-    advice = "Build the env as it was built when the snapshot was taken."
     if [layer["name"] for layer in saved] != [layer["name"] for layer in found]:
-        raise SnapshotError(
-            f"The snapshot does not fit: it is of {_nest(saved)}, but this env is {_nest(found)}. {advice}"
-        )
+        raise _misfit(f"it is of {_nest(saved)}, but this env is {_nest(found)}")
     for old, new in zip(reversed(saved), reversed(found), strict=True):
         # A script's class may since have moved into a module.
         if old["origin"] != new["origin"] and "__main__" not in (old["origin"], new["origin"]):
-            raise SnapshotError(
-                f"The snapshot does not fit: its {old['name']} comes from {old['origin']}, "
-                f"but this env's comes from {new['origin']}. {advice}"
-            )
+            raise _misfit(f"its {old['name']} comes from {old['origin']}, but this env's comes from {new['origin']}")
         for key in old["facts"] | new["facts"]:
             before, now = (layer["facts"].get(key, "the default") for layer in (old, new))
             if before != now:
-                if key.startswith("argument") and now.startswith(("[", "{", "array")):
-                    advice += " If the env changes that argument in place as it runs, make it keep a copy instead."
-                raise SnapshotError(
-                    f"The snapshot does not fit: {old['name']}'s {key} is {before} in the snapshot, "
-                    f"but {now} in this env. {advice}"
-                )
+                mutable = key.startswith("argument") and now.startswith(("[", "{", "array"))
+                hint = ". If the env changes that argument in place, make it keep a copy instead" if mutable else ""
+                raise _misfit(f"{old['name']}'s {key} is {before} in the snapshot, but {now} in this env{hint}")
 
 
-@cache
-def versions(packages: frozenset[str], innermost: str) -> dict[str, str]:
-    """The versions of those of `packages` that are installed and may be simulators, given the env's own package."""
-    ours = {"envkit"} if innermost == "gymnasium" else {"envkit", "gymnasium"}
+def _misfit(difference: str) -> SnapshotError:
+    return SnapshotError(f"The snapshot does not fit: {difference}. Build the env as the snapshot's env was built.")
+
+
+@lru_cache(maxsize=64)
+def versions(kinds: tuple[type, ...], innermost: type) -> dict[str, str]:
+    """The versions of the packages of `kinds` that may be simulators, given the env's own class."""
+    packages = set(map(inspection.package, kinds))
+    ours = {"envkit"} if inspection.package(innermost) == "gymnasium" else {"envkit", "gymnasium"}
     found = {package: _version(package) for package in sorted(packages - inspection.TRUSTED - ours)}
     return {package: version for package, version in found.items() if version}
 
@@ -134,29 +133,17 @@ def _version(package: str) -> str | None:
     return None
 
 
-def _spec(layer: Any) -> Any:
-    return layer.spec if isinstance(layer, (Env, VectorEnv)) else None
-
-
 def _nest(stack: list[dict[str, Any]]) -> str:
     return "(".join(layer["name"] for layer in stack) + ")" * (len(stack) - 1)
 
 
-def _arguments(saver: Saver) -> dict[str, Any]:
+def _arguments(saver: Saver, spec: Any) -> dict[str, Any]:
     """The arguments that a layer recorded, less those at their defaults, so that a later release may add some."""
-    layer = saver.layer
-    defaults = _defaults(type(layer))  # type: ignore[arg-type]
-    if saver.is_wrapper or _spec(layer) is None:
-        own = partial(inspection.own_attribute, layer)
-        given = dict(zip(defaults, own("_ezpickle_args", ()), strict=False))
-        given |= own("_ezpickle_kwargs", {}) | own("_saved_kwargs", {})
-    else:
-        given = layer.spec.kwargs
-    return {
-        key: value
-        for key, value in given.items()
-        if key not in _NEVER_COMPARED | saver.rules.ignored and _spell(value) != defaults.get(key)
-    }
+    defaults, own = _defaults(type(saver.layer)), partial(inspection.own_attribute, saver.layer)  # type: ignore[arg-type]
+    recorded = dict(zip(defaults, own("_ezpickle_args", ()), strict=False))
+    given = recorded | own("_ezpickle_kwargs", {}) | own("_saved_kwargs", {}) if spec is None else spec.kwargs
+    ignored = _NEVER_COMPARED | saver.rules.ignored
+    return {key: value for key, value in given.items() if key not in ignored and _spell(value) != defaults.get(key)}
 
 
 @cache
@@ -219,14 +206,16 @@ def _spell_object(value: Any, spell: Any) -> str:
     if isinstance(value, MethodType):
         return spell(value.__func__)
     if isinstance(value, FunctionType) and "<" in value.__qualname__:
-        code = inspection.fingerprint(value.__code__)
-        return f"{value.__name__} #{code} {spell(value.__defaults__ or ())} {spell(inspection.constants(value))}"
+        code, changed = inspection.fingerprint(value.__code__), inspection.stored(value.__code__, "STORE_DEREF")
+        held = inspection.closed_over(value).items()
+        fixed = {name: item for name, item in held if name not in changed and isinstance(item, (Real, str))}
+        return f"{value.__name__} #{code} {spell(value.__defaults__ or ())} {spell(fixed)}"
     if callable(value) and hasattr(value, "__name__"):
         return str(value.__name__)
     if dataclasses.is_dataclass(value) and value.__dataclass_params__.frozen:  # type: ignore[union-attr]
         given = {field.name: (getattr(value, field.name), field.default) for field in dataclasses.fields(value)}
-        changed = {name: item for name, (item, default) in given.items() if spell(item) != spell(default)}
-        return f"{type(value).__name__}({spell(changed)})"
+        chosen = {name: item for name, (item, default) in given.items() if spell(item) != spell(default)}
+        return f"{type(value).__name__}({spell(chosen)})"
     # Any other object may change as the env runs. It is restored with the attribute that holds it.
     return f"a {type(value).__name__}"
 

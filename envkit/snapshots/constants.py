@@ -4,8 +4,6 @@ An env's attributes may hold `WALL`, and its code may test `tile is WALL`. A sna
 together with a key under which the env's code finds it. A restore looks that key up, and uses the object that is there.
 """
 
-from __future__ import annotations
-
 import copyreg
 import gc
 import operator
@@ -36,10 +34,7 @@ _CONTAINERS = (list, dict, set, deque, np.ndarray)
 def table(kinds: tuple[type, ...], code: list[Any], held: Callable[[], set[int]]) -> list[tuple[Any, Key, Any]]:
     """The constants that a pickle holds, each with a class or a function that leads to it, and its key there.
 
-    Args:
-        kinds: The types of the layers and of the objects in the pickle.
-        code: The classes and functions in the pickle.
-        held: Returns the ids of all that is in it.
+    `kinds` are the types of its objects, `code` is its classes and functions, and `held` returns the ids of all in it.
     """
     classes = _users_classes((*kinds, *(thing for thing in code if isinstance(thing, type))))
     functions = tuple(thing for thing in code if not isinstance(thing, type) and _is_users(thing, thing))
@@ -69,12 +64,7 @@ def words(kind: type) -> dict[int, str]:
 
 
 class _Survey:
-    """The objects that the code of `roots` leads to. Finding them is slow, and checking that they are there is not.
-
-    Attributes:
-        ids: Theirs.
-        by_key: Those that have a key of their own.
-    """
+    """The objects that the code of `roots` leads to. Finding them is slow, and checking that they are there is not."""
 
     def __init__(self, roots: tuple[Any, ...]) -> None:
         self.roots = roots
@@ -89,7 +79,7 @@ class _Survey:
         self.ids = {id(thing) for _, thing in pairs}
         self._contents = self._read()
 
-    def refreshed(self) -> _Survey:
+    def refreshed(self) -> "_Survey":
         """Look again if anything but a number has been replaced, added or removed, and return this survey."""
         before, now = self._contents, self._read()
         alike = all(map(operator.is_, before[0], now[0])) or all(map(_is_unchanged, before[0], now[0]))
@@ -137,8 +127,8 @@ class _Survey:
             self._holders += function.__closure__ or ()
             yield from (((*key, name), value) for name, value in own.items())
         spaces = [(inspection.module_of(function), function.__globals__)]
-        modules = [value for value in (*own.values(), *inspection.imported(function)) if isinstance(value, ModuleType)]
-        spaces += [(module.__name__, vars(module)) for module in modules if _may_hold_constants(module)]
+        held = (*own.values(), *map(sys.modules.get, names))  # It may import a module as it runs.
+        spaces += [(module.__name__, vars(module)) for module in held if _may_hold_constants(module)]
         for module, space in spaces:  # The list grows, for names such as `game.tiles.WALL`.
             self._spaces[module] = space
             for name in filter(space.__contains__, names):
@@ -171,16 +161,14 @@ def _is_users(thing: Any, root: Any) -> bool:
     return package == inspection.package(root) or not inspection.is_installed(module)
 
 
-def _may_hold_constants(module: ModuleType) -> bool:
-    return module.__name__.partition(".")[0] not in inspection.TRUSTED
+def _may_hold_constants(module: Any) -> bool:
+    return isinstance(module, ModuleType) and module.__name__.partition(".")[0] not in inspection.TRUSTED
 
 
 def can_refill(key: Key, thing: Any, copy: Any) -> bool:
     """Whether `thing`, which has changed since the snapshot, can be given the contents of `copy` again."""
-    if isinstance(thing, np.ndarray) and not (
-        thing.flags.writeable and (thing.shape, thing.dtype) == (copy.shape, copy.dtype)
-    ):
-        return False
+    if isinstance(thing, np.ndarray):
+        return len(key) == 2 and thing.flags.writeable and (thing.shape, thing.dtype) == (copy.shape, copy.dtype)
     if isinstance(thing, _CONTAINERS):
         return len(key) == 2  # What a global list holds at some index may by now be another thing altogether.
     return not isinstance(thing, (tuple, str, bytes, frozenset)) and bool(_attributes(thing) or _attributes(copy))

@@ -6,13 +6,13 @@ from typing import Any
 
 from envkit.snapshots import inspection
 
+_DISPLAYS = ("pygame.Clock", "pygame.Font", "pygame.Window", "highway_env.EnvViewer")
+
 
 def is_display(value: Any, surfaces: bool) -> bool:
-    """Whether `value` is a window, a clock, a font or a figure, or a list or dict of nothing else.
+    """Whether `value` is a window, a clock, a font, a figure or a viewer, or a list or dict of nothing else.
 
-    Args:
-        value: An attribute.
-        surfaces: Whether any pygame surface counts. Otherwise only the window does, since an env may observe the rest.
+    Without `surfaces`, the window is the only pygame surface that counts, since an env may observe the rest.
     """
     if "pygame" not in sys.modules and "matplotlib" not in sys.modules:
         return False
@@ -22,7 +22,7 @@ def is_display(value: Any, surfaces: bool) -> bool:
     package, name = inspection.package(type(value)), type(value).__name__
     if package == "pygame" and name == "Surface":
         return surfaces or value is sys.modules["pygame"].display.get_surface()
-    return package == "matplotlib" or (package == "pygame" and name in ("Clock", "Font", "Window"))
+    return package == "matplotlib" or f"{package}.{name}" in _DISPLAYS
 
 
 def save_surface(surface: Any) -> dict[str, Any]:

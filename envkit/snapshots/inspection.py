@@ -8,8 +8,6 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import lru_cache
-from itertools import takewhile
-from numbers import Real
 from types import CodeType, FunctionType, ModuleType
 from typing import Any
 
@@ -48,11 +46,6 @@ def derives(kind: type, module: str, name: str) -> bool:
     return issubclass(kind, getattr(sys.modules.get(module), name, ()))
 
 
-def origin(kind: type) -> str:
-    """Where a class comes from. A library may move its classes between modules."""
-    return package(kind) if from_library(kind) else module_of(kind)
-
-
 def lookup(module: str, qualname: str) -> Any:
     """What a dotted name means in a loaded module, or None."""
     found: Any = sys.modules.get(module)
@@ -88,23 +81,18 @@ def closed_over(function: FunctionType) -> dict[str, Any]:
     return found
 
 
-def constants(function: FunctionType) -> dict[str, Any]:
-    """The numbers and texts that a function closes over and never assigns."""
-    changed = {step.argval for step in instructions(function.__code__) if step.opname == "STORE_DEREF"}
-    return {name: v for name, v in closed_over(function).items() if name not in changed and isinstance(v, (Real, str))}
-
-
-def bases_above(kind: type, method: str) -> tuple[type, ...]:
-    """A user's classes, `kind` among them, that derive from the one which defines `method`."""
-    return tuple(takewhile(lambda base: method not in vars(base) and not from_library(base), kind.__mro__))
-
-
 @lru_cache(maxsize=256)
 def assigned(kinds: tuple[type, ...], outside: str | None = None) -> frozenset[str]:
     """The attributes that the methods of these classes assign, less the method called `outside`."""
-    chosen = (method for kind in kinds for method in methods(kind) if method.__name__ != outside)
-    steps = (step for method in chosen for step in instructions(method.__code__))
-    return frozenset(step.argval for step in steps if step.opname == "STORE_ATTR")
+    members = (m.fget if isinstance(m, property) else m for kind in kinds for m in vars(kind).values())
+    methods = (m.__func__ if isinstance(m, (staticmethod, classmethod)) else m for m in members)
+    chosen = (m for m in methods if isinstance(m, FunctionType) and m.__name__ != outside)
+    return frozenset(name for method in chosen for name in stored(method.__code__, "STORE_ATTR"))
+
+
+def stored(code: CodeType, operation: str) -> set[str]:
+    """The names that `code`, and the functions defined inside it, assign with this bytecode operation."""
+    return {step.argval for part in codes(code) for step in dis.get_instructions(part) if step.opname == operation}
 
 
 def own_attribute(layer: Any, name: str, default: Any) -> Any:
@@ -124,7 +112,7 @@ def reachable(roots: Iterable[Any], module: str) -> Iterator[Any]:
             continue
         seen[id(thing)] = thing
         if not isinstance(thing, (type, FunctionType)):
-            queue.extend(filter(_leads_on, gc.get_referents(thing)))
+            queue.extend(part for part in gc.get_referents(thing) if not isinstance(part, (int, float, str, bytes)))
         elif module_of(thing) == module or is_local(thing):
             yield thing
             if isinstance(thing, type):
@@ -148,24 +136,3 @@ def codes(code: CodeType) -> Iterator[CodeType]:
 def names(code: CodeType) -> tuple[str, ...]:
     """The globals, attributes and modules that `code` names."""
     return tuple(dict.fromkeys(name for part in codes(code) for name in part.co_names))
-
-
-def imported(function: FunctionType) -> list[ModuleType]:
-    """The loaded modules that a function may import as it runs."""
-    return [sys.modules[name] for name in names(function.__code__) if name in sys.modules]
-
-
-def _leads_on(thing: Any) -> bool:
-    return not isinstance(thing, (int, float, str, bytes))
-
-
-def instructions(code: CodeType) -> Iterator[dis.Instruction]:
-    """The bytecode of `code` and of the functions defined inside it."""
-    return (step for part in codes(code) for step in dis.get_instructions(part) if step.opname != "EXTENDED_ARG")
-
-
-def methods(kind: type) -> list[FunctionType]:
-    """The functions that a class defines itself, those behind properties included."""
-    found = [m.fget if isinstance(m, property) else m for m in vars(kind).values()]
-    found = [m.__func__ if isinstance(m, (staticmethod, classmethod)) else m for m in found]
-    return [method for method in found if isinstance(method, FunctionType)]

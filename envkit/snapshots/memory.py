@@ -4,6 +4,7 @@ import ctypes
 import sys
 from bisect import bisect_right
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -16,23 +17,16 @@ _ALIGNMENT = 64
 
 @dataclass
 class Block:
-    """A stretch of memory, and the arrays, tensors and buffers that lie in it.
-
-    Attributes:
-        place: For a simulator's memory, which is restored in place: how to find it again. Otherwise None.
-    """
+    """A stretch of memory, and the arrays, tensors and buffers that lie in it."""
 
     start: int
     end: int
     members: list[Any] = field(default_factory=list)
-    place: Any = None
+    place: Any = None  # For a simulator's memory, which is restored in place: how to find it again.
 
     @cached_property
     def owner(self) -> Any:
         """What is stored for the whole block. A member that covers it, or else a copy of its bytes."""
-        for member in self.members:
-            if not isinstance(member, np.ndarray) and not is_tensor(member):
-                return member  # A bytearray or the like cannot be made a view of something else.
         root = next((member for member in self.members if isinstance(member, np.ndarray)), None)
         if root is not None and root.dtype.hasobject:  # Its bytes are pointers, so it must be stored as an array.
             while isinstance(root.base, np.ndarray):
@@ -50,12 +44,7 @@ class Block:
 
 
 class Sharing:
-    """Finds the blocks that more than one of `objects` lies in.
-
-    Args:
-        objects: All that a pickle holds.
-        fixed: The arrays of simulators, each with its place.
-    """
+    """Finds the blocks that more than one of `objects` lies in. `fixed` has simulators' arrays, with their places."""
 
     def __init__(self, objects: Iterable[Any], fixed: Iterable[tuple[Any, np.ndarray]]) -> None:
         spans = [(*span(thing), thing, None) for thing in _holders(objects)]
@@ -69,8 +58,8 @@ class Sharing:
             blocks[-1].members.append(thing)
         self.blocks = [block for block in blocks if len(block.members) > 1 and any(map(_is_writable, block.members))]
         self._starts = [block.start for block in self.blocks]
-        for block in self.blocks:
-            _refuse_unsupported(block)
+        for member in (member for block in self.blocks for member in block.members if not _can_be_view(member)):
+            raise Unsupported(member)
 
     def block_of(self, thing: Any) -> Block | None:
         """The block that an array or a tensor lies in."""
@@ -133,25 +122,12 @@ def _is_writable(thing: Any) -> bool:
     return not isinstance(thing, np.ndarray) or thing.flags.writeable
 
 
-def _refuse_unsupported(block: Block) -> None:
-    buffers = [member for member in block.members if not isinstance(member, np.ndarray) and not is_tensor(member)]
-    for member in block.members:
-        if isinstance(member, np.ndarray):
-            supported = type(member).__reduce__ is np.ndarray.__reduce__  # A masked array has more to it.
-        elif is_tensor(member):
-            supported = type(member).__name__ == "Tensor" and not vars(member) and _has_array(member)
-        else:
-            supported = len(buffers) == 1 and block.place is None and span(member) == (block.start, block.end)
-        if not supported:
-            raise Unsupported(member)
-
-
-def _has_array(tensor: Any) -> bool:
-    try:
-        tensor.numpy()
-    except (TypeError, RuntimeError):  # It is on a GPU, needs gradients, or has a dtype that NumPy lacks.
-        return False
-    return True
+def _can_be_view(thing: Any) -> bool:
+    if isinstance(thing, np.ndarray):
+        return type(thing).__reduce__ is np.ndarray.__reduce__  # A masked array has more to it.
+    with suppress(TypeError, RuntimeError):  # It is on a GPU, needs gradients, or has a dtype that NumPy lacks.
+        return is_tensor(thing) and type(thing).__name__ == "Tensor" and not vars(thing) and thing.numpy() is not None
+    return False
 
 
 class Unsupported(Exception):

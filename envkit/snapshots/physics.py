@@ -17,6 +17,7 @@ from envkit.snapshots.notes import notes_on
 from envkit.snapshots.savers import Saver
 
 _VISUAL = ("global_", "quality", "headlight", "map", "scale", "rgba")
+_MOST_BYTES = 2**26  # In the live copies of one env's states.
 
 
 class MujocoSaver(Saver):
@@ -27,6 +28,9 @@ class MujocoSaver(Saver):
 
     What is stored is MuJoCo's own serialisation, which starts with the model. That part is mostly texture, and is
     compressed again only when it changes. The rest is mostly zeros, which are left out.
+
+    MuJoCo is slow to parse that, so the states last used are also kept as live copies. There is one at first, and
+    one more for each state that has to be parsed, so only an env that is searched holds many.
     """
 
     resources: tuple[str, ...] = ("model", "data", "mujoco_renderer")
@@ -39,6 +43,7 @@ class MujocoSaver(Saver):
         super().__init__(layer)
         self._model, self._data = (getattr(part, "ptr", part) for part in (layer.model, layer.data))
         self._notes = notes_on(self._data)
+        self._copies: dict[sparse.Packed, Any] = self._notes.setdefault("copies", {})  # The least recent first.
 
     def facts(self) -> dict[str, Any]:
         model = self._model
@@ -62,13 +67,14 @@ class MujocoSaver(Saver):
             if own["model"] != notes.get("compressed"):
                 notes.update(compressed=own["model"], model=zlib.decompress(own["model"]))
             same_model = notes["model"].endswith(_binary(self._model))
-            if not (same_model and own == notes.get("latest")):
+            if not (same_model and own["data"] in self._copies):
                 data = mujoco.MjData.__new__(mujoco.MjData)
                 data.__setstate__(notes["model"] + sparse.unpack(own["data"]).data)
                 if same_model:
-                    self._keep(own, data)
+                    self._keep(own["data"], data, grow=True)
             if same_model:
-                saved["own"] = None, notes["spare"]
+                data = self._copies[own["data"]] = self._copies.pop(own["data"])
+                saved["own"] = None, data
                 return
         if _differing(self._model, data.model):
             _copy_model(trial := copy.copy(self._model), data.model)
@@ -85,12 +91,10 @@ class MujocoSaver(Saver):
             model = _binary(self._model)
             start = whole[: whole.find(model) + len(model)]
             notes.update(model=start, compressed=zlib.compress(start, 1))
-        own = {
-            "model": notes["compressed"],
-            "data": sparse.pack(np.frombuffer(whole, np.uint8, offset=len(notes["model"]))),
-        }
-        self._keep(own, self._data)
-        return own
+        packed = sparse.pack(np.frombuffer(whole, np.uint8, offset=len(notes["model"])))
+        if packed not in self._copies:
+            self._keep(packed, self._data, grow=False)
+        return {"model": notes["compressed"], "data": packed}
 
     def _restore_own(self, own: tuple[Any, Any]) -> None:
         model, data = own  # Both are copied in place, because renderers and wrappers hold on to them.
@@ -98,13 +102,12 @@ class MujocoSaver(Saver):
             _copy_model(self._model, model)
         copy_data(self._data, self._model, data)
 
-    def _keep(self, own: dict[str, Any], data: Any) -> None:
-        """Keep a copy of the latest state. A search goes back to it many times, and MuJoCo is slow to parse one."""
-        if "spare" not in self._notes:
-            self._notes["spare"] = mujoco.MjData(self._model)
-        self._notes["latest"] = None
-        copy_data(self._notes["spare"], self._model, data)
-        self._notes["latest"] = own
+    def _keep(self, packed: sparse.Packed, data: Any, grow: bool) -> None:
+        copies, size = self._copies, 64 * len(packed[0])
+        is_new = not copies or (grow and len(copies) * size < _MOST_BYTES)
+        spare = mujoco.MjData(self._model) if is_new else copies.pop(next(iter(copies)))
+        copy_data(spare, self._model, data)
+        copies[packed] = spare
 
 
 class PhysicsSaver(MujocoSaver):

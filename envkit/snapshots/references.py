@@ -38,9 +38,7 @@ class Unpickler(migration.Unpickler):
         for found in self._candidates(module, qualname):
             if isinstance(found, type) and found.__qualname__ == qualname and _may_be_from(found, module):
                 return found
-        raise SnapshotError(
-            f"The snapshot holds a {qualname} from {module}, but this env knows no such class. Define it first."
-        )
+        raise SnapshotError(f"The snapshot holds a {qualname} from {module}, but this env knows no such class.")
 
     def _function(self, module: str, qualname: str, digest: str, cells: Any, defaults: Any, keywords: Any) -> Any:
         for found in self._candidates(module, qualname):

@@ -3,6 +3,7 @@
 import copyreg
 from collections.abc import Callable
 from functools import lru_cache
+from itertools import takewhile
 from types import FunctionType
 from typing import Any, NamedTuple
 
@@ -29,20 +30,11 @@ _SETUP = frozenset(
 
 
 class Saver:
-    """Saves a layer's attributes and the generators of its spaces. Subclasses add what attributes cannot hold.
+    """Saves a layer's attributes and the generators of its spaces. Subclasses add what attributes cannot hold."""
 
-    Attributes:
-        resources: Attributes that are never replaced. References to them from anywhere in the stack lead, after a
-            restore, to the restored env's own.
-        ignores: As `envkit_ignores`, for a class of another library.
-        streams: Those of each `IsolateRNG` around the layer, outermost first.
-        spaces: The spaces that the layer does not take from the one inside it, by attribute.
-        parts: Those and the spaces inside them, each of which samples from a generator of its own.
-    """
-
-    resources: tuple[str, ...] = ()
-    ignores: tuple[str, ...] = ()
-    streams: tuple[Streams, ...] = ()
+    resources: tuple[str, ...] = ()  # Attributes that are never replaced. References lead to the restored env's own.
+    ignores: tuple[str, ...] = ()  # As `envkit_ignores`, for a class of another library.
+    streams: tuple[Streams, ...] = ()  # Those of each `IsolateRNG` around the layer, outermost first.
 
     def __init__(self, layer: Any) -> None:
         self.layer, self.name = layer, type(layer).__name__
@@ -52,8 +44,8 @@ class Saver:
         if isinstance(ignores, str):
             raise SnapshotError(f"{self.name}.envkit_ignores must be a tuple of names: write ({ignores!r},).")
         self.rules = _rules(type(layer), type(self), *ignores)  # type: ignore[arg-type]
-        self.spaces: dict[str, Any] = {}
-        self.parts: list[Space[Any]] = []
+        self.spaces: dict[str, Any] = {}  # Those that it does not take from the layer inside, by attribute.
+        self.parts: list[Space[Any]] = []  # They and the spaces inside them, each with its own generator.
         if self.rules.passes_spaces and all(own.get(name) is None for name in _WRAPPERS_SPACES):
             return
         for name in _SPACES:
@@ -159,21 +151,14 @@ class HookedSaver(Saver):
 
 
 class Rules(NamedTuple):
-    """Which attributes of a class are state.
+    """Which attributes of a class are state."""
 
-    Attributes:
-        ignored: Attributes to leave alone, and arguments that may differ.
-        skipped: All the attributes that are not stored.
-        only: For a class with hooks, the attributes that those cannot know of. The rest is up to the hooks.
-        passes_spaces: Whether it is a wrapper that has the spaces of the layer inside until it sets its own.
-    """
-
-    ignored: frozenset[str]
-    skipped: frozenset[str]
-    only: frozenset[str] | None
+    ignored: frozenset[str]  # Attributes to leave alone, and arguments that may differ.
+    skipped: frozenset[str]  # All the attributes that are not stored.
+    only: frozenset[str] | None  # For a class with hooks, the attributes that those cannot know of.
     slots: tuple[str, ...]
     from_library: bool
-    passes_spaces: bool
+    passes_spaces: bool  # Whether it is a wrapper that has the spaces of the layer inside until it sets its own.
 
 
 @lru_cache(maxsize=512)
@@ -184,7 +169,7 @@ def _rules(kind: type, saver: type[Saver], *ignores: str) -> Rules:
     only = None
     if saver is HookedSaver:
         # Subclasses that inherit the hooks, and envkit's hookless bases of wrappers, have state of their own.
-        heirs = inspection.bases_above(kind, "envkit_snapshot")
+        heirs = takewhile(lambda b: "envkit_snapshot" not in vars(b) and not inspection.from_library(b), kind.__mro__)
         ours = [base for base in kind.__mro__ if inspection.package(base) == "envkit" and issubclass(base, WRAPPERS)]
         only = inspection.assigned((*heirs, *(base for base in ours if not hasattr(base, "envkit_snapshot"))))
         only |= {"_np_random", "_np_random_seed"}

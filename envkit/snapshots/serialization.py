@@ -34,20 +34,14 @@ States = list[dict[str, Any]]
 Refills = list[tuple[Any, Any]]
 
 
-def dump(states: States, savers: list[Saver]) -> tuple[bytes, frozenset[str]]:
-    """Pickle each layer's state, or say which attribute of which layer stands in the way.
-
-    Returns:
-        The pickle, and the packages of the objects in it.
-    """
+def dump(states: States, savers: list[Saver]) -> tuple[bytes, tuple[type, ...]]:
+    """Return a pickle of the states, and the types of its objects. An error names the attribute in the way."""
     try:
         data, pickler = _dumps((states, []), savers)
-        if (
-            pickler.needs_streams and not savers[0].streams and pickler.isolated
-        ):  # They do not serve the layers outside them.
+        if pickler.needs_streams and not savers[0].streams:  # They do not serve the layers outside them.
             outside = _Pickler(savers, inside=False)
             outside.dumps([state for state, saver in zip(states, savers, strict=True) if not saver.streams])
-            if outside.needs_streams:  # It has made the generators that were missing.
+            if outside.needs_streams and pickler.isolated:  # It has made the generators that were missing.
                 data, pickler = _dumps((states, []), savers)
         kinds = (*(type(saver.layer) for saver in savers), *pickler.reducers)
         if table := constants.table(kinds, pickler.code, pickler.held):
@@ -58,15 +52,11 @@ def dump(states: States, savers: list[Saver]) -> tuple[bytes, frozenset[str]]:
             f"Cannot save {place} exactly: {str(cause).rstrip('.')}. If it has no bearing on results, name it in the "
             "class's envkit_ignores. Otherwise define envkit_snapshot and envkit_restore."
         ) from error
-    return data, _packages(kinds)
+    return data, kinds
 
 
 def load(data: bytes, savers: list[Saver]) -> tuple[States, Refills]:
-    """A fresh copy of each layer's state, whose references lead into the stack of `savers`.
-
-    Returns:
-        The states, and the arguments of `constants.refill` for the module-level objects that have changed since.
-    """
+    """Return a copy of the states that refers to `savers`, and the arguments of each `constants.refill` to make."""
     try:
         loaded = Unpickler(data, savers).load()
         states, table = (loaded, []) if isinstance(loaded, list) else loaded  # Format 1 has no table.
@@ -77,11 +67,6 @@ def load(data: bytes, savers: list[Saver]) -> tuple[States, Refills]:
         raise SnapshotError(
             f"The snapshot is damaged, or needs code that is not installed here ({type(error).__name__}: {error})."
         ) from error
-
-
-@lru_cache(maxsize=64)
-def _packages(kinds: tuple[type, ...]) -> frozenset[str]:
-    return frozenset(map(inspection.package, kinds))
 
 
 def _dumps(value: Any, savers: list[Saver], replaced: Mapping[int, Any] = {}) -> tuple[bytes, _Pickler]:
@@ -99,12 +84,9 @@ def _dumps(value: Any, savers: list[Saver], replaced: Mapping[int, Any] = {}) ->
 def _fixed_memory(savers: list[Saver], held: dict[int, Any]) -> Iterator[tuple[Any, np.ndarray]]:
     for depth, saver in enumerate(savers):
         yield from (((depth, name), array) for name, array in saver.memory().items())
-    for struct in filter(_is_mujoco_struct, held.values()):
-        yield from (((struct, name), array) for name, array in memory.arrays(struct).items())
-
-
-def _is_mujoco_struct(thing: Any) -> bool:
-    return type(thing).__name__ in ("MjModel", "MjData") and inspection.package(type(thing)) == "mujoco"
+    for struct in held.values():
+        if type(struct).__name__ in ("MjModel", "MjData") and inspection.package(type(struct)) == "mujoco":
+            yield from (((struct, name), array) for name, array in memory.arrays(struct).items())
 
 
 def _with_constants(states: States, table: list[Any], savers: list[Saver]) -> tuple[States, Refills]:
@@ -155,16 +137,8 @@ class _Pickler(pickle.Pickler):
     """One pass over a value.
 
     Args:
-        savers: The stack.
         replaced: The ids of objects that stand for one of the unpickler's `originals`, with its index.
-        sharing: The memory that several arrays share.
         inside: Whether the value belongs to a layer inside the stack's `IsolateRNG`, if it has one.
-
-    Attributes:
-        reducers: The type of each object met so far, and what reduces it, unless pickle needs no help.
-        code: The classes and functions met so far.
-        has_views: Whether any of them may share memory.
-        needs_streams: Whether any of them is, or has yet to be seeded from, a global generator.
     """
 
     def __init__(
@@ -172,9 +146,10 @@ class _Pickler(pickle.Pickler):
     ) -> None:
         self._file = io.BytesIO()
         super().__init__(self._file, _PROTOCOL)
-        self.reducers: dict[type, Reducer | None] = {}
-        self.code: list[Any] = []
-        self.has_views = self.needs_streams = False
+        self.reducers: dict[type, Reducer | None] = {}  # For each type met so far. None if pickle needs no help.
+        self.code: list[Any] = []  # The classes and functions met so far.
+        self.has_views = False  # Whether any object may share memory.
+        self.needs_streams = False  # Whether any is, or has yet to be seeded from, a global generator.
         streams = savers[-1].streams if inside else ()
         self.isolated, self.sharing = bool(streams), sharing
         self._generators = {id(generator): name for name, generator in named_generators(streams).items()}
@@ -258,7 +233,8 @@ def _reduce_array(pickler: _Pickler, array: Any) -> Any:
     if not block or (block.place is None and array is block.owner):
         if own and type(array).__reduce__ is np.ndarray.__reduce__:  # That would drop a subclass's attributes.
             return _builder("subclass"), (array.view(np.ndarray), type(array), own)
-        if type(array) is np.ndarray and array.flags.c_contiguous and _is_plain(array.dtype):
+        is_plain = type(array) is np.ndarray and array.flags.c_contiguous and array.dtype.isbuiltin == 1
+        if is_plain and array.dtype.char in "?bBhHiIfd":  # Their names mean the same types on every system.
             return _builder("array"), (array.tobytes(), array.dtype.str, array.shape)
         return NotImplemented
     if memory.is_tensor(array):
@@ -273,10 +249,6 @@ def _reduce_array(pickler: _Pickler, array: Any) -> Any:
 def _note_view(pickler: _Pickler, _: Any) -> Any:
     pickler.has_views = True
     return NotImplemented
-
-
-def _is_plain(dtype: np.dtype[Any]) -> bool:
-    return dtype.isbuiltin == 1 and dtype.char in "?bBhHiIfd"  # Their names mean the same types on every system.
 
 
 def _reduce_class(pickler: _Pickler, kind: type) -> Any:

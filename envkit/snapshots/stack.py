@@ -38,12 +38,12 @@ def snapshot(env: gymnasium.Env | VectorEnv) -> dict[str, Any]:
         SnapshotError: Some part cannot be saved exactly.
     """
     savers = _savers(env, held=True)
-    data, packages = serialization.dump([saver.save() for saver in savers], savers)
+    data, kinds = serialization.dump([saver.save() for saver in savers], savers)
     return {
         "format": _FORMAT,
         "version": _VERSION,
         "layers": [compatibility.describe_layer(saver) for saver in savers],
-        "versions": dict(compatibility.versions(packages, inspection.package(type(savers[-1].layer)))),
+        "versions": dict(compatibility.versions(kinds, type(savers[-1].layer))),
         "generators": [each.get_state() for each in savers[-1].streams],
         "states": data,
     }
@@ -83,10 +83,7 @@ def _checked(env: Any, state: Any) -> tuple[list[tuple[Saver, Any]], list[tuple[
     if not isinstance(state, dict) or state.get("format") != _FORMAT:
         raise SnapshotError(f"This {type(state).__name__} is no snapshot. Give what envkit.snapshot(env) returned.")
     if state.get("version") not in range(1, _VERSION + 1):
-        raise SnapshotError(
-            f"The snapshot has format version {state.get('version')!r}, and this envkit reads versions up to "
-            f"{_VERSION}. Upgrade envkit."
-        )
+        raise SnapshotError(f"The snapshot has format version {state.get('version')!r}. Upgrade envkit to read it.")
     if not isinstance(state.get("layers"), list) or not isinstance(state.get("states"), bytes):
         raise SnapshotError("The snapshot is damaged: a part of it is missing.")
     found = [compatibility.describe_layer(saver) for saver in savers]
@@ -140,7 +137,6 @@ def _only_watches(kind: type) -> bool:
 
 
 def _saver_for(layer: Any) -> Saver:
-    """The saver for this kind of layer."""
     if isinstance(layer, VectorEnv) and layer.closed:
         raise SnapshotError("The vector env is closed.")
     saves, restores = hasattr(type(layer), "envkit_snapshot"), hasattr(type(layer), "envkit_restore")
@@ -153,10 +149,7 @@ def _saver_for(layer: Any) -> Saver:
     if isinstance(layer, SyncVectorEnv):
         return _SyncSaver(layer)
     if isinstance(layer, AsyncVectorEnv):
-        raise SnapshotError(
-            "Gymnasium's AsyncVectorEnv keeps state in its workers that cannot be reached. "
-            "Use envkit.make_vec or envkit.vec.SubprocVecEnv."
-        )
+        raise SnapshotError("Gymnasium's AsyncVectorEnv keeps state out of reach in its workers. Use envkit.make_vec.")
     if inspection.derives(type(layer), "ale_py.env", "AtariEnv"):
         return _AtariSaver(layer)
     is_physics = inspection.derives(type(layer), *_PHYSICS)

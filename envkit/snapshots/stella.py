@@ -8,8 +8,6 @@ The probe leaves the registers and RAM in a mess. Its user ends by restoring a r
 does not touch the hidden parts.
 """
 
-from __future__ import annotations
-
 import struct
 from itertools import zip_longest
 from typing import Any
@@ -18,7 +16,7 @@ import numpy as np
 
 from envkit.errors import SnapshotError
 from envkit.snapshots import ale_state, twister
-from envkit.snapshots.ale_state import FALSE, PADDLE, after, deserialized, serialized
+from envkit.snapshots.ale_state import FALSE, after, deserialized, serialized
 
 # Words in the processor's part of a state, and then in the video chip's.
 _A, _X, _Y, _PC = 0, 1, 2, 5
@@ -38,7 +36,7 @@ _WIDTH, _LINE_CLOCKS, _BLANK_CLOCKS = 160, 228, 68
 _PADDLE_MIDDLE, _PADDLE_STRIDE = 300_000, 23_000
 
 # After the least draw the old action sticks, and after the greatest it cannot.
-_STICK, _OBEY = twister.about_to_draw(0), twister.about_to_draw(2**32 - 1)
+_STICK, _OBEY = twister.DRAWS_LEAST, twister.DRAWS_GREATEST
 
 Controls = tuple[int, int, int, int]
 _LAST_READ_AS: dict[tuple[int, ...], int] = {}  # The action to try first for some controls.
@@ -49,9 +47,6 @@ class Probe:
 
     The game must not be over, because the emulator then refuses to run. Unless it says otherwise, a method leaves
     the hidden parts as it found them. That includes the last action only if `sticky`, since keeping it takes time.
-
-    Raises:
-        SnapshotError: This version of ale-py lays out its states in another way.
     """
 
     def __init__(self, ale: Any, data: bytes | None = None, sticky: bool = True) -> None:
@@ -68,7 +63,7 @@ class Probe:
         self._display_start = self._word(_DISPLAY_START) - self._word(_FRAME_START)
 
     @classmethod
-    def ready(cls, ale: Any, state: bytes) -> Probe:
+    def ready(cls, ale: Any, state: bytes) -> "Probe":
         """Return a probe for a state that is to be restored, between two frames. The last action is lost."""
         probe = cls(ale, ale_state.without_generator(state)[0], sticky=False)
         ale.restoreState(deserialized(probe._state))
@@ -123,11 +118,6 @@ class Probe:
                 return swaps
         raise SnapshotError("The emulator did not take the snapshot's last action.")
 
-    def obeys(self, draw: int) -> bool:
-        """Whether a new action is taken when the sticky-action generator gives `draw`. This spoils the hidden parts."""
-        idle, generator = self._controls(_OBEY), twister.about_to_draw(draw)
-        return any(self._controls(generator, action) != idle for action in (1, 2, 3))  # Each game allows one of them.
-
     def set_masks(self) -> None:
         """Work out the object masks from the positions and sizes in the state. This swaps the buffers."""
         state = self._loaded(_SET_MASKS)
@@ -176,7 +166,7 @@ class Probe:
 
     def _controls(self, generator: bytes, action: int = 0, strength: float = 1.0) -> Controls:
         state = self._loaded(_READ_CONTROLS)
-        _put(state, 0, {PADDLE: _PADDLE_MIDDLE})
+        _put(state, 0, {0: _PADDLE_MIDDLE})  # The header's first word.
         self._run(state, generator, action, strength)
         result = serialized(self._ale.cloneState())
         right_button, left_button, stick = struct.unpack_from("<3i", result, after(result, b"M6502Low"))

@@ -55,16 +55,6 @@ def seeded(seed: int) -> bytes:
     return _text([*np.random.RandomState(seed % 2**32).get_state()[1].tolist(), _WORDS])  # type: ignore[index]
 
 
-def about_to_draw(number: int) -> bytes:
-    """Return a generator whose next draw is `number`."""
-    word = number
-    for shift, mask in ((-18, -1), (15, 0xEFC60000), (7, 0x9D2C5680), (-11, -1)):  # Undo the tempering.
-        tempered = word
-        for _ in range(4):
-            word = tempered ^ ((word << shift if shift > 0 else word >> -shift) & mask)
-    return _text([0] * _SHIFT + [word] * (_WORDS - _SHIFT) + [_WORDS])
-
-
 def _generator(text: bytes) -> random.Random:
     generator = random.Random(0)
     generator.setstate((3, tuple(_parse(text)), None))
@@ -77,3 +67,7 @@ def _parse(text: bytes) -> list[int]:
 
 def _text(numbers: Iterable[int]) -> bytes:
     return " ".join(map(str, numbers)).encode()
+
+
+# Generators whose next draws are 0 and 2**32 - 1. Tempering turns these words into them.
+DRAWS_LEAST, DRAWS_GREATEST = (_text([0] * _SHIFT + [w] * (_WORDS - _SHIFT) + [_WORDS]) for w in (0, 0x12DD9BB3))

@@ -13,11 +13,8 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from envkit.checks import whole_number
 from envkit.errors import SnapshotError
 from envkit.snapshots import restore, snapshot
-from envkit.testing._search import MOST_STEPS, ContractError, listed
+from envkit.testing._search import MOST_STEPS, STEP, ContractError, listed
 from envkit.testing._values import difference
-
-_SNAPSHOTS = 4
-_RESULTS = ("observation", "reward", "terminated", "truncated", "info")
 
 
 class _Refused(ContractError, SnapshotError):
@@ -69,7 +66,7 @@ def _record(env: Any, steps: int) -> tuple[dict[int, bytes], list[tuple[Any, dic
     actions = deepcopy(env.action_space)  # The env may sample from its own.
     actions.seed(0)
     env.reset(seed=0)
-    moments = {0, 1, *np.random.default_rng(0).integers(steps, size=_SNAPSHOTS).tolist()}
+    moments = {0, 1, *np.random.default_rng(0).integers(steps, size=4).tolist()}
     states, run = {}, []
     for step in range(steps):
         if step in moments:
@@ -92,15 +89,13 @@ def _replay(
             raise ContractError(f"{what} raised {error!r} at step {step}. {advice}", "snapshot") from error
         for name, value in expected.items():
             if text := difference(value, found.get(name), ignore if name.endswith("info") else (), name):
-                raise ContractError(
-                    f"{what} does not replay. Between the first run and the replay, at step {step}, {text}. {advice}",
-                    "snapshot",
-                )
+                message = f"{what} does not replay. Between the first run and the replay, at step {step}, {text}."
+                raise ContractError(f"{message} {advice}", "snapshot")
 
 
 def _step(env: Any, action: Any) -> dict[str, Any]:
     """A copy of one step's results, and of those of the reset that it calls for."""
-    results = dict(zip(_RESULTS, deepcopy(env.step(deepcopy(action))), strict=True))
+    results = dict(zip(STEP, deepcopy(env.step(deepcopy(action))), strict=True))
     ended = np.logical_or(results["terminated"], results["truncated"])
     is_vector = isinstance(env, VectorEnv)
     if ended.any() and (not is_vector or env.metadata.get("autoreset_mode") == AutoresetMode.DISABLED):

@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from envkit.testing._search import Checker, ContractError, Plan, Results
+from envkit.testing._search import STEP, Checker, ContractError, Plan, Results
 from envkit.testing._values import brief, overwrite
 from envkit.testing.envs import Wander
 
@@ -85,7 +85,7 @@ class _Probe(gymnasium.Wrapper):
 
 
 class _Checker(Checker):
-    names, noun = ("space", "actions", "seed", "reuse", "buffers", "reset", "spec", "episodes"), "env"
+    names = ("space", "actions", "seed", "reuse", "buffers", "reset", "spec", "episodes")
 
     def __init__(self, wrapper: Callable[[Any], Any], source: Any, *options: Any) -> None:
         super().__init__(*options)
@@ -107,27 +107,19 @@ class _Checker(Checker):
         finally:
             env.close()
 
-    def play(self, env: gymnasium.Env, plan: Plan, then: Callable[[Results], None] | None = None) -> list[Results]:
-        run: list[Results] = []
-
-        def record(**results: Any) -> None:
-            run.append(deepcopy(results))
-            if then is not None:
-                then(results)
-
+    def calls(self, env: gymnasium.Env, plan: Plan) -> Iterator[Results]:
         actions = cycle(plan.actions)
         for episode, steps in enumerate([self.max_steps, plan.cut] * 2):
             observation, info = env.reset(seed=None if episode else plan.seed)
-            record(observation=observation, info=info)
+            yield {"observation": observation, "info": info}
             for _ in range(steps):
                 action = deepcopy(next(actions))
-                observation, reward, terminated, truncated, info = env.step(action)
-                flags = {"terminated": terminated, "truncated": truncated}
-                record(observation=observation, reward=reward, **flags, info=info, action=action)
-                if terminated or truncated:
+                results = dict(zip(STEP, env.step(action), strict=True), action=action)
+                ended = bool(results["terminated"] or results["truncated"])
+                yield results
+                if ended:
                     self.ended = True
                     break
-        return run
 
     def check_results(self, env: gymnasium.Env, run: list[Results]) -> None:
         for call, results in enumerate(run):

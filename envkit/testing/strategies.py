@@ -1,7 +1,5 @@
 """Hypothesis strategies for spaces and their elements. Importing this module needs the `testing` extra."""
 
-from __future__ import annotations
-
 from copy import deepcopy
 from functools import partial
 from typing import TYPE_CHECKING, Any

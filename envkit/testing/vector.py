@@ -1,6 +1,6 @@
 """One call that checks a vector env, in whichever autoreset mode it has."""
 
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
 from contextlib import closing
 from copy import deepcopy
 from typing import Any
@@ -12,6 +12,8 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from envkit.spaces import row
 from envkit.testing._search import Checker, Plan, Results
 from envkit.testing._values import brief, difference
+
+_RESET, _STEP = ("observations", "infos"), ("observations", "rewards", "terminations", "truncations", "infos")
 
 
 def check_vector_env(
@@ -76,14 +78,10 @@ def _ended(results: Results) -> np.ndarray:
 
 class _Checker(Checker):
     names = ("space", "autoreset", "seed", "reuse", "reset", "isolation", "reference", "episodes")
-    noun = "vector env"
 
     def __init__(self, make: Callable[[], VectorEnv], reference: Any, *options: Any) -> None:
         super().__init__(*options)
-        self.make, self.reference = make, reference
-
-    def build(self) -> closing[VectorEnv]:
-        return _built(self.make)
+        self.build, self.reference = lambda: _built(make), reference
 
     def check_results(self, envs: VectorEnv, run: list[Results]) -> None:
         for call, results in enumerate(run):
@@ -97,40 +95,27 @@ class _Checker(Checker):
         if self.reference is not None:
             self.replay("reference", "It differs from the reference.", lambda: _built(self.reference), plan, first)
 
-    def play(
-        self, envs: VectorEnv, plan: Plan, then: Callable[[Results], None] | None = None, only: int | None = None
-    ) -> list[Results]:
+    def calls(self, envs: VectorEnv, plan: Plan, only: int | None = None) -> Iterator[Results]:
         """With `only`, every other env takes random actions in place of the plan's."""
-        run: list[Results] = []
         n, space = envs.num_envs, deepcopy(envs.single_action_space)
         space.seed(plan.seed)
-
-        def record(**results: Any) -> None:
-            run.append(deepcopy(results))
-            if then is not None:
-                then(results)
-
-        observations, infos = envs.reset(seed=plan.seed)
-        record(observations=observations, infos=infos)
+        yield dict(zip(_RESET, envs.reset(seed=plan.seed), strict=True))
         episodes, steps_left = np.zeros(n, int), plan.cut
         for step in range(self.max_steps):
             planned = [plan.actions[(step + index) % len(plan.actions)] for index in range(n)]
             chosen = [action if only in (None, index) else space.sample() for index, action in enumerate(planned)]
             empty: Any = create_empty_array(space, n)
             actions = concatenate(space, deepcopy(chosen), empty)
-            observations, rewards, terminations, truncations, infos = envs.step(actions)
-            flags = {"terminations": terminations, "truncations": truncations}
-            record(observations=observations, rewards=rewards, **flags, infos=infos, actions=actions)
-            ended = _ended(run[-1])
+            results = dict(zip(_STEP, envs.step(actions), strict=True), actions=actions)
+            ended = _ended(results)
+            yield results
             episodes += ended
             self.ended |= bool(ended.any())
             steps_left -= bool(episodes.min() >= 2)
             if steps_left == 0:
                 break
             if ended.any() and _mode(envs) is AutoresetMode.DISABLED:
-                observations, infos = envs.reset(options={"reset_mask": ended})
-                record(observations=observations, infos=infos)
-        return run
+                yield dict(zip(_RESET, envs.reset(options={"reset_mask": ended}), strict=True))
 
     def check_spaces(self, envs: VectorEnv, results: Results, call: int) -> None:
         n, infos = envs.num_envs, results["infos"]
@@ -177,7 +162,7 @@ class _Checker(Checker):
     def check_isolation(self, plan: Plan, first: list[Results]) -> None:
         with self.build() as envs:
             index = plan.cut % envs.num_envs
-            runs = [first, self.play(envs, plan, only=index)]
+            runs: list[Any] = [first, map(deepcopy, self.calls(envs, plan, only=index))]
             one, other = ([_share(envs, results, index) for results in run if "rewards" in results] for run in runs)
         steps = min(len(one), len(other))
         advice = f"Env {index}'s results change with the other envs' actions (only steps are counted as calls here)."

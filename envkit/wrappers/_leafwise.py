@@ -1,6 +1,6 @@
 """The base of wrappers that change each array of an observation by itself."""
 
-from typing import Any
+from typing import Any, ClassVar
 
 import gymnasium
 from gymnasium import Space
@@ -12,20 +12,19 @@ from envkit.wrappers._base import Wrapper
 class Leafwise(Wrapper, gymnasium.ObservationWrapper):
     """Converts the parts of an observation that a subclass chooses, in Dicts and Tuples too, and passes on the rest.
 
-    Args:
-        env: The env to wrap.
-        needs: What the subclass converts, in words. An env with no such part is refused; None accepts any env.
-        arguments: The subclass's own, to be recorded.
+    Attributes:
+        needs: What the subclass converts, in words. An env with no such part is refused, unless this is None.
     """
 
+    needs: ClassVar[str | None] = None
     envkit_ignores = ("_parts",)  # It follows from the spaces.
 
-    def __init__(self, env: gymnasium.Env, needs: str | None, **arguments: Any) -> None:
-        super().__init__(env, **arguments)
+    def __init__(self, env: gymnasium.Env) -> None:
+        super().__init__(env)
         space = env.observation_space
         found = [(path, leaf, self._convert_space(leaf)) for path, leaf in leaves(space)]
-        if needs is not None and all(new is None for _, _, new in found):
-            raise TypeError(f"{type(self).__name__} needs {needs} in the observation, but its space is {space}.")
+        if self.needs is not None and all(new is None for _, _, new in found):
+            raise TypeError(f"{type(self).__name__} needs {self.needs} in the observation, but its space is {space}.")
         self._parts = [(path, None if new is None else self._prepare(old)) for path, old, new in found]
         self.observation_space = assemble_space(space, [old if new is None else new for _, old, new in found])
 

@@ -1,7 +1,6 @@
 import warnings
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 
@@ -17,8 +16,7 @@ class ChannelsFirst(Leafwise):
     three or more axes count as images. A shape that looks channels-first already gets a warning.
     """
 
-    def __init__(self, env: gymnasium.Env) -> None:
-        super().__init__(env, needs="an image")
+    needs = "an image"
 
     def _convert_space(self, leaf: Space[Any]) -> Space[Any] | None:
         fewest_axes = 2 if isinstance(self.env.observation_space, spaces.Box) else 3

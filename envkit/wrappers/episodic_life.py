@@ -11,10 +11,7 @@ class EpisodicLife(Wrapper):
 
     A `reset` with no seed that directly follows a lost life takes one step with action 0 and continues the game. Any
     other `reset` starts a new game, and so does that step if it ends the game. Losing the last life ends nothing
-    until the game says so, because some games run on for a few frames.
-
-    Args:
-        env: An Atari env, or one that reports `info["lives"]`. An env with no lives is left as it is.
+    until the game says so, because some games run on for a few frames. Lives are an Atari env's, or `info["lives"]`.
 
     Attributes:
         between_lives: Whether the next `reset` continues the game. Set it to False to abandon the game.

@@ -9,10 +9,7 @@ class FireOnLifeLoss(CountsLives):
     """Takes one extra step with FIRE inside the step that loses a life, so that the game does not wait for ever.
 
     That step returns both rewards summed, and the later observation, flags and info. Nothing is pressed once the
-    episode has ended or no life is left.
-
-    Args:
-        env: An Atari env, or one with Discrete actions (FIRE is action 1) that reports `info["lives"]`.
+    episode has ended or no life is left. An env that is not Atari must report `info["lives"]`, with FIRE as action 1.
     """
 
     def __init__(self, env: gymnasium.Env) -> None:

@@ -11,10 +11,7 @@ class FireReset(Wrapper):
     """Takes two steps in every reset: FIRE, then action 2 (if the env has one), as the published pipelines do.
 
     If either step ends the episode, the env is reset again, so `reset` always returns the frame and info of a live
-    episode. The rewards of these steps are dropped.
-
-    Args:
-        env: An env with Discrete actions. FIRE is action 1 unless the env names its actions.
+    episode. The rewards of these steps are dropped. FIRE is action 1 unless the env names its actions.
     """
 
     def __init__(self, env: gymnasium.Env) -> None:

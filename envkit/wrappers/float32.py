@@ -15,7 +15,7 @@ class Float32(Leafwise):
     """
 
     def __init__(self, env: gymnasium.Env) -> None:
-        super().__init__(env, needs=None)
+        super().__init__(env)
         parts = list(leaves(env.action_space))
         self._action_dtypes = [(path, leaf.dtype if _is_other_float(leaf) else None) for path, leaf in parts]
         self._casts_actions = any(dtype is not None for _, dtype in self._action_dtypes)

@@ -9,11 +9,8 @@ from envkit.wrappers._console import CountsLives, lives
 class LifeLossPenalty(CountsLives):
     """Subtracts `penalty` from the reward for each life that a step loses, the last one included.
 
-    A life gained pays nothing, and a life lost inside a reset costs nothing.
-
-    Args:
-        env: An Atari env, or one that reports `info["lives"]`. An env with no lives is left as it is.
-        penalty: The cost of one life, at least 0.
+    A life gained pays nothing, and a life lost inside a reset costs nothing. Lives are an Atari env's, or
+    `info["lives"]`.
     """
 
     def __init__(self, env: gymnasium.Env, penalty: float = 1.0) -> None:

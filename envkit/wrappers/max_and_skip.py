@@ -16,11 +16,7 @@ class MaxAndSkip(Wrapper):
 
     Atari games draw some objects on every other frame only, and the maximum shows them all. When the episode ends
     early, the last two frames of that step are pooled, or its only one is returned. Warns if the env skips already.
-
-    Args:
-        env: An env that observes a Box, or any env if `pool` is False.
-        skip: Frames in a step.
-        pool: False observes the last frame alone, which suits observations that are not pictures.
+    `pool=False` observes the last frame alone, which suits observations that are not pictures.
     """
 
     def __init__(self, env: gymnasium.Env, skip: int = 4, pool: bool = True) -> None:

@@ -13,11 +13,8 @@ class NoopReset(Wrapper):
     """Takes from 1 to `noop_max` NOOP steps in every reset, drawn from the env's own generator.
 
     If the episode ends meanwhile, the env is reset again and the remaining steps are taken there, so `reset` always
-    returns a live episode. The rewards of these steps are dropped.
-
-    Args:
-        env: An env with Discrete actions. NOOP is action 0 unless the env names its actions.
-        noop_max: The most steps, up to 108,000. 0 takes none and draws no number.
+    returns a live episode. The rewards of these steps are dropped. NOOP is action 0 unless the env names its actions.
+    `noop_max` may be from 0, which draws no number, to 108,000.
     """
 
     def __init__(self, env: gymnasium.Env, noop_max: int = 30) -> None:

@@ -1,6 +1,5 @@
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 
@@ -15,8 +14,7 @@ class OneHotObservation(Leafwise):
     The space's `start` takes the first place. Other parts of a Dict or Tuple pass unchanged.
     """
 
-    def __init__(self, env: gymnasium.Env) -> None:
-        super().__init__(env, needs="a Discrete or MultiDiscrete")
+    needs = "a Discrete or MultiDiscrete"
 
     def _convert_space(self, leaf: Space[Any]) -> Space[Any] | None:
         if isinstance(leaf, spaces.Discrete | spaces.MultiDiscrete):

@@ -13,9 +13,7 @@ class PreviousAction(Wrapper):
 
     This is the usual input of a recurrent or meta-learning agent. After a reset, the action and the reward are zeros.
     The action keeps its space, widened to include 0 if need be. The reward is a float32 array of shape (1,).
-
-    Args:
-        env: An env whose actions are a Box or a discrete space, or Dicts and Tuples of those.
+    The env's actions must be a Box or a discrete space, or Dicts and Tuples of those.
     """
 
     def __init__(self, env: gymnasium.Env) -> None:

@@ -16,13 +16,14 @@ class RescaleObservation(Leafwise):
     clipped. float64 stays float64, and every other dtype becomes float32.
     """
 
+    needs = "a Box with finite bounds (Normalize needs none)"
+
     def __init__(self, env: gymnasium.Env, min_obs: float = -1.0, max_obs: float = 1.0) -> None:
         self._min, self._max = real_number("min_obs", min_obs), real_number("max_obs", max_obs)
         if self._min >= self._max:
             raise ValueError(f"min_obs must be below max_obs, but min_obs={min_obs} and max_obs={max_obs} were given.")
-        super().__init__(
-            env, needs="a Box with finite bounds (Normalize needs none)", min_obs=self._min, max_obs=self._max
-        )
+        gymnasium.utils.RecordConstructorArgs.__init__(self, min_obs=self._min, max_obs=self._max)
+        super().__init__(env)
 
     def _convert_space(self, leaf: Space[Any]) -> Space[Any] | None:
         if not isinstance(leaf, spaces.Box) or not (bounded := _bounded(leaf)).any():

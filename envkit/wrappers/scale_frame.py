@@ -1,6 +1,5 @@
 from typing import Any
 
-import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 
@@ -14,8 +13,7 @@ class ScaleFrame(Leafwise):
     buffer or worker processes it is cheaper to divide inside the network.
     """
 
-    def __init__(self, env: gymnasium.Env) -> None:
-        super().__init__(env, needs="a uint8 or bool Box")
+    needs = "a uint8 or bool Box"
 
     def _convert_space(self, leaf: Space[Any]) -> Space[Any] | None:
         if isinstance(leaf, spaces.Box) and leaf.dtype in (np.uint8, np.bool_):

@@ -12,10 +12,7 @@ class StickyActions(Wrapper):
 
     An episode's first action never sticks. The draws come from the env's own generator, so a seed reproduces them.
     The Atari protocols do not need this wrapper: their emulator makes actions stick, frame by frame.
-
-    Args:
-        env: Any env.
-        probability: From 0 to 1. At 0 no number is drawn.
+    At probability 0, no number is drawn.
     """
 
     def __init__(self, env: gymnasium.Env, probability: float = 0.25) -> None:

@@ -19,12 +19,8 @@ class TimeLimit(Wrapper, gymnasium.wrappers.TimeLimit):
     """Truncates an episode at the first step that reaches either limit.
 
     An episode that terminates on that very step has both flags set, as in Gymnasium. A wrapper can only
-    shorten episodes, so this warns when a shorter step limit lies inside it.
-
-    Args:
-        env: Any env.
-        max_episode_steps: Steps since the reset, or None.
-        max_episode_seconds: Wall-clock seconds since the reset, or None. Such runs cannot be reproduced.
+    shorten episodes, so this warns when a shorter step limit lies inside it. A run with a limit in seconds, by the
+    wall clock, cannot be reproduced.
     """
 
     def __init__(

@@ -13,10 +13,7 @@ class TimeObservation(Wrapper):
 
     A float vector gains a last entry and keeps its dtype. A Dict gains the key "time" and a Tuple a last item,
     each a float32 array of shape (1,). Anything else, such as an image, becomes `{"obs": ..., "time": ...}`.
-
-    Args:
-        env: Any env.
-        horizon: Steps that count as a whole episode. By default, the step limit inside this wrapper.
+    By default, `horizon` is the step limit inside this wrapper.
     """
 
     def __init__(self, env: gymnasium.Env, horizon: int | None = None) -> None:

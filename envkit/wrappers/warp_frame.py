@@ -12,13 +12,8 @@ LARGEST_SIDE = 4096
 class WarpFrame(Wrapper, gymnasium.ObservationWrapper):
     """Turns RGB into OpenCV's grey, then resizes by area averaging.
 
-    Grey frames have the shape (height, width), and colour frames (height, width, 3).
-
-    Args:
-        env: An env that observes uint8 pictures of shape (H, W, 3), (H, W, 1) or (H, W).
-        width: Columns in the result.
-        height: Rows in the result.
-        grayscale: False keeps the colours, if there are any.
+    Grey frames have the shape (height, width), and colour frames (height, width, 3). The env must observe uint8
+    pictures of shape (H, W, 3), (H, W, 1) or (H, W). `grayscale=False` keeps any colours.
     """
 
     def __init__(self, env: gymnasium.Env, width: int = 84, height: int = 84, grayscale: bool = True) -> None:

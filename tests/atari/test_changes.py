@@ -87,10 +87,10 @@ def test_changes_that_the_fused_path_follows(twins, change):
 
 
 @pytest.mark.parametrize("change", NOT_FOLLOWED.values(), ids=NOT_FOLLOWED)
-def test_other_changes_get_the_chain(twins, change):
-    change(twins.fused), change(twins.chain)
-    with pytest.warns(UserWarning, match="changed after its build"):
-        play_on(twins)
+def test_other_changes_are_refused(twins, change):
+    change(twins.fused)
+    with pytest.raises(RuntimeError, match="fused=False"):
+        twins.fused.step(0)
 
 
 def test_a_setting_that_the_cartridge_makes_is_no_change():

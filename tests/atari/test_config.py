@@ -27,7 +27,7 @@ def test_a_config_is_frozen_and_pickles():
     [
         *(("observation", "grey"), ("grayscale", True), ("padding", "same"), ("width", 0), ("height", 10**6)),
         *(("frame_skip", 0), ("frame_skip", None), ("frame_stack", -1), ("noop_max", 1.5), ("episodic_life", "no")),
-        *(("repeat_action_probability", 2), ("full_action_space", 1), ("max_frames", 0), ("max_frames", 2**31)),
+        *(("repeat_action_probability", 2), ("full_action_space", "no"), ("max_frames", 0), ("max_frames", 2**31)),
         *(("fire_on_life_loss", True), ("noop_max", 10**12), ("frame_skip", 10**12), ("frame_stack", 10**12)),
         *(("clip_reward", "False"), ("fire_reset", [0]), ("fire_on_life_loss", None), ("full_action_space", "no")),
     ],

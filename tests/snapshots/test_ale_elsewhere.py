@@ -110,6 +110,15 @@ def test_both_forms_of_a_generator_draw_the_same(drawn):
     assert draws(twister.advanced(standard), 699) == draws(text)[1:]
 
 
-@pytest.mark.parametrize("number", [0, 1, 2**30 - 1, 0xDEADBEEF, 2**32 - 1])
-def test_a_generator_can_be_made_to_draw_any_number(number):
-    assert draws(twister.about_to_draw(number), 1) == [number]
+def test_the_generators_that_decide_whether_an_action_sticks():
+    assert draws(twister.DRAWS_LEAST, 1) + draws(twister.DRAWS_GREATEST, 1) == [0, 2**32 - 1]
+
+
+def test_a_bare_envs_changed_setting_is_refused_and_gives_way_to_a_restore():
+    env, source = console("Breakout"), console("Breakout")
+    set_setting(env, STICKY, 0.1)
+    env.reset(seed=0)
+    with pytest.raises(envkit.SnapshotError, match=f"{STICKY}.*as an argument"):
+        envkit.snapshot(env)
+    envkit.restore(env, envkit.snapshot(source))
+    assert play(env, [1, 2, 3] * 20) == play(source, [1, 2, 3] * 20)

@@ -129,6 +129,32 @@ def test_a_mujoco_without_mj_copydata_restores(monkeypatch):
     assert_replays(partial(gymnasium.make, "Ant-v5", max_episode_steps=12), steps=24)
 
 
+@pytest.mark.parametrize("room", [1, 3 * 10**5, 2**26], ids=["one copy", "some", "all"])
+def test_a_tree_of_mujoco_snapshots_is_restored_in_any_order(room, monkeypatch):
+    pytest.importorskip("mujoco")
+    monkeypatch.setattr("envkit.snapshots.physics._MOST_BYTES", room)
+    env, random = started(gymnasium.make("Hopper-v5")), np.random.default_rng(0)
+    nodes = [(envkit.snapshot(env), play(env, 3))]
+    for _ in range(40):
+        state, expected = nodes[random.integers(len(nodes))]
+        envkit.restore(env, state)
+        np.testing.assert_equal(play(env, 3), expected)
+        nodes.append((envkit.snapshot(env), play(env, 3)))
+
+
+def test_a_highway_that_has_been_rendered(monkeypatch):
+    pytest.importorskip("highway_env")
+    monkeypatch.setenv("SDL_VIDEODRIVER", "offscreen")  # Under "dummy" it draws nothing.
+    env, new = (gymnasium.make("highway-fast-v0", render_mode="rgb_array") for _ in range(2))
+    frame = started(env, 1).render()
+    state, expected = envkit.snapshot(env), play(env, 2)
+    assert frame.any() and (env.render() != frame).any()
+    for target in (new, env):
+        envkit.restore(target, state)
+        np.testing.assert_array_equal(target.render(), frame)
+        np.testing.assert_equal(play(target, 2), expected)
+
+
 def test_minigrid():
     pytest.importorskip("minigrid")
     assert_replays(partial(gymnasium.make, "MiniGrid-DoorKey-8x8-v0", max_episode_steps=15))

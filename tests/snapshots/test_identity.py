@@ -177,8 +177,6 @@ SHARED = {
     "objects": pair(lambda: np.zeros((3, 2), object), lambda a: (a[1], a[:, 0])),
     "subclass": pair(lambda: np.zeros(6), lambda a: (a[2:].view(Tagged), a)),
     "records": pair(lambda: np.zeros(3, "f8,f8"), lambda a: (a["f1"], a.view("f8"))),
-    "bytearray": pair(lambda: bytearray(4), lambda b: (b, np.frombuffer(b, np.uint8))),
-    "array": pair(lambda: array.array("d", [0, 0]), lambda b: (np.frombuffer(b)[1:], b)),
 }
 
 
@@ -197,6 +195,8 @@ def test_memory_stays_shared(name):
         tensors(lambda t: ((half := t.bfloat16()), half[1:])),
         tensors(lambda t: (t.detach().requires_grad_(), t)),
         pair(lambda: np.zeros(6), lambda a: (np.ma.array(a, copy=False), a)),
+        pair(lambda: bytearray(4), lambda b: (b, np.frombuffer(b, np.uint8))),
+        pair(lambda: array.array("d", [0, 0]), lambda b: (np.frombuffer(b)[1:], b)),
         pair(lambda: bytearray(4), lambda b: (b, ctypes.c_int.from_buffer(b))),
     ],
 )
