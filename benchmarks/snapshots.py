@@ -61,10 +61,11 @@ def measure(env, baseline, rounds):
         step("step after a restore")
         step("step")
         tree.append(state := envkit.snapshot(env))
-    for visit in ("first", "again"):  # As a search does: any node, and then a new one.
-        for node in random.Random(0).sample(tree, len(tree)):
-            timed(f"{PAIR}, tree, {visit}", lambda node: (envkit.restore(env, node), envkit.snapshot(env)), node)
-            step("warming up")
+        if len(tree) == 2:
+            envkit.restore(env, tree[0])  # The first return to an older state tells a MuJoCo env that it is searched.
+    for node in random.Random(0).sample(tree, len(tree)):  # As a search does: any node, and then a new one.
+        timed(f"{PAIR} in a tree", lambda node: (envkit.restore(env, node), envkit.snapshot(env)), node)
+        step("warming up")
     del seconds["warming up"]
     return {name: statistics.median(values) for name, values in seconds.items()}, len(pickle.dumps(state))
 

@@ -10,7 +10,7 @@ import gymnasium
 import numpy as np
 
 from envkit.atari.config import LARGEST_INT, MOST_FRAMES, AtariConfig, as_config
-from envkit.atari.fused import FusedFrames, FusedStack
+from envkit.atari.fused import FusedFrames
 from envkit.atari.games import Scoreboard, WholeGames
 from envkit.atari.names import Game, import_ale
 from envkit.checks import one_of, switch, whole_number
@@ -81,7 +81,6 @@ def build(
     console = partial(_console, game, config, kwargs, render_mode and render_mode.removesuffix("_list"))
     env = _fused_frames(console, config) if switch("fused", fused) else _frames(console(), config)
     actions = env.unwrapped.get_action_meanings()  # type: ignore[attr-defined]
-    stack = FusedStack if isinstance(env, FusedFrames) else FrameStack
     if config.episodic_life:
         env = EpisodicLife(env)
     if config.fire_on_life_loss and "FIRE" in actions:
@@ -91,7 +90,7 @@ def build(
     if config.clip_reward:
         env = ClipReward(env)
     if config.frame_stack is not None:
-        env = stack(env, config.frame_stack, padding=config.padding)
+        env = FrameStack(env, config.frame_stack, padding=config.padding)
     env = WholeGames(env, asdict(config), None if steps == -1 else steps)
     if render_mode == "rgb_array_list":
         env = gymnasium.wrappers.RenderCollection(env)

@@ -1,17 +1,14 @@
-"""Quicker twins of the wrappers that cost the most. Tests hold them equal to the readable ones."""
+"""A quicker twin of the wrappers that work frame by frame. Tests hold it equal to them."""
 
-from collections import deque
 from operator import attrgetter
 from typing import Any, SupportsFloat
 
-import gymnasium
 import numpy as np
 from gymnasium import spaces
 
 from envkit.atari.kernel import shrinker_for
 from envkit.atari.screens import grey_table
 from envkit.atari.starts import remember_load, seed_console, starts_for
-from envkit.preprocessing.stacking import FrameStacker
 from envkit.snapshots.ale_screens import forget_screens
 from envkit.snapshots.ale_state import cartridge, serialized
 from envkit.wrappers._base import Wrapper
@@ -119,36 +116,3 @@ class FusedFrames(Wrapper):
 def _cartridge(ale: Any) -> tuple[bytes, str]:
     """What the table of greys depends on."""
     return cartridge(serialized(ale.cloneState())), ale.getString("palette")
-
-
-class FusedStack(Wrapper):
-    """Gives the results of `FrameStack(env, k, padding=padding)` for frames that are known to be uint8 arrays."""
-
-    def __init__(self, env: gymnasium.Env, k: int, padding: str) -> None:
-        super().__init__(env, k=k, padding=padding)
-        self.observation_space = FrameStacker(env.observation_space, k, padding=padding).space
-        self._shape: Any = self.observation_space.shape
-        self._zeros = padding == "zero"
-        self._frames: deque[bytes] = deque(maxlen=k)
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        frame, info = self.env.reset(seed=seed, options=options)
-        self._frames.extend([bytes(frame.size) if self._zeros else frame.tobytes()] * self._shape[0])
-        return self._push(frame), info
-
-    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        frame, reward, terminated, truncated, info = self.env.step(action)
-        return self._push(frame), reward, terminated, truncated, info
-
-    def envkit_snapshot(self) -> dict[str, list[bytes]]:
-        """Save the frames."""
-        return {"frames": list(self._frames)}
-
-    def envkit_restore(self, state: dict[str, list[bytes]]) -> None:
-        """Go on from the saved frames."""
-        self._frames = deque(state["frames"], self._frames.maxlen)
-
-    def _push(self, frame: np.ndarray) -> np.ndarray:
-        self._frames.append(frame.tobytes())
-        # Joining bytes is one allocation and one copy a frame, and touches little code that the emulator has evicted.
-        return np.ndarray(self._shape, np.uint8, bytearray().join(self._frames))

@@ -105,10 +105,10 @@ def _misfit(difference: str) -> SnapshotError:
 
 
 @lru_cache(maxsize=64)
-def versions(kinds: tuple[type, ...], innermost: type) -> dict[str, str]:
-    """The versions of the packages of `kinds` that may be simulators, given the env's own class."""
+def versions(kinds: tuple[type, ...], innermost: str) -> dict[str, str]:
+    """The versions of the packages of `kinds` that may be simulators, given the env's own package."""
     packages = set(map(inspection.package, kinds))
-    ours = {"envkit"} if inspection.package(innermost) == "gymnasium" else {"envkit", "gymnasium"}
+    ours = {"envkit"} if innermost == "gymnasium" else {"envkit", "gymnasium"}
     found = {package: _version(package) for package in sorted(packages - inspection.TRUSTED - ours)}
     return {package: version for package, version in found.items() if version}
 

@@ -127,7 +127,7 @@ class _Survey:
             self._holders += function.__closure__ or ()
             yield from (((*key, name), value) for name, value in own.items())
         spaces = [(inspection.module_of(function), function.__globals__)]
-        held = (*own.values(), *map(sys.modules.get, names))  # It may import a module as it runs.
+        held: tuple[Any, ...] = (*own.values(), *map(sys.modules.get, names))  # It may import a module as it runs.
         spaces += [(module.__name__, vars(module)) for module in held if _may_hold_constants(module)]
         for module, space in spaces:  # The list grows, for names such as `game.tiles.WALL`.
             self._spaces[module] = space

@@ -4,6 +4,8 @@ import pickle
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
+
 from envkit.snapshots import inspection
 from envkit.snapshots.savers import Saver
 
@@ -58,6 +60,9 @@ def layers(saved: list[Layer], found: list[Layer]) -> list[Layer]:
     for old, new in zip(saved, found, strict=False):
         if _is_ours(old) and key in old["facts"] and key in new["facts"]:
             old["facts"] = old["facts"] | {key: new["facts"][key]}
+        if _is_ours(old) and old["name"] == "FusedStack":  # Atari's FrameStack, whose arguments had no defaults.
+            defaults = {("argument k", "4"), ("argument padding", "'reset'")}
+            old.update(name="FrameStack", facts=dict(old["facts"].items() - defaults))
     return saved
 
 
@@ -77,6 +82,9 @@ def states(snapshot: dict[str, Any], loaded: list[Layer], savers: list[Saver]) -
             saved["state"] = {name[1:]: value for name, value in private.items() if name in _STATE_IN_FORMAT_1}
             saved["attributes"] |= {name: value for name, value in private.items() if name.startswith("_np_random")}
         _take_over_declared(saver, saved)
+        if _is_ours(layer) and layer["name"] == "FusedStack":
+            shape, frames = saver.layer.observation_space.shape, b"".join(saved["own"]["frames"])
+            saved["own"] = np.frombuffer(frames, np.uint8).reshape(shape) if frames else np.zeros(shape, np.uint8)
         hooks = next((base for base in type(saver.layer).__mro__ if "envkit_restore" in vars(base)), object)
         if inspection.package(hooks) == "envkit" and hooks.__name__ in UPGRADES:  # A user's subclass inherits them.
             UPGRADES[hooks.__name__](saved)

@@ -17,7 +17,7 @@ from envkit.snapshots.notes import notes_on
 from envkit.snapshots.savers import Saver
 
 _VISUAL = ("global_", "quality", "headlight", "map", "scale", "rgba")
-_MOST_BYTES = 2**26  # In the live copies of one env's states.
+_MOST_BYTES = 2**25  # Of the serialised states that one env keeps live copies of.
 
 
 class MujocoSaver(Saver):
@@ -29,8 +29,8 @@ class MujocoSaver(Saver):
     What is stored is MuJoCo's own serialisation, which starts with the model. That part is mostly texture, and is
     compressed again only when it changes. The rest is mostly zeros, which are left out.
 
-    MuJoCo is slow to parse that, so the states last used are also kept as live copies. There is one at first, and
-    one more for each state that has to be parsed, so only an env that is searched holds many.
+    MuJoCo is slow to parse that, so the states last used are also kept as live copies. There is only one until a
+    state has had to be parsed again, so only an env that is searched holds many.
     """
 
     resources: tuple[str, ...] = ("model", "data", "mujoco_renderer")
@@ -71,7 +71,7 @@ class MujocoSaver(Saver):
                 data = mujoco.MjData.__new__(mujoco.MjData)
                 data.__setstate__(notes["model"] + sparse.unpack(own["data"]).data)
                 if same_model:
-                    self._keep(own["data"], data, grow=True)
+                    self._keep(own["data"], data, parsed=True)
             if same_model:
                 data = self._copies[own["data"]] = self._copies.pop(own["data"])
                 saved["own"] = None, data
@@ -93,7 +93,7 @@ class MujocoSaver(Saver):
             notes.update(model=start, compressed=zlib.compress(start, 1))
         packed = sparse.pack(np.frombuffer(whole, np.uint8, offset=len(notes["model"])))
         if packed not in self._copies:
-            self._keep(packed, self._data, grow=False)
+            self._keep(packed, self._data, parsed=False)
         return {"model": notes["compressed"], "data": packed}
 
     def _restore_own(self, own: tuple[Any, Any]) -> None:
@@ -102,9 +102,9 @@ class MujocoSaver(Saver):
             _copy_model(self._model, model)
         copy_data(self._data, self._model, data)
 
-    def _keep(self, packed: sparse.Packed, data: Any, grow: bool) -> None:
+    def _keep(self, packed: sparse.Packed, data: Any, parsed: bool) -> None:
         copies, size = self._copies, 64 * len(packed[0])
-        is_new = not copies or (grow and len(copies) * size < _MOST_BYTES)
+        is_new = not copies or ((parsed or len(copies) > 1) and len(copies) * size < _MOST_BYTES)
         spare = mujoco.MjData(self._model) if is_new else copies.pop(next(iter(copies)))
         copy_data(spare, self._model, data)
         copies[packed] = spare

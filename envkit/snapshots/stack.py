@@ -43,7 +43,7 @@ def snapshot(env: gymnasium.Env | VectorEnv) -> dict[str, Any]:
         "format": _FORMAT,
         "version": _VERSION,
         "layers": [compatibility.describe_layer(saver) for saver in savers],
-        "versions": dict(compatibility.versions(kinds, type(savers[-1].layer))),
+        "versions": dict(compatibility.versions(kinds, inspection.package(type(savers[-1].layer)))),
         "generators": [each.get_state() for each in savers[-1].streams],
         "states": data,
     }

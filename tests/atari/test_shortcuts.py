@@ -32,7 +32,12 @@ def restored(monkeypatch):
     """A list that grows with each start that is restored."""
     calls = []
     real = ale_state.with_frame_number
-    monkeypatch.setattr(starts, "with_frame_number", lambda *args: calls.append(1) or real(*args))
+
+    def counted(state, number):
+        calls.extend([1] * bool(number))  # Comparing two states sets it to 0.
+        return real(state, number)
+
+    monkeypatch.setattr(ale_state, "with_frame_number", counted)
     return calls
 
 

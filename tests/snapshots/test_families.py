@@ -129,7 +129,7 @@ def test_a_mujoco_without_mj_copydata_restores(monkeypatch):
     assert_replays(partial(gymnasium.make, "Ant-v5", max_episode_steps=12), steps=24)
 
 
-@pytest.mark.parametrize("room", [1, 3 * 10**5, 2**26], ids=["one copy", "some", "all"])
+@pytest.mark.parametrize("room", [1, 3 * 10**5, 2**25], ids=["one copy", "some", "all"])
 def test_a_tree_of_mujoco_snapshots_is_restored_in_any_order(room, monkeypatch):
     pytest.importorskip("mujoco")
     monkeypatch.setattr("envkit.snapshots.physics._MOST_BYTES", room)
