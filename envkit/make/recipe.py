@@ -65,9 +65,9 @@ class Recipe(EnvFactory):
     def __call__(self) -> Env:
         ours = self._with_copied_arguments() if self.isolation.in_vector else self
         sources = ours._sources()
-        if self.isolation.mode is not None or not self.is_builtin():
+        if self.isolation.mode is not None or self.kwargs or not self.is_builtin():
             return self.isolation.build(ours._build, sources, self._sources())
-        env = ours._build()  # Its constructor draws nothing, so a quiet env is spared the making of streams.
+        env = ours._build()  # A stock constructor draws only if it is told to, so a quiet env is spared the streams.
         return env if is_quiet(env) else self.isolation.build(lambda: env, sources, sources)
 
     def _with_copied_arguments(self) -> Recipe:

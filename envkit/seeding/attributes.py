@@ -14,6 +14,7 @@ from envkit.seeding.search import is_env
 from envkit.spaces import leaves
 
 Key = tuple[str, ...]  # The layer's depth, the attribute, and the place inside it.
+_SEEDABLE = (Space, np.random.Generator, np.random.RandomState)
 _SPACES = ("action_space", "observation_space")
 
 
@@ -32,7 +33,8 @@ def seed_attributes(env: gymnasium.Env[Any, Any], seed: int, keys: Container[Key
             if isinstance(part, Space):
                 part.seed(generators.digest(seed, key))
             else:
-                generators.reseed(part.bit_generator, np.random.SeedSequence(generators.digest(seed, key)))
+                generator = getattr(part, "bit_generator", part)
+                generators.reseed(generator, np.random.SeedSequence(generators.digest(seed, key)))
 
 
 def copy_spaces(env: gymnasium.Env[Any, Any], shared: Container[int]) -> None:
@@ -66,9 +68,9 @@ def _attributes(layer: Any, wanted: Callable[[Any], bool]) -> dict[str, Any]:
 
 def _is_fresh(generator: Any, given: Container[int]) -> bool:
     """Fresh entropy has 128 bits. A seed that large is replaced too, and the run still repeats."""
-    bits = getattr(generator, "bit_generator", None)
+    bits = getattr(generator, "_bit_generator", None)
     entropy = getattr(getattr(bits, "seed_seq", None), "entropy", None)
-    return id(bits) not in given and isinstance(entropy, int) and entropy >= 2**64
+    return id(bits) not in given and id(generator) not in given and isinstance(entropy, int) and entropy >= 2**64
 
 
 def _parts(env: Any) -> Iterator[tuple[Key, Any]]:
@@ -80,9 +82,9 @@ def _parts(env: Any) -> Iterator[tuple[Key, Any]]:
                 found[depth, name] = space
             elif callable(space):  # PettingZoo has one for each agent.
                 found |= {(depth, name, agent): space(agent) for agent in getattr(layer, "possible_agents", ())}
-    known = {id(env.unwrapped._np_random), *map(id, found.values())}
+    known = {id(env.unwrapped._np_random), id(generators.NUMPY), *map(id, found.values())}
     for depth, layer in layers:
-        others = _attributes(layer, lambda v: isinstance(v, Space | np.random.Generator) and id(v) not in known)
+        others = _attributes(layer, lambda v: isinstance(v, _SEEDABLE) and id(v) not in known)
         found |= {(depth, name): value for name, value in others.items()}
     seen = set()
     for key, value in found.items():

@@ -82,6 +82,8 @@ def set_state(generator: Any, state: Any) -> None:
     elif isinstance(generator, BitGenerator):
         reseed(generator, SeedSequence(**state[1] or {"entropy": 0}))  # That decides what it spawns.
         generator.state = state[0]
+    elif isinstance(state, int):  # It was saved before torch was loaded.
+        generator.manual_seed(state)
     else:
         torch = sys.modules["torch"]
         generator.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))

@@ -142,7 +142,7 @@ def _named_by_code(item: Found) -> Iterator[Found]:
 
 def _held_by(item: Found) -> list[Found]:
     value, kind = item.value, type(item.value)
-    if issubclass(kind, list | tuple | dict):
+    if issubclass(kind, list | tuple | deque | dict):
         entries = dict.items(value) if issubclass(kind, dict) else enumerate(value)
         parts = [(key if type(key) is str else item.name, part) for key, part in itertools.islice(entries, _WIDEST)]
         kinds = (np.random.Generator, np.random.RandomState, random.Random)

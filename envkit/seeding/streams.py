@@ -1,9 +1,7 @@
 """An env's own state of `random`, `np.random`, torch's CPU generator, and any other generator that envs share."""
 
-from __future__ import annotations
-
 import functools
-import importlib.util
+import itertools
 import os
 import random
 import sys
@@ -12,16 +10,13 @@ import time
 import warnings
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
-from threading import get_ident
-from types import ModuleType
 from typing import Any, TypeVar
 
 import numpy as np
 from numpy.random import SeedSequence
 
-from envkit.seeding import generators
-from envkit.seeding.generators import NUMPY, PYTHON, Cell
+from envkit.seeding import generators, hooks
+from envkit.seeding.generators import NUMPY, PYTHON, Cell, global_generators
 
 _T = TypeVar("_T")
 _SPAWN_KEY = 0x676C6F62  # Keeps these streams apart from the env's `np_random`, which gets the same seed.
@@ -30,13 +25,15 @@ _BUILD, _RESET, _UNSEEDED = range(3)
 _PATIENCE, _LONGEST_TURN = 0.2, 2.0
 
 _lock = threading.RLock()  # The generators belong to the process, so envs in different threads take turns.
-_current: Streams | None = None  # Whose state they hold. Only the lock's owner may rely on it.
+_current: "Streams | None" = None  # Whose state they hold. Only the lock's owner may rely on it.
 _python, _numpy = generators.twister_cell(PYTHON), generators.legacy_cell(NUMPY)
 # Its position and first words. Any draw or seed changes them, and they are quicker to read than the whole.
 _python_head = generators.twister_cell(PYTHON, 16)
 _outer_head = _outer_python = b""  # What the latest call set aside.
+_swapped = {"numpy": NUMPY, "python": PYTHON}  # torch joins once it is loaded.
 _torch: Cell | None = None
 _torch_as_imported: Any = None
+_branches = itertools.count()
 
 
 @dataclass
@@ -61,18 +58,8 @@ class Streams:
 
     Attributes:
         active: Whether the process's generators are swapped.
-        first_seed: The constructor's `seed`.
         shared: The other generators that are swapped, by name.
     """
-
-    # The state between calls, as the cells have it. It exists once the streams are active.
-    _python: bytes
-    _head: bytes
-    _gauss: float | None
-    _bits: np.random.BitGenerator
-    _numpy: Any
-    _torch: Any
-    _undrawn: object
 
     def __init__(self, seed: int | None = None, always: bool = False, number: int | None = None) -> None:
         self.first_seed, self._always, self._number = seed, always, number
@@ -80,7 +67,7 @@ class Streams:
         self.shared: dict[str, _Shared] = {}
         self._waited, self._takes_turns = 0.0, True
         if seed is not None or always:
-            self._seed(seed, _BUILD)
+            self._start(*SeedSequence(seed, spawn_key=(_SPAWN_KEY, _BUILD)).spawn(4))
 
     def share(self, found: Mapping[str, Any]) -> None:
         """Swap these generators too. Each stream follows from the generator's state, and the seed or the number."""
@@ -94,7 +81,7 @@ class Streams:
 
     def seed(self, seed: int) -> None:
         """Start every stream again, on other numbers than those that the constructor's `seed` gave."""
-        self._seed(seed, _RESET)
+        self._start(*SeedSequence(seed, spawn_key=(_SPAWN_KEY, _RESET)).spawn(4))
         for each in self.shared.values():
             self._in_turn(generators.reseed, each.generator, SeedSequence([each.origin, seed], spawn_key=[_RESET]))
 
@@ -104,12 +91,8 @@ class Streams:
 
     def call_with(self, function: Callable[[Any], _T], argument: Any) -> _T:
         """A faster `call`. Python handles no signal between the plain assignments, so Ctrl-C cannot split a swap."""
-        global _outer_head, _outer_python
-        if not self._swaps:
-            return function(argument)
-        if _current is _BATCH and not self.shared and _batch_thread == get_ident():
-            return self._call_installed(function, argument)
-        if not (_lock.acquire(False) or self._wait_for_turn()):
+        global _current, _outer_head, _outer_python
+        if not (self._swaps and (_lock.acquire(False) or self._wait_for_turn())):
             return function(argument)
         try:
             if self._entered:
@@ -118,19 +101,30 @@ class Streams:
                 function = functools.partial(self._call_sharing, function)
                 if not self.active:
                     return function(argument)
-            if _python_head.raw != _outer_head:
-                _outer_head, _outer_python = _python_head.raw, _python.raw
-            python, gauss, torch = _outer_python, PYTHON.gauss_next, None if _torch is None else _torch.raw
-            bits, numpy = NUMPY._bit_generator, _numpy.raw
+            if (outer := _current) is not _BATCH:  # Set the caller's state aside.
+                if _python_head.raw != _outer_head:
+                    _outer_head, _outer_python = _python_head.raw, _python.raw
+                python, gauss, torch = _outer_python, PYTHON.gauss_next, None if _torch is None else _torch.raw
+                bits, numpy = NUMPY._bit_generator, _numpy.raw
+            if _torch is not None:
+                _torch.raw = self._torch or self._first_torch()
+            _python.raw, PYTHON.gauss_next = self._python, self._gauss
+            NUMPY._bit_generator, _numpy.raw = self._bits, self._numpy
+            _current, self._entered = self, True
             try:
-                return self._call_installed(function, argument)
+                return function(argument)
             finally:
-                _python.raw = python
-                if PYTHON.gauss_next is not gauss:
-                    PYTHON.gauss_next = gauss
-                NUMPY._bit_generator, _numpy.raw = bits, numpy
-                if _torch is not None:  # If the call imported it, nothing was set aside.
-                    _torch.raw = torch or (_torch_as_imported if _current is None else _current._first_torch())
+                _current, self._entered = outer, False
+                if _python_head.raw != self._head:
+                    self._head, self._python = _python_head.raw, _python.raw
+                self._gauss, self._bits, self._numpy = PYTHON.gauss_next, NUMPY._bit_generator, _numpy.raw
+                if _torch is not None:
+                    self._torch = _torch.raw
+                if outer is not _BATCH:
+                    _python.raw, PYTHON.gauss_next = python, gauss
+                    NUMPY._bit_generator, _numpy.raw = bits, numpy
+                    if _torch is not None:  # If the call imported it, nothing was set aside.
+                        _torch.raw = torch or (_torch_as_imported if outer is None else outer._first_torch())
         finally:
             _lock.release()
 
@@ -155,38 +149,21 @@ class Streams:
 
     __setstate__ = set_state
 
-    def _call_installed(self, function: Callable[[Any], _T], argument: Any) -> _T:
-        """Overwrite the process's generators, call the function, and keep what they then hold."""
-        global _current
-        if _torch is not None:
-            _torch.raw = self._torch or self._first_torch()
-        _python.raw = self._python
-        if PYTHON.gauss_next is not self._gauss:
-            PYTHON.gauss_next = self._gauss
-        NUMPY._bit_generator, _numpy.raw = self._bits, self._numpy
-        outer, _current, self._entered = _current, self, True
-        try:
-            return function(argument)
-        finally:
-            _current, self._entered = outer, False
-            if _python_head.raw != self._head:
-                self._head, self._python = _python_head.raw, _python.raw
-            self._gauss, self._bits, self._numpy = PYTHON.gauss_next, NUMPY._bit_generator, _numpy.raw
-            if _torch is not None:
-                self._torch = _torch.raw
-
     def _activate(self) -> None:
+        """Branch off the generators that the env has drawn from so far, so that a script which seeded them repeats."""
         if not self.active:
-            unbranched = [] if self._swaps else list(self.shared.values())
-            self._seed(None, _BUILD)
+            key, unbranched = (next(_branches), self._number or 0), [] if self._swaps else list(self.shared.values())
+            sources = (NUMPY, PYTHON, global_generators().get("torch"), None)
+            self._start(*(SeedSequence(each and generators.origin(each), spawn_key=key) for each in sources))
             for each in unbranched:
-                self._in_turn(generators.reseed, each.generator, SeedSequence())
+                seed = SeedSequence(generators.origin(each.generator), spawn_key=key)
+                self._in_turn(generators.reseed, each.generator, seed)
 
-    def _seed(self, seed: int | None, stage: int) -> None:
-        numpy, python, torch, entropy = SeedSequence(seed, spawn_key=(_SPAWN_KEY, stage)).spawn(4)
-        bits = np.random.MT19937(numpy)
-        generators.reseed(spare := random.Random(0), python)
+    def _start(self, numpy: SeedSequence, python: SeedSequence, torch: SeedSequence, entropy: SeedSequence) -> None:
+        """Make the state that is kept between calls, in the form that the cells have."""
         _install_hooks()
+        bits: np.random.BitGenerator = np.random.MT19937(numpy)
+        generators.reseed(spare := random.Random(0), python)
         self._torch_start: int | bytes = int(torch.generate_state(1)[0])  # A seed or a state.
         self._entropy = (generators.digest(entropy.generate_state(4)), 0)
         (self._python, self._gauss), self._head = generators.get_state(spare), b""
@@ -197,7 +174,7 @@ class Streams:
 
     def _first_torch(self) -> Any:
         """The state for torch's cell. It is made on first use, since torch may be imported at any time, or never."""
-        _start_torch(spare := sys.modules["torch"].Generator(), self._torch_start)
+        generators.set_state(spare := sys.modules["torch"].Generator(), self._torch_start)
         self._torch = self._torch_undrawn = generators.cell(spare).raw
         return self._torch
 
@@ -218,21 +195,14 @@ class Streams:
             return self.call(function, *args)
 
     def _read(self) -> dict[str, Any]:
-        torch = self._torch_start if _torch is None else generators.get_state(sys.modules["torch"].default_generator)
-        return {
-            "python": generators.get_state(PYTHON),
-            "numpy": generators.get_state(NUMPY),
-            "torch": torch,
-            "entropy": self._entropy,
-            "shared": {name: (each.origin, generators.get_state(each.generator)) for name, each in self.shared.items()},
-        }
+        state = {name: generators.get_state(generator) for name, generator in _swapped.items()}
+        shared = {name: (each.origin, generators.get_state(each.generator)) for name, each in self.shared.items()}
+        return {"torch": self._torch_start, **state, "entropy": self._entropy, "shared": shared}
 
     def _write(self, state: dict[str, Any]) -> None:
-        generators.set_state(PYTHON, state["python"])
-        generators.set_state(NUMPY, state["numpy"])
         self._entropy, self._torch_start = state["entropy"], state["torch"]
-        if _torch is not None:
-            _start_torch(sys.modules["torch"].default_generator, self._torch_start)
+        for name, generator in _swapped.items():
+            generators.set_state(generator, state[name])
         for name in self.shared.keys() & state["shared"].keys():
             self.shared[name].origin, saved = state["shared"][name]
             generators.set_state(self.shared[name].generator, saved)
@@ -249,7 +219,12 @@ class Streams:
         if self._always:
             return _lock.acquire()
         drawn, start = self._has_drawn(), time.monotonic()
-        if drawn and self._waited >= _LONGEST_TURN:
+        if drawn and self._takes_turns:
+            acquired = self._takes_turns = _lock.acquire(timeout=_LONGEST_TURN)
+        else:
+            acquired = _lock.acquire(timeout=max(_PATIENCE - self._waited, 0))
+        self._waited += time.monotonic() - start
+        if drawn and (self._waited >= _LONGEST_TURN or not acquired):
             warnings.warn(
                 "Seeded envs that draw from np.random, random or torch take turns between threads. One that waits "
                 f"{_LONGEST_TURN:g} s goes ahead, and its run does not repeat. Pass isolate_rng=False to run them at "
@@ -257,16 +232,10 @@ class Streams:
                 RuntimeWarning,
                 stacklevel=1,
             )
-        if drawn and self._takes_turns:
-            self._takes_turns = _lock.acquire(timeout=_LONGEST_TURN)
-            self._waited += time.monotonic() - start if self._takes_turns else _LONGEST_TURN
-            return self._takes_turns or self._wait_for_turn()
-        acquired = _lock.acquire(timeout=max(_PATIENCE - self._waited, 0))
-        self._waited += time.monotonic() - start
         return acquired
 
 
-_BATCH, _batch_thread = Streams(), 0
+_BATCH = Streams()
 
 
 def call_in_batch(function: Callable[..., _T], /, *args: Any) -> _T:
@@ -274,12 +243,11 @@ def call_in_batch(function: Callable[..., _T], /, *args: Any) -> _T:
 
     The process's own state is set aside once for all of their calls, which halves the cost of each.
     """
-    global _batch_thread
     if not _lock.acquire(False):
         return function(*args)
     try:
-        _BATCH._activate()
-        _batch_thread = get_ident()
+        if not _BATCH.active:
+            _BATCH.seed(0)  # Nothing draws from it.
         return _BATCH.call(function, *args)
     finally:
         _lock.release()
@@ -292,10 +260,8 @@ def first_branch(origin: int, seed: int | None, number: int) -> SeedSequence:
 
 def named_generators(streams: Iterable[Streams]) -> dict[str, Any]:
     """What a snapshot refers to by name: the process's generators, and the others that `streams` swap."""
-    named = {"np.random": np.random, "random": random, "numpy": NUMPY, "python": PYTHON}
-    if _has_torch():
-        named["torch"] = sys.modules["torch"].default_generator
-    return named | {name: each.generator for own in streams for name, each in own.shared.items()}
+    shared = {name: each.generator for own in streams for name, each in own.shared.items()}
+    return {"np.random": np.random, "random": random, **global_generators(), **shared}
 
 
 def undoing_draws(function: Callable[[], _T]) -> _T:
@@ -310,73 +276,39 @@ def undoing_draws(function: Callable[[], _T]) -> _T:
 
 
 def _running() -> Streams | None:
-    """The streams that this thread is drawing from."""
+    """The env's streams that this thread is drawing from."""
     if _current is None or not _lock.acquire(False):
         return None
     streams = _current
     _lock.release()
-    return streams
-
-
-def _has_torch() -> bool:
-    return hasattr(sys.modules.get("torch"), "default_generator")
-
-
-def _start_torch(generator: Any, start: int | bytes) -> None:
-    if isinstance(start, bytes):
-        generators.set_state(generator, start)
-    else:
-        generator.manual_seed(start)
+    return None if streams is _BATCH else streams
 
 
 @functools.cache
 def _install_hooks() -> None:
-    numpy: Any = np.random.bit_generator
-    system = numpy.randbits  # All of NumPy's entropy comes from this.
-
-    def randbits(count: int) -> int:
-        if (streams := _running()) is None:
-            return system(count)
-        base, used = streams._entropy
-        streams._entropy = base, used + 1
-        return generators.digest(base, used)
-
-    numpy.randbits = randbits
-    if _has_torch():
+    hooks.redirect_entropy(_next_entropy, Streams.call_with.__code__)
+    if "torch" in global_generators():
         _adopt_torch()
     else:
-        sys.meta_path.insert(0, _TorchFinder())
+        sys.meta_path.insert(0, hooks.TorchFinder(_adopt_torch))
 
 
-def _adopt_torch() -> None:
+def _next_entropy() -> int | None:
+    if (streams := _running()) is None:
+        return None
+    base, used = streams._entropy
+    streams._entropy = base, used + 1
+    return generators.digest(base, used)
+
+
+def _adopt_torch(run_import: Callable[[], None] = lambda: None) -> None:
     global _torch, _torch_as_imported
-    cell = generators.cell(sys.modules["torch"].default_generator)
+    undoing_draws(run_import)  # In another process, the import happened earlier.
+    _swapped.update(global_generators())
+    cell = generators.cell(_swapped["torch"])
     _torch_as_imported, _torch = cell.raw, cell
     if (streams := _running()) is not None:
         cell.raw = streams._first_torch()
-
-
-class _TorchFinder:
-    """An import hook. An env may import torch in the middle of a call, and draw from it at once."""
-
-    _searching = False
-
-    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
-        if name != "torch" or self._searching:
-            return None
-        self._searching = True
-        try:
-            spec: Any = importlib.util.find_spec(name)
-        finally:
-            self._searching = False
-        if spec is not None and spec.origin is not None:
-            spec.loader.exec_module = functools.partial(self._load, spec.loader.exec_module)
-        return spec
-
-    def _load(self, load: Callable[[ModuleType], None], module: ModuleType) -> None:
-        undoing_draws(functools.partial(load, module))  # In another process, the import happened earlier.
-        if module.__name__ == "torch":  # A loader may serve several modules.
-            _adopt_torch()
 
 
 def _unlock_in_child() -> None:

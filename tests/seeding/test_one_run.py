@@ -6,6 +6,7 @@ import random
 import subprocess
 import sys
 import textwrap
+from collections import deque
 from contextlib import closing
 from functools import partial
 
@@ -278,3 +279,24 @@ def test_a_function_of_a_global_generator_draws_the_envs_numbers(function):
 
     assert all_differ(first := play(backend="dummy"))
     assert first == play(backend="dummy") == play(backend="subproc", workers=1)
+
+
+def test_a_generator_in_a_deque_is_found():
+    function = partial(lambda queue: queue[0].random(), deque([np.random.default_rng(0)]))
+    assert all_differ(played(envkit.make_vec(Calling, 2, 0, backend="dummy", env_kwargs={"function": function})))
+
+
+class Legacy(Mixed):
+    def __init__(self):
+        super().__init__()
+        self.unseeded_state, self.seeded_state = np.random.RandomState(), np.random.RandomState(1)
+
+    def draw(self):
+        return self.unseeded_state.rand()
+
+
+def test_a_seeded_reset_reaches_a_random_state_only_if_it_has_no_seed():
+    with DummyVecEnv([Legacy] * 2) as envs:
+        envs.reset(seed=0)
+        assert run(envs) == played(DummyVecEnv([Legacy] * 2), seed=0)
+        assert envs.apply(lambda env: env.seeded_state.rand()) == (np.random.RandomState(1).rand(),) * 2

@@ -1,9 +1,12 @@
 """The swap itself: its two routes, threads, copies, and which envs are spared it."""
 
 import copy
+import itertools
 import os
 import pickle
 import random
+import runpy
+import secrets
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -178,3 +181,37 @@ def test_processes_that_an_env_forks_get_real_entropy():
             return pipe.read()
 
     assert Streams(0).call(draw_in_child) != Streams(0).call(draw_in_child)
+
+
+def test_a_script_that_seeds_the_globals_repeats_through_a_snapshot(monkeypatch):
+    def play():
+        monkeypatch.setattr(streams, "_branches", itertools.count())  # As in a new process.
+        np.random.seed(0), random.seed(0)
+        envs = [mixed(None, ["numpy", "python"]) for _ in range(2)]
+        before = random.getstate()
+        assert all(map(envkit.snapshot, envs)) and random.getstate() == before
+        return list(map(rewards, envs))
+
+    first, second = play()
+    assert [first, second] == play() and first != second
+
+
+def test_only_the_envs_own_calls_get_seeded_entropy(tmp_path):
+    (tmp_path / "library.py").write_text("import numpy as np\nNUMBER = np.random.default_rng().random()")
+
+    def fresh():
+        return np.random.default_rng().random()
+
+    def draw():
+        with ThreadPoolExecutor(1) as threads:
+            elsewhere = threads.submit(fresh).result()
+        return elsewhere, runpy.run_path(str(tmp_path / "library.py"))["NUMBER"], secrets.randbits(64)
+
+    first, second = ((*own.call(draw), fresh(), own.call(fresh)) for own in (Streams(0), Streams(0)))
+    assert [a == b for a, b in zip(first, second, strict=True)] == [False, False, False, False, True]
+    assert first[-1] == Streams(0).call(fresh)
+
+
+def test_a_stock_constructor_that_draws_repeats():
+    maps = [envkit.make_env("FrozenLake-v1", seed, env_kwargs={"map_name": None}).unwrapped.desc for seed in (0, 0, 1)]
+    assert maps[0].tolist() == maps[1].tolist() != maps[2].tolist()
