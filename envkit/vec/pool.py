@@ -2,14 +2,13 @@
 
 from __future__ import annotations
 
-import math
-import time
+import contextlib
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from gymnasium.vector.utils import batch_space
 
-from envkit.checks import real_number, switch, whole_number
+from envkit.checks import switch, whole_number
 from envkit.spaces import any_true
 from envkit.vec.base import BaseVecEnv, EnvFns, ResetOptions, Step
 from envkit.vec.choice import divide
@@ -139,19 +138,15 @@ class Pool(BaseVecEnv):
 
     def _wait_for_first(self, timeout: float | None) -> np.ndarray:
         supervisor, out = self._supervisor, self._out
-        if timeout is None and len(out) < self.batch_size:
+        if timeout is not None:
+            with contextlib.suppress(DeadlinePassed), supervisor.at_most(timeout):
+                self._state = _BROKEN
+                supervisor.wait_for_some(min(self.batch_size, len(out)))
+        elif len(out) < self.batch_size:
             raise self._would_hang(f"{self.batch_size} envs")
-        seconds = math.inf if timeout is None or timeout == math.inf else real_number("timeout", timeout, 0)
-        self._state = _BROKEN
-        try:
-            if seconds != math.inf:
-                supervisor.deadline = time.monotonic() + seconds
-            supervisor.wait_for_some(min(self.batch_size, len(out)))
-        except DeadlinePassed:
-            pass
-        finally:
-            if seconds != math.inf:
-                supervisor.deadline = math.inf
+        else:
+            self._state = _BROKEN
+            supervisor.wait_for_some(self.batch_size)
         ready = supervisor.states.array[out] == DONE
         if len(ids := out[ready]) > self.batch_size:
             ready[ready.nonzero()[0][self.batch_size] :] = False
@@ -195,13 +190,14 @@ class Pool(BaseVecEnv):
             self._supervisor.abandon()
 
     def _check_ready(self) -> None:
-        self._check_open()
         if self._state is not _READY:
+            self._check_open()
             if self._state is State.NEW:
                 raise OrderError("Call async_reset() first.")
             raise OrderError(
                 "An error or an interrupt cut a call short, so results may be lost. Call async_reset() to start afresh."
             )
+        self._supervisor.check_alive()
 
     def _held_ids(self, env_ids: Any) -> np.ndarray:
         """`env_ids` as an array, if they are different envs that the caller holds."""

@@ -5,8 +5,6 @@ from __future__ import annotations
 import contextlib
 import copy as copying
 import functools
-import math
-import time
 from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
@@ -15,7 +13,7 @@ from gymnasium import Space
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import batch_differing_spaces, batch_space
 
-from envkit.checks import real_number, switch
+from envkit.checks import switch
 from envkit.errors import SnapshotError
 from envkit.outcomes.record import Moves
 from envkit.preprocessing.freezing import TrainingSwitch
@@ -334,18 +332,15 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         self._check_open()
         if self._state is not state:
             raise NoCallError(f"Call {state.value}_async() before {state.value}_wait().", state.value)
-        if timeout is not None and timeout != math.inf:
-            self._supervisor.deadline = time.monotonic() + real_number("timeout", timeout, 0)
-        self._state = self._state_after_call if state is State.CALLING else State.BROKEN
         try:
-            return finish()
+            with self._supervisor.at_most(timeout):
+                self._state = self._state_after_call if state is State.CALLING else _BROKEN
+                return finish()
         except DeadlinePassed:
             self._state = state
             raise WaitTimeout(
                 f"The {state.value} did not finish within {timeout:g} s. Call {state.value}_wait() again, or close()."
             ) from None
-        finally:
-            self._supervisor.deadline = math.inf
 
     def _before_call(self) -> None:
         self._check_open()

@@ -246,7 +246,8 @@ class Shard:
         self._rows.write_info(index, info)
 
     def _reset_env(self, index: int, seed: int | None, options: Packed, fallback: Packed) -> tuple[Any, Any]:
-        env = self._built(index, _RESET)
+        self._activity[PHASE] = _RESET
+        env = self._envs[index] if index in self._envs else self._built(index, _RESET)
         seed = self._seeds.get(index) if seed is None else seed
         options = options or self._options.get(index) or fallback
         if seed is None and options is None:
@@ -300,7 +301,7 @@ class Shard:
         activity[PHASE], activity[COUNT] = _CALL, activity[COUNT] + 1
         for index in indices:  # Every env gets the call even if one raises, as envs in other workers do.
             activity[INDEX] = index
-            env = self.env(index)
+            env = self.env(index) if self._replacements else self._envs[index]
             try:
                 given = arguments if plain else unpack_copy(arguments) + (unpack_copy(own[index][0]) if own else ())
                 value = isolation.apply(env, function, *given)

@@ -1,18 +1,20 @@
 """The workers of one vector env or pool: start their envs, wait for them, and deal with those that fail."""
 
+import contextlib
 import math
 import os
 import pickle
 import threading
 import time
 import warnings
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import AutoresetMode
 
+from envkit.checks import real_number
 from envkit.errors import LogError
 from envkit.system.resources import usable_memory
 from envkit.vec.engine.backend import Backend, Worker, WorkerLost
@@ -37,7 +39,7 @@ _MOSTLY_WAITS = (
 
 
 class DeadlinePassed(Exception):
-    """`Supervisor.deadline` has passed. Waiting again goes on from there."""
+    """The time of `Supervisor.at_most` is up. Waiting again goes on from there."""
 
 
 class Supervisor:
@@ -46,8 +48,7 @@ class Supervisor:
     Attributes:
         restarts: None unless failed envs are replaced.
         mode: The shards' autoreset mode.
-        deadline: When to stop waiting, by `time.monotonic`.
-        close_at: The same, after a `close` from another thread or a signal handler.
+        close_at: When to stop waiting, after a `close` from another thread or a signal handler.
     """
 
     def __init__(self, backend: Backend, shards: list[ShardSpec], settings: Settings, timeout: float | None) -> None:
@@ -58,7 +59,7 @@ class Supervisor:
         self.buffers: Buffers = None  # type: ignore[assignment]
         self.restarts: RestartPolicy | None = None
         self.mode: AutoresetMode | None = shards[0].mode
-        self.deadline = self.close_at = math.inf
+        self._deadline = self.close_at = math.inf
         self._owners = {index: number for number, shard in enumerate(shards) for index in shard.indices}
         self._by_flags, self._calls_by_flags, self._in_pool = False, False, shards[0].in_pool
         self._behind: set[int] = set()  # The workers that may still be at something that nobody waits for.
@@ -95,7 +96,7 @@ class Supervisor:
             EnvError: The failure with the lowest index.
         """
         self.states.words[WANTED] = count
-        if self.backend.join(self._poll_seconds if self.deadline == math.inf else 0.0) != DONE or self._failures:
+        if self.backend.join(self._poll_seconds if self._deadline == math.inf else 0.0) != DONE or self._failures:
             self._gather(range(len(self.workers)), stepping=True)
 
     def wait_for_some(self, count: int) -> None:
@@ -106,6 +107,16 @@ class Supervisor:
         if (now := time.monotonic()) > self._next_look:
             self._next_look = now + self._poll_seconds
             self._gather(range(len(self.workers)), stepping=True)
+
+    @contextlib.contextmanager
+    def at_most(self, timeout: float | None) -> Iterator[None]:
+        """Have the waits in a `with` block raise `DeadlinePassed` after this many seconds."""
+        try:
+            if timeout not in (None, math.inf):
+                self._deadline = time.monotonic() + real_number("timeout", timeout, 0)
+            yield
+        finally:
+            self._deadline = math.inf
 
     def hold_all(self) -> None:
         """Before only some envs of a vector env move. Its other results must not count as theirs."""
@@ -280,12 +291,12 @@ class Supervisor:
                 now = time.monotonic()
                 if now > self.close_at:
                     raise ClosedError("These envs were closed while this call waited for them.")
-                if now > self.deadline:
+                if now > self._deadline:
                     raise DeadlinePassed
                 if now > speak_up:
                     speak_up = math.inf
                     _say_who_is_behind(busy)
-                self.backend.wait(busy, min(0.005 if self._failures else self._poll_seconds, self.deadline - now))
+                self.backend.wait(busy, min(0.005 if self._failures else self._poll_seconds, self._deadline - now))
         finally:
             while self._output:
                 self.backend.replay(self._output.pop(min(self._output)))

@@ -42,10 +42,6 @@ class _Field(NamedTuple):
     column: Any
 
 
-class _Mixed(Exception):
-    """Rows disagree on a key's type or shape, so they must be batched one by one."""
-
-
 class InfoColumns:
     """One info for each row: its layout in `ids`, its bytes in `table`, or else the info in `objects`."""
 
@@ -83,34 +79,35 @@ class InfoColumns:
         else:
             self._ids[row], self.objects[row] = OBJECT, packed
 
-    def batch(self, rows: np.ndarray | None = None) -> dict[str, Any]:
-        """The infos of `rows`, by default all, in Gymnasium's layout."""
-        raw = (self._ids if rows is None else self.ids[rows]).tobytes()
-        if self._all_empty.startswith(raw):
+    def batch(self, rows: np.ndarray | None = None, only: np.ndarray | None = None) -> dict[str, Any]:
+        """The infos of `rows`, by default all, in Gymnasium's layout. `only` masks those to include."""
+        ids = self.ids if rows is None else self.ids[rows]
+        if self._all_empty.startswith(raw := (ids if only is None else (ids := ids * only)).tobytes()):
             return {}
-        n, first = len(raw) // 8, 0 if rows is None else rows.item(0)
+        n, first = len(ids), 0 if rows is None else rows.item(0)
         if raw == raw[:8] * n and self._ids[first] > EMPTY:
             return _copy(self._fields(first), rows, self._everyone if rows is None else self._everyone[:n])
-        places = np.frombuffer(raw, np.int64).nonzero()[0]
-        return self.batch_some(n, places.tolist(), (places if rows is None else rows[places]).tolist())
+        if min(layouts := dict.fromkeys(ids.tolist())) >= EMPTY:
+            if len(layouts) > 2 + n // 8 and (infos := self.batch_few(n, *_filled(ids, rows))):
+                return infos
+            infos = {}
+            for layout in filter(None, layouts):
+                (places,) = (mask := ids == layout).nonzero()
+                source = places if rows is None else rows[places]
+                if not _add(infos, self._fields(source.item(0)), mask, places, source):
+                    break
+            else:
+                return infos
+        pairs = zip(*_filled(ids, rows), strict=True)
+        del ids  # A traceback from here must not keep the shared memory alive.
+        return batch_infos([(place, self._read(row, row // self._rows_per_env)) for place, row in pairs], n)
 
-    def batch_some(self, n: int, places: list[int], rows: list[int]) -> dict[str, Any]:
-        """A batch of `n` with the infos of `rows` in these places, and none elsewhere."""
-        layouts = [self._ids[row] for row in rows]
-        groups: Any = zip(layouts, rows, places, rows)  # noqa: B905 (it costs time)
-        if len(rows) > 6 and len(rows) > 4 * len(distinct := dict.fromkeys(layouts)):
-            ids, to, source = np.array([layouts, places, rows])
-            groups = [(each, rows[layouts.index(each)], to[chosen := ids == each], source[chosen]) for each in distinct]
+    def batch_few(self, n: int, places: list[int], rows: list[int]) -> dict[str, Any] | None:
+        """A batch with `rows` in these places. It is quicker for a few, but None unless they hold only like numbers."""
         infos: dict[str, Any] = {}
-        try:
-            for layout, first, to, source in groups:
-                if layout < EMPTY:
-                    raise _Mixed
-                if layout:
-                    _fill(infos, n, self._fields(first), to, source)
-        except _Mixed:
-            each = [self._read(row, row // self._rows_per_env) if self._ids[row] else {} for row in rows]
-            return batch_infos(list(zip(places, each, strict=True)), n)
+        for place, row in zip(places, rows):  # noqa: B905 (it costs time)
+            if self._ids[row] and (self._ids[row] < EMPTY or not _add_numbers(infos, self._fields(row), n, place, row)):
+                return None
         return infos
 
     def values(self, key: str, n: int) -> tuple[Any, ...]:
@@ -212,6 +209,12 @@ def _writer(layout: tuple[Any, ...]) -> _Writer | None:
     return (digest >> 13 << 12 | packer.size, header, packer.pack_into) if packer.size <= ROW_BYTES else None
 
 
+def _filled(ids: np.ndarray, rows: np.ndarray | None) -> tuple[list[int], list[int]]:
+    """The places in a batch that have an info, and their rows."""
+    (places,) = ids.nonzero()
+    return places.tolist(), (places if rows is None else rows[places]).tolist()
+
+
 def _row(fields: list[_Field], row: int) -> dict[str, Any]:
     return {key: _row(column, row) if kind is dict else kind(column[row]) for key, _, kind, column in fields}
 
@@ -225,32 +228,43 @@ def _copy(fields: list[_Field], rows: np.ndarray | None, mask: np.ndarray) -> di
     return infos
 
 
-def _fill(infos: dict[str, Any], n: int, fields: list[_Field], places: Any, rows: Any) -> None:
-    """Add one row, or an array of rows, to a batch of `n`."""
+def _add_numbers(infos: dict[str, Any], fields: list[_Field], n: int, place: int, row: int) -> bool:
     for key, mask_key, kind, column in fields:
-        if key not in infos:
-            blank = {} if kind is dict else np.empty(n, object) if kind is np.bool_ else None
-            infos[key] = np.zeros((n, *column.shape[1:]), column.dtype) if blank is None else blank
-            infos[mask_key] = np.zeros(n, np.bool_)
-        elif (type(infos[key]) is dict) is not (kind is dict):
-            raise _Mixed
-        elif kind is not dict:
-            _make_room(infos, key, _BOOL_OBJECTS.dtype if kind is np.bool_ else column.dtype, column, rows)
-        infos[mask_key][places] = True
+        if (batch := infos.get(key)) is None:
+            if kind is np.array or kind is np.bool_:
+                return False
+            infos[key] = batch = {} if kind is dict else np.zeros(n, column.dtype)
+            infos[mask_key] = np.zeros(n, bool)
         if kind is dict:
-            _fill(infos[key], n, column, places, rows)
+            if type(batch) is not dict or not _add_numbers(batch, column, n, place, row):
+                return False
+        elif type(batch) is dict or batch.dtype != column.dtype or kind is np.array:
+            return False
         else:
-            infos[key][places] = _BOOL_OBJECTS[column[rows].view(np.uint8)] if kind is np.bool_ else column[rows]
+            batch[place] = column[row]
+        infos[mask_key][place] = True
+    return True
 
 
-def _make_room(infos: dict[str, Any], key: str, dtype: np.dtype[Any], column: np.ndarray, rows: Any) -> None:
-    """Only the commonest mixture is dealt with here: floats, and integers that floats hold exactly."""
-    batch = infos[key]
-    if batch.shape[1:] != column.shape[1:]:
-        raise _Mixed
-    if batch.dtype != dtype:
-        if {batch.dtype, dtype} != {_INT, _FLOAT} or abs(column[rows] if dtype == _INT else batch).max(
-            initial=0
-        ) > 2**53:
-            raise _Mixed
-        infos[key] = batch.astype(_FLOAT, copy=False)
+def _add(infos: dict[str, Any], fields: list[_Field], mask: np.ndarray, places: Any, rows: Any) -> bool:
+    """Add `rows` to a batch, in the `places` that `mask` marks. False if they disagree with what is there."""
+    for key, mask_key, kind, column in fields:
+        if kind is dict:
+            if type(batch := infos.setdefault(key, {})) is not dict or not _add(batch, column, mask, places, rows):
+                return False
+        else:
+            shape = len(mask), *column.shape[1:]
+            dtype = _BOOL_OBJECTS.dtype if kind is np.bool_ else column.dtype
+            if (batch := infos.get(key)) is None:
+                batch = np.empty(shape, dtype) if kind is np.bool_ else np.zeros(shape, dtype)
+            elif type(batch) is dict or batch.shape != shape:
+                return False
+            elif batch.dtype != dtype:  # The commonest mixture is floats, with integers that floats hold exactly.
+                whole = column[rows] if dtype == _INT else batch
+                if {batch.dtype, dtype} != {_INT, _FLOAT} or max(map(abs, whole.ravel().tolist()), default=0) > 2**53:
+                    return False
+                batch = batch.astype(_FLOAT, copy=False)
+            batch[places] = _BOOL_OBJECTS[column[rows].view(np.uint8)] if kind is np.bool_ else column[rows]
+            infos[key] = batch
+        infos[mask_key] = infos[mask_key] | mask if mask_key in infos else mask.copy()
+    return True
