@@ -7,6 +7,7 @@ It needs the test extra. `ray` starts a local cluster, so run that table alone, 
 
 import argparse
 import itertools
+import os
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
@@ -211,6 +212,38 @@ def scaling() -> None:
             row(id, *(f"{result.speed(str(n)):,.0f} ({result.ratio(str(n), '8')[1]:.2f}x)" for n in sizes))
 
 
+def cores() -> None:
+    """The same work on 2, 4, 8 and more of this machine's CPUs, each against the faster peer there. Needs Linux."""
+    allowed = sorted(os.sched_getaffinity(0))
+    counts = [2**power for power in range(1, len(allowed).bit_length())]
+
+    def gymnasiums(make: Any, n: int) -> dict[str, Callable[[], Contender]]:
+        kinds = {"Async": gymnasium.vector.AsyncVectorEnv, "Sync": gymnasium.vector.SyncVectorEnv}
+        return {name: stepping(kind, [make] * n) for name, kind in kinds.items()}
+
+    slow, fast, pole = partial(Own, 1e-3), partial(Own, 1e-4), partial(gymnasium.make, "CartPole-v1")
+    cases = {
+        "Breakout, against ALE": (
+            "Breakout",
+            64,
+            lambda count: {"ALE": stepping(ale_envs, "Breakout", 64, num_threads=count)},
+        ),
+        "Own env, 1 ms a step": (slow, 64, lambda _: gymnasiums(slow, 64)),
+        "Own env, 100 µs a step": (fast, 64, lambda _: gymnasiums(fast, 64)),
+        "CartPole-v1": ("CartPole-v1", 256, lambda _: {"Sync": gymnasiums(pole, 256)["Sync"]}),
+    }
+    with table("Work", "n", *(f"{count} CPUs" for count in counts)) as row:
+        for name, (id, n, peers) in cases.items():
+            cells = []
+            for count in counts:
+                os.sched_setaffinity(0, allowed[:count])
+                result = run(id, n, {"envkit": ours(id, n), **peers(count)}, 0.1 if id == "Breakout" else 0.03)
+                peer = result.hardest("envkit", list(peers(count)))
+                cells.append(f"{result.speed('envkit'):,.0f} ({result.ratio('envkit', peer)[1]:.2f}x)")
+            row(name, n, *cells)
+    os.sched_setaffinity(0, allowed)
+
+
 def policy() -> None:
     """A torch network runs on the observations between steps."""
     import torch
@@ -388,8 +421,8 @@ def ray() -> None:
 
 
 if __name__ == "__main__":
-    makers = atari, games, deepmind, other, more, own, sb3, rewritten, scaling, policy, checks, kernel, pool
-    makers += ordered, caller, ray
+    makers = atari, games, deepmind, other, more, own, sb3, rewritten, scaling, cores, policy, checks, kernel
+    makers += pool, ordered, caller, ray
     tables = {make.__name__: make for make in makers}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="+", choices=tables)
