@@ -143,7 +143,8 @@ class InfoColumns:
             nonlocal offset
             if isinstance(part, dict):
                 return _Field(key, f"_{key}", dict, [field(*item) for item in part.items()])
-            kind, dtype, shape = (_TYPES[part], _TYPES[part], ()) if isinstance(part, str) else (np.array, *part)
+            kind = _TYPES[part] if isinstance(part, str) else np.array
+            dtype, shape = part if kind is np.array else (kind, ())
             start, offset = offset, offset + np.dtype(dtype).itemsize * math.prod(shape)
             column = self.table[:, start:offset].view(dtype).reshape(len(self.table), *shape)
             return _Field(key, f"_{key}", kind, column)
@@ -229,6 +230,7 @@ def _copy(fields: list[_Field], rows: np.ndarray | None, mask: np.ndarray) -> di
 
 
 def _add_numbers(infos: dict[str, Any], fields: list[_Field], n: int, place: int, row: int) -> bool:
+    batch: Any
     for key, mask_key, kind, column in fields:
         if (batch := infos.get(key)) is None:
             if kind is np.array or kind is np.bool_:
