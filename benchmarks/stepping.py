@@ -18,7 +18,7 @@ from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import envkit
-from envkit.bench.contenders import ale_envs, first_ready, lock_step
+from envkit.bench.contenders import ale_envs, lock_step
 from envkit.bench.race import Contender, race
 
 Field = dict[str, Callable[[], Contender]]
@@ -85,24 +85,21 @@ def gymnasiums(make: Any, n: int, play: Callable[[Any], Contender] = lock_step, 
     return {name: lambda each=each: play(each()) for name, each in build.items()}
 
 
-def pool_of(id: Any, n: int) -> Contender:
-    return first_ready(envkit.make_pool(id, n, n // 2, seed=0, atari="gymnasium"), n, n // 2)
+def in_halves(id: Any, n: int) -> Contender:
+    """A pool. A turn starts and ends with every env at rest, so that none steps on another contender's time."""
+    pool = envkit.make_pool(id, n, n // 2, seed=0, atari="gymnasium")
+    pool.async_reset()
+    resting = [pool.recv()[4]["env_id"] for _ in range(2)]
+
+    def play(actions: Sequence[Any]) -> None:
+        for batch in np.reshape(actions, (-1, *pool.action_space.shape)):
+            pool.send(batch, resting.pop(0) if resting else pool.recv()[4]["env_id"])
+        resting.extend(pool.recv()[4]["env_id"] for _ in range(2))
+
+    return Contender(play, pool.close)
 
 
 def pools() -> Iterator[Row]:
-    def in_halves(id: Any, n: int) -> Contender:
-        """`first_ready` for actions of any shape."""
-        pool = envkit.make_pool(id, n, n // 2, seed=0)
-        pool.async_reset()
-        resting = [pool.recv()[4]["env_id"] for _ in range(2)]
-
-        def play(actions: Sequence[Any]) -> None:
-            for batch in np.reshape(actions, (-1, *pool.action_space.shape)):
-                pool.send(batch, resting.pop(0) if resting else pool.recv()[4]["env_id"])
-            resting.extend(pool.recv()[4]["env_id"] for _ in range(2))
-
-        return Contender(play, pool.close)
-
     cases = ("CartPole", "CartPole-v1", 64), ("HalfCheetah", "HalfCheetah-v5", 16), ("50 µs", partial(Plant, 50e-6), 16)
     for name, id, n in cases:
         yield f"Pool, {name}", id, n, {"envkit": partial(in_halves, id, n), "lock-step": ours(id, n)}, 0.06
@@ -120,7 +117,7 @@ def pong() -> Iterator[Row]:
 
         return Contender(play, envs.close)
 
-    yield "Pool, Pong", "Pong", 16, {"envkit": partial(pool_of, "Pong", 16), "ALE, asynchronous": ale}, 0.2
+    yield "Pool, Pong", "Pong", 16, {"envkit": partial(in_halves, "Pong", 16), "ALE, asynchronous": ale}, 0.2
 
 
 def threads() -> Iterator[Row]:

@@ -356,6 +356,7 @@ class BaseVecEnv:
         self._check_open()
         seeds, indices = self._seeds(seed), self._indices(None)
         fallback: Packed = None
+        own: dict[int, Packed]
         given: Any = {OPTIONS_BY_ROW: options} if isinstance(options, list | tuple) else options
         if given is not None and "reset_mask" in given:
             given = dict(given)

@@ -91,10 +91,10 @@ class Monitor(Wrapper):
             if not (terminated or truncated or "episode" in info):
                 return result
         except TypeError:
-            if np.size(rewards := cast(Any, reward)) > 1:
+            if np.shape(rewards := cast(Any, reward)):
                 raise TypeError(
-                    f"The reward must be one number, but it has the shape {np.shape(rewards)}. For a multi-objective "
-                    "env, give a function that builds it inside mo_gymnasium.wrappers.LinearReward."
+                    f"The reward must be one number, but it has the shape {np.shape(rewards)}. Return reward.item(), "
+                    "or build a multi-objective env inside mo_gymnasium.wrappers.LinearReward."
                 ) from None
             _check_info(info)
             raise

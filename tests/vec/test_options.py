@@ -12,7 +12,6 @@ import pytest
 
 import envkit
 from envkit.testing.envs import Count
-from envkit.vec import DummyVecEnv
 from tests.vec.conftest import with_threads
 from tests.vec.envs import Faulty, Gated, Says, Waits, Walk, pid
 from tests.vec.same import assert_same
@@ -92,8 +91,9 @@ def test_set_attr_of_an_unknown_name(vec, backend):
 
 
 @pytest.mark.parametrize("size", [1, 2])
-def test_a_vector_reward(size):
-    with DummyVecEnv([partial(Says, reward=np.ones(size))]) as envs:
+@pytest.mark.parametrize("monitor", [False, True])
+def test_a_vector_reward(size, monitor):
+    with envkit.make_vec(partial(Says, reward=np.ones(size)), monitor=monitor) as envs:
         envs.reset()
         with pytest.raises(envkit.EnvError, match=r"one number.*shape.*LinearReward"):
             envs.step([0])

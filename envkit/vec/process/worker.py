@@ -92,7 +92,7 @@ class _Server:
             wind_down()
         if any(self._mail):
             result.output = output.take()
-            result.objects = self._buffers and self._buffers.take_objects()
+            result.objects = self._buffers.take_objects() if self._buffers else None
         self._channel.send(result)
         if not result.ticket and self._end is not None:
             self._end.wake_caller()
