@@ -4,7 +4,7 @@ site_dir: build/site
 exclude_docs: "*.py"
 hooks: [docs/hooks.py]
 extra_css: [extra.css]
-watch: [envkit, examples, README.md, CONTRIBUTING.md]
+watch: [envkit, examples, README.md, CHANGELOG.md, CONTRIBUTING.md]
 
 theme:
   name: material
@@ -70,4 +70,4 @@ nav:
       - envkit.testing: reference/testing.md
       - envkit.agents: reference/agents.md
   - performance.md
-  - Development: [contributing.md, architecture.md]
+  - Development: [changelog.md, contributing.md, architecture.md]

@@ -8,6 +8,7 @@ from mkdocs.structure.files import File, Files
 
 ROOT = Path(__file__).parents[1]
 ROOT_PAGES = {"README.md": "index.md", "CONTRIBUTING.md": "contributing.md", "LICENSE": "LICENSE.md"}
+ROOT_PAGES["CHANGELOG.md"] = "changelog.md"
 
 
 def on_files(files: Files, config: MkDocsConfig) -> Files:
