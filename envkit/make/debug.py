@@ -11,7 +11,7 @@ from gymnasium import Space, spaces
 
 from envkit.errors import EnvError
 from envkit.make.probes import attach, watchable
-from envkit.multi import rows as parallel
+from envkit.multi.rows import is_pettingzoo, layers
 from envkit.spaces import describe, is_array, named_leaves, numbers, split
 
 
@@ -19,23 +19,18 @@ class BadOutput(EnvError, ValueError):
     """A layer gave a NaN, an infinity, or an observation outside its space."""
 
 
-def check_layers(env: gymnasium.Env[Any, Any], name: str) -> None:
-    """From now on, raise `BadOutput` as soon as a layer of `env` gives one. `name` stands for the env in errors."""
-    _Checker(name, watchable(env)[::-1])
+class LayerChecker:
+    """Raises `BadOutput` as soon as a layer of `env` gives one. `name` stands for the env in errors.
 
+    Inner layers return first, so the first bad output is the innermost. Steps are counted at the outermost. Turn-based
+    layers inside a PettingZoo env are judged by the parallel one around them.
+    """
 
-def check_parallel_layers(env: Any, name: str) -> None:
-    """The same for a PettingZoo env. Turn-based layers inside it are judged by the parallel one around them."""
-    _ParallelChecker(name, [layer for layer in parallel.layers(env)[::-1] if parallel.is_pettingzoo(layer)])
-
-
-class _Checker:
-    """Inner layers return first, so the first bad output is the innermost. Steps are counted at the outermost."""
-
-    def __init__(self, name: str, stack: list[Any]) -> None:
-        self._name, self._stack = name, stack
+    def __init__(self, env: Any, name: str) -> None:
+        stack = watchable(env) if isinstance(env, gymnasium.Env) else list(filter(is_pettingzoo, layers(env)))
+        self._name, self._stack = name, stack[::-1]
         self._episodes = self._steps = 0
-        for depth, layer in enumerate(stack):
+        for depth, layer in enumerate(self._stack):
             attach(layer, "reset", partial(self.reset, depth))
             attach(layer, "step", partial(self.step, depth))
 
@@ -45,7 +40,7 @@ class _Checker:
         result = reset(*args, **kwargs)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise self._error(depth, "reset", f"The result must be (observation, info), but it is {result!r:.80}.")
-        if fault := self._fault(self._stack[depth], result[0]):
+        if fault := _fault(self._stack[depth], result[0]):
             raise self._error(depth, "reset", fault)
         return result
 
@@ -54,12 +49,9 @@ class _Checker:
         result = step(action)
         if not (isinstance(result, tuple) and len(result) == 5):
             raise self._error(depth, "step", f"The result must be a tuple of five values, but it is {result!r:.80}.")
-        if fault := self._fault(self._stack[depth], *result[:2]):
+        if fault := _fault(self._stack[depth], *result[:2]):
             raise self._error(depth, "step", f"{fault} Its action was {' '.join(str(action).split()):.120}.")
         return result
-
-    def _fault(self, layer: Any, observation: Any, *reward: Any) -> str | None:
-        return _fault(layer.observation_space, observation, *reward)
 
     def _error(self, depth: int, method: str, fault: str) -> BadOutput:
         when = f"step {self._steps}" if self._steps else "the reset"
@@ -69,22 +61,19 @@ class _Checker:
         return BadOutput(f"{self._name}, at {when} {episode}: bad output from {layer} ({place}). {fault}")
 
 
-class _ParallelChecker(_Checker):
-    def _fault(self, layer: Any, observation: Any, *reward: Any) -> str | None:
-        if not all(isinstance(each, Mapping) for each in (observation, *reward)):
-            return "The observations and the rewards must be dicts with an entry for each agent."
-        for agent in filter(observation.__contains__, layer.possible_agents):
-            paid = [each.get(agent, 0.0) for each in reward]
-            if fault := _fault(layer.observation_space(agent), observation[agent], *paid):
-                return f"Agent {agent!r}: {fault}"
-        return None
+def _fault(layer: Any, observation: Any, *reward: Any) -> str | None:
+    if isinstance(layer, gymnasium.Env):
+        return _observation_fault(layer.observation_space, observation) or _reward_fault(*reward)
+    if not all(isinstance(each, Mapping) for each in (observation, *reward)):
+        return "The observations and the rewards must be dicts with an entry for each agent."
+    for agent in filter(observation.__contains__, layer.possible_agents):
+        paid = [each.get(agent, 0.0) for each in reward]
+        if fault := _observation_fault(layer.observation_space(agent), observation[agent]) or _reward_fault(*paid):
+            return f"Agent {agent!r}: {fault}"
+    return None
 
 
-def _fault(space: Space[Any], observation: Any, reward: Any = 0.0) -> str | None:
-    return _observation_fault(space, observation) or _reward_fault(reward)
-
-
-def _reward_fault(reward: Any) -> str | None:
+def _reward_fault(reward: Any = 0.0) -> str | None:
     if np.ndim(reward) and np.asarray(reward).dtype.kind in "biuf":  # A wrapper may yet sum a vector of rewards.
         return None if np.isfinite(reward).all() else f"The reward holds {_spelled(np.sum(reward))}."
     try:

@@ -4,40 +4,27 @@ from __future__ import annotations
 
 import math
 import re
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any, Literal, TypeVar, overload
+from collections.abc import Callable, Iterable, Mapping
+from typing import TYPE_CHECKING, Any, Literal, overload
 
 from gymnasium.envs.registration import EnvSpec
-from gymnasium.vector import AutoresetMode
 
 from envkit.atari import AtariConfig
-from envkit.checks import one_of, switch, whole_number
+from envkit.checks import one_of, signature, switch, whole_number
 from envkit.make.ids import EnvIds, is_list
-from envkit.make.options import (
-    ByRank,
-    Folder,
-    NormalizeOptions,
-    RunOptions,
-    VecOptions,
-    check_normalize_options,
-    with_advice,
-)
+from envkit.make.options import ByRank, Folder, VecOptions, check_names, with_advice
 from envkit.make.recipe import Env, Recipe, recipes
 from envkit.make.wrapper_entries import WrapperEntry
 from envkit.multi.rows import ParallelRows, declared_name, is_pettingzoo
 from envkit.system.resources import usable_cpus
 from envkit.vec import Pool, VecEnv, VecNormalize
 from envkit.vec.choice import BACKENDS, MAX_ENVS
-from envkit.vec.gymnasium_api import GymnasiumOptions, ObservationMode
-from envkit.vec.process import WorkerEnv
+from envkit.vec.gymnasium_api import RunOptions
 from envkit.wrappers.first_seed import FirstSeed
 from envkit.wrappers.reset_options import ResetOptions
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_Envs = TypeVar("_Envs", VecEnv, Pool)
 
 # Envs that step in a few microseconds, and how many such steps one more worker costs the caller. The time of a vector
 # step, n / workers + cost * workers, is then least at sqrt(n / cost) workers.
@@ -95,7 +82,7 @@ def make_env(
             "make_env returns a gymnasium.Env, which has one agent. Give a PettingZoo parallel env to make_vec, which "
             "has a row for each agent, or play one agent with envkit.multi.AgainstOpponents."
         )
-    return FirstSeed(env if reset_options is None else ResetOptions(env, recipe.reset_options), recipe.reset_seed)
+    return FirstSeed(env if reset_options is None else ResetOptions(env, recipe.reset_options), recipe.isolation.seed)
 
 
 @overload
@@ -115,7 +102,7 @@ def make_vec(
     seed: int | None = None,
     log_dir: Folder = None,
     *,
-    normalize: Literal[True] | NormalizeOptions | Mapping[str, Any],
+    normalize: Literal[True] | Mapping[str, Any],
     **options: Unpack[VecOptions],
 ) -> VecNormalize: ...
 @overload
@@ -128,61 +115,32 @@ def make_vec(
     normalize: bool,
     **options: Unpack[VecOptions],
 ) -> VecEnv | VecNormalize: ...
-@with_advice(*GymnasiumOptions.__annotations__)
+@with_advice(*VecOptions.__annotations__)
 def make_vec(
-    id: EnvIds,
-    n: int = 1,
-    seed: int | None = None,
-    log_dir: Folder = None,
-    *,
-    backend: str = "auto",
-    workers: int | None = None,
-    autoreset: str | AutoresetMode = "same_step",
-    start_rank: int | None = None,
-    normalize: bool | NormalizeOptions | Mapping[str, Any] | None = False,
-    copy: bool = True,
-    timeout: float | None = None,
-    on_error: str = "raise",
-    ray_options: Mapping[str, Any] | None = None,
-    atari: str | AtariConfig = "deepmind",
-    max_episode_steps: int | None = None,
-    env_kwargs: ByRank = None,
-    wrappers: Iterable[WrapperEntry] = (),
-    render_mode: str | None = None,
-    monitor: bool = True,
-    info_keywords: Iterable[str] = (),
-    reset_options: ByRank = None,
-    isolate_rng: bool | None = None,
-    debug: bool = False,
-    start_method: str | None = None,
-    worker_env: WorkerEnv = None,
-    observation_mode: ObservationMode | None = None,
-    **others: Unpack[GymnasiumOptions],
+    id: EnvIds, n: int = 1, seed: int | None = None, log_dir: Folder = None, *, normalize: Any = False, **options: Any
 ) -> VecEnv | VecNormalize:
     """Build a `gymnasium.vector.VectorEnv` whose env `i` is `make_env(id, seed, start_rank + i, log_dir, ...)`.
 
-    [`make_env`][envkit.make_env] describes the arguments that build each env, and [`VecEnv`][envkit.vec.VecEnv] those
-    that run them, such as `backend` and `workers`. The result's `env_ids` names each env's task.
+    The result's `env_ids` names each env's task.
 
     If `id` is a callable that returns a PettingZoo parallel env, the result has a row for each agent of each env: row
     `i * len(possible_agents) + a` is agent `a` of env `i`. `wrappers` then takes PettingZoo's and SuperSuit's.
 
     Args:
         n: How many envs.
-        start_rank: The first env's rank. Default: 0. Give it to play only a part of a list of tasks.
         normalize: True, or a dict of `VecNormalize`'s arguments, wraps the result in `VecNormalize`.
-        reset_options: Also used by autoresets and restarts. `envs.set_reset_options` changes them later.
-        **others: The arguments of Gymnasium's vector envs, such as `context` and `autoreset_mode`.
+        **options: Those of [`make_env`][envkit.make_env], which build each env, and those of
+            [`VecEnv`][envkit.vec.VecEnv], such as `backend`, `workers`, `autoreset`, `timeout` and `on_error`.
+
+    Keyword Args:
+        start_rank (int): The first env's rank. Default: 0. Give it to play only a part of a list of tasks.
+        reset_options (dict | Callable): Autoresets and restarts use them too. `envs.set_reset_options` changes them.
     """
-    options: Any = {name: value for name, value in locals().items() if name in VecOptions.__annotations__}
-    options |= others
     settings = _normalize_settings(normalize)
     env_fns = _vector_recipes(id, n, seed, log_dir, options)
-    if backend == "auto" and workers is None and all(map(_is_light, env_fns)):
+    if options.get("backend", "auto") == "auto" and options.get("workers") is None and all(map(_is_light, env_fns)):
         options["workers"] = max(1, min(usable_cpus(), math.isqrt(len(env_fns) // _STEPS_A_WORKER)))
-    envs = _start(VecEnv, env_fns, options)
-    with _closing_on_error(envs):
-        return envs if settings is None else VecNormalize(envs, **settings)
+    return _start(VecEnv, env_fns, options, settings)
 
 
 @with_advice(*VecOptions.__annotations__)
@@ -199,14 +157,12 @@ def make_pool(
 ) -> Pool:
     """Build a pool of the same envs as `make_vec`, which step on their own while the policy works.
 
-    `id`, `n`, `seed` and `log_dir` are as for [`make_vec`][envkit.make_vec].
-
     Args:
         batch_size: How many envs `recv()` returns.
         ordered: False returns the envs that are ready first. True returns fixed groups in turn, so that a seeded run
             repeats exactly.
         normalize: Must be off. Use `wrappers=[envkit.wrappers.Normalize]`.
-        **options: The other arguments of `make_vec`.
+        **options: As for [`make_vec`][envkit.make_vec], like `id`, `n`, `seed` and `log_dir`.
     """
     if _normalize_settings(normalize) is not None:
         raise ValueError(
@@ -217,17 +173,17 @@ def make_pool(
     ordered = switch("ordered", ordered)
     env_fns = _vector_recipes(id, n, seed, log_dir, options)
     options.pop("copy", None)  # A pool's results are always fresh.
-    return _start(Pool, env_fns, options, batch_size=batch_size, ordered=ordered)
+    return _start(Pool, env_fns, options, None, batch_size=batch_size, ordered=ordered)
 
 
 def _normalize_settings(normalize: Any) -> Mapping[str, Any] | None:
     if isinstance(normalize, Mapping):
-        check_normalize_options(normalize)
+        check_names("normalize", normalize, list(signature(VecNormalize).parameters)[1:])
         return normalize
     return {} if normalize is not None and switch("normalize, if it is not a dict,", normalize) else None
 
 
-def _vector_recipes(id: EnvIds, n: int, seed: int | None, log_dir: Folder, options: VecOptions) -> list[Recipe]:
+def _vector_recipes(id: EnvIds, n: int, seed: int | None, log_dir: Folder, options: Any) -> list[Recipe]:
     one_of("backend", options.get("backend", "auto"), BACKENDS)
     switch("copy", options.get("copy", True))
     start_rank = options.get("start_rank")
@@ -241,24 +197,26 @@ def _vector_recipes(id: EnvIds, n: int, seed: int | None, log_dir: Folder, optio
     return recipes(id, seed, ranks, log_dir, options, in_vector=True)
 
 
-def _start(kind: Callable[..., _Envs], env_fns: list[Recipe], options: Mapping[str, Any], **more: Any) -> _Envs:
+def _start(kind: Callable[..., Any], env_fns: list[Recipe], options: Any, normalize: Any, **more: Any) -> Any:
     """Build the vector env or the pool. An option that is None is left to its default."""
-    more |= {name: options[name] for name in RunOptions.__annotations__ if options.get(name) is not None}
-    if "autoreset_mode" in more and more.get("autoreset") == "same_step":
-        del more["autoreset"]
+    names = (*RunOptions.__annotations__, "backend", "workers", "copy")
+    more |= {name: options[name] for name in names if options.get(name) is not None}
     if options.get("reset_options") is not None:
         more["reset_options"] = [dict(recipe.reset_options or {}) for recipe in env_fns].__getitem__
     try:
-        envs = kind(env_fns, seed=[recipe.reset_seed for recipe in env_fns], **more)
+        envs = kind(env_fns, seed=[recipe.isolation.seed for recipe in env_fns], **more)
     except Exception as error:
         _name_tasks(error, env_fns)
         raise
-    with _closing_on_error(envs):
+    try:
         if (seed := env_fns[0].action_seed) is not None:
             envs.single_action_space.seed(seed)
             envs.action_space.seed(seed)
         envs.env_ids = tuple(id for id in _env_ids(envs, env_fns) for _ in range(envs.num_envs // len(env_fns)))
-    return envs
+        return envs if normalize is None else VecNormalize(envs, **normalize)
+    except BaseException:
+        envs.close()
+        raise
 
 
 def _name_tasks(error: Exception, env_fns: list[Recipe]) -> None:
@@ -280,15 +238,6 @@ def _env_ids(envs: VecEnv | Pool, env_fns: list[Recipe]) -> tuple[str, ...]:
 
 def _registered_id(env: Env) -> str | None:
     return declared_name(env) if is_pettingzoo(env) else getattr(getattr(env.unwrapped, "spec", None), "id", None)
-
-
-@contextmanager
-def _closing_on_error(envs: VecEnv | Pool) -> Iterator[None]:
-    try:
-        yield
-    except BaseException:
-        envs.close()
-        raise
 
 
 def _is_light(recipe: Recipe) -> bool:

@@ -10,25 +10,20 @@ from typing import Any
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
+from envkit.checks import signature
 from envkit.extras import require
-from envkit.make.signatures import renders_by_mode, takes, takes_any
 from envkit.vec.registry import portable_spec
 
 
-def is_old(env: Any) -> bool:
-    """Whether `env` is one of `gym`'s, or is an env of any class whose `reset` takes no seed."""
-    if isinstance(env, gymnasium.Wrapper) or not hasattr(getattr(env, "action_space", None), "sample"):
-        return False
-    return _is_old_class(type(env)) and not hasattr(env, "num_envs")
-
-
-def build(creator: Callable[..., Any], /, **kwargs: Any) -> Any:
-    """`creator(**kwargs)`, converted if it is an old env."""
+def build(entry_point: Any, /, **kwargs: Any) -> Any:
+    """The env that an entry point builds, converted if it is one of `gym`'s or its `reset` takes no seed."""
+    creator = loaded(entry_point)
     render_mode = kwargs.get("render_mode")
     if _is_old_class(creator) and not takes(creator, "render_mode") and renders_by_mode(creator):
         kwargs.pop("render_mode", None)  # Such an env is told the mode in each call of `render`.
     env = creator(**kwargs)
-    if not is_old(env):
+    has_spaces = not isinstance(env, gymnasium.Wrapper) and hasattr(getattr(env, "action_space", None), "sample")
+    if not (has_spaces and _is_old_class(type(env))) or hasattr(env, "num_envs"):
         return env
     try:
         require("gym", "gym"), require("shimmy", "gym")
@@ -40,14 +35,14 @@ def build(creator: Callable[..., Any], /, **kwargs: Any) -> Any:
     return convert(env, render_mode)
 
 
-def creator(spec: EnvSpec) -> Any:
-    """The class or function that builds the env of `spec`."""
-    return load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+def loaded(entry_point: Any) -> Any:
+    """The class or function that an entry point names."""
+    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
 
 
 def converting(spec: EnvSpec) -> EnvSpec:
     """`spec`, with an entry point that converts the env if it names an old class."""
-    kind = creator(spec)
+    kind = loaded(spec.entry_point)
     return dataclasses.replace(spec, entry_point=functools.partial(build, kind)) if _is_old_class(kind) else spec
 
 
@@ -63,11 +58,18 @@ def as_spec(old: Any) -> EnvSpec:
     spec = EnvSpec(
         old.id, old.entry_point, old.reward_threshold, old.nondeterministic, old.max_episode_steps, kwargs=dict(kwargs)
     )
-    return dataclasses.replace(spec, entry_point=functools.partial(_load_and_build, portable_spec(spec).entry_point))
+    return dataclasses.replace(spec, entry_point=functools.partial(build, portable_spec(spec).entry_point))
 
 
-def _load_and_build(entry_point: Any, /, **kwargs: Any) -> Any:
-    return build(load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point, **kwargs)
+def takes(function: Callable[..., Any], name: str, or_any: bool = False) -> bool:
+    """Whether `function` has a parameter of this name, or with `or_any`, has `**kwargs`."""
+    parameters = signature(function).parameters
+    return name in parameters or (or_any and any(each.kind is each.VAR_KEYWORD for each in parameters.values()))
+
+
+def renders_by_mode(env: Any) -> bool:
+    """Whether an old env, or its class, has the `render(mode)` of Gym 0.25 and before."""
+    return hasattr(env, "render") and takes(env.render, "mode")
 
 
 def _is_old_class(kind: Any) -> bool:
@@ -75,4 +77,4 @@ def _is_old_class(kind: Any) -> bool:
         return False
     if issubclass(kind, getattr(sys.modules.get("gym"), "Env", ())) and not issubclass(kind, gymnasium.Env):
         return True
-    return not takes(kind.reset, "seed") and not takes_any(kind.reset)  # type: ignore[attr-defined]
+    return not takes(kind.reset, "seed", or_any=True)  # type: ignore[attr-defined]

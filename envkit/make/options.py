@@ -4,20 +4,16 @@ import functools
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 from difflib import get_close_matches
-from typing import Any, ParamSpec, TypedDict, TypeVar
-
-from gymnasium.vector import AutoresetMode
+from typing import Any, TypedDict, TypeVar, cast
 
 from envkit.atari import AtariConfig
 from envkit.checks import signature
 from envkit.make.wrapper_entries import WrapperEntry
-from envkit.vec.gymnasium_api import GymnasiumOptions, ObservationMode
-from envkit.vec.process import WorkerEnv
+from envkit.vec.gymnasium_api import RunOptions
 
 Folder = str | os.PathLike[str] | None
 ByRank = Mapping[str, Any] | Callable[[int], Mapping[str, Any] | None] | None
-_Arguments = ParamSpec("_Arguments")
-_Result = TypeVar("_Result")
+_Factory = TypeVar("_Factory", bound=Callable[..., Any])
 
 
 class EnvOptions(TypedDict, total=False):
@@ -35,34 +31,13 @@ class EnvOptions(TypedDict, total=False):
     debug: bool
 
 
-class RunOptions(GymnasiumOptions, total=False):
-    """What goes to the vector env's class. `make_vec` describes them."""
-
-    backend: str
-    workers: int | None
-    autoreset: str | AutoresetMode
-    copy: bool
-    timeout: float | None
-    on_error: str
-    ray_options: Mapping[str, Any] | None
-    start_method: str | None
-    worker_env: WorkerEnv
-    observation_mode: ObservationMode | None
-
-
 class VecOptions(EnvOptions, RunOptions, total=False):
     """The keyword arguments that `make_vec` and `make_pool` share."""
 
     start_rank: int | None
-
-
-class NormalizeOptions(TypedDict, total=False):
-    """The arguments of `VecNormalize`."""
-
-    obs: bool | Collection[str]
-    reward: bool
-    gamma: float
-    clip: float
+    backend: str
+    workers: int | None
+    copy: bool
 
 
 # What other libraries call the factories' arguments.
@@ -72,55 +47,36 @@ _OTHER_NAMES = {
     **dict.fromkeys(("wrapper_class", "wrapper_kwargs", "env_wrapper"), "wrappers"),
     **dict.fromkeys(("num_workers", "num_threads"), "workers"),
     **dict.fromkeys(("start_index", "rank"), "start_rank"),
-    "env_id": "id",
-    "monitor_dir": "log_dir",
-    "monitor_kwargs": "info_keywords",
-    "norm_obs": "obs",
-    "norm_obs_keys": "obs",
-    "norm_reward": "reward",
-    "clip_obs": "clip",
-    "clip_reward": "clip",
+    **dict.fromkeys(("norm_obs", "norm_obs_keys"), "obs"),
+    **dict.fromkeys(("clip_obs", "clip_reward"), "clip"),
+    **{"env_id": "id", "monitor_dir": "log_dir", "monitor_kwargs": "info_keywords", "norm_reward": "reward"},
 }
 
 
-def with_advice(
-    *more: str,
-) -> Callable[[Callable[_Arguments, _Result]], Callable[_Arguments, _Result]]:
+def with_advice(*more: str) -> Callable[[_Factory], _Factory]:
     """Make a factory say what to write in place of an unknown argument. `more` are the names in its `**options`."""
 
-    def decorate(factory: Callable[_Arguments, _Result]) -> Callable[_Arguments, _Result]:
-        parameters = signature(factory).parameters.values()
-        known = [*(parameter.name for parameter in parameters if parameter.kind is not parameter.VAR_KEYWORD), *more]
+    def decorate(factory: _Factory) -> _Factory:
+        known = {*signature(factory).parameters, *more} - {"options"}
 
         @functools.wraps(factory)
-        def checked(*args: _Arguments.args, **kwargs: _Arguments.kwargs) -> _Result:
-            for name in kwargs:
-                if name not in known:
-                    advice = _advice(name, known)
-                    if _OTHER_NAMES.get(name) not in known:
-                        advice += f" If it is the env's own, write env_kwargs={{{name!r}: ...}}."
-                    raise TypeError(f"{factory.__name__}() has no argument {name!r}.{advice}")
+        def checked(*args: Any, **kwargs: Any) -> Any:
+            check_names(f"{factory.__name__}()", kwargs, known)
             return factory(*args, **kwargs)
 
-        return checked
+        return cast(_Factory, checked)
 
     return decorate
 
 
-def check_normalize_options(settings: Mapping[str, Any]) -> None:
-    """Refuse a key that `VecNormalize` does not take, before any env is built."""
-    known = list(NormalizeOptions.__annotations__)
-    for name in settings:
-        if name not in known:
-            raise TypeError(f"normalize has no setting {name!r}.{_advice(name, known)} It takes {', '.join(known)}.")
-
-
-def _advice(name: str, known: list[str]) -> str:
-    if (ours := _OTHER_NAMES.get(name)) in known:
-        return f" envkit calls it {ours!r}, so write {ours}= in its place."
-    if _OTHER_NAMES.get(name, name) in ("n", "backend", "workers", "normalize"):
-        return " make_vec builds several envs."
-    if name in ("ordered", "batch_size") and "n" in known:
-        return " make_pool has it."
-    near = get_close_matches(str(name), known, 1, cutoff=0.75)
-    return f" Did you mean {near[0]!r}?" if near else ""
+def check_names(owner: str, given: Iterable[str], known: Collection[str]) -> None:
+    """Refuse a name that is not `known`, and say what to write in its place."""
+    for name in (name for name in given if name not in known):
+        if (ours := _OTHER_NAMES.get(name, name)) in known:
+            raise TypeError(f"{owner} has no argument {name!r}. envkit calls it {ours!r}, so write {ours}=.")
+        advice = "".join(f" Did you mean {near!r}?" for near in get_close_matches(str(name), known, 1, cutoff=0.75))
+        if ours in ("n", "backend", "workers", "normalize", "ordered", "batch_size"):
+            advice = " make_vec builds several envs, and make_pool a pool of them."
+        elif "env_kwargs" in known:
+            advice += f" If it is the env's own, write env_kwargs={{{name!r}: ...}}."
+        raise TypeError(f"{owner} has no argument {name!r}.{advice or ' It takes ' + ', '.join(known) + '.'}")

@@ -1,8 +1,7 @@
 """Everything that one env is built from, checked in the caller and small enough to send to a worker."""
 
-from __future__ import annotations
-
 import functools
+import inspect
 import os
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
@@ -14,12 +13,12 @@ from gymnasium.envs.registration import EnvSpec
 
 from envkit import atari as games
 from envkit.checks import switch, whole_number
+from envkit.introspection.layers import layers
 from envkit.logs.writer import LogWriter, checked_keywords
 from envkit.make import old_gym
-from envkit.make.debug import check_layers, check_parallel_layers
+from envkit.make.debug import LayerChecker
 from envkit.make.ids import EnvIds, Source, is_list, require_family, tasks
 from envkit.make.options import EnvOptions, Folder
-from envkit.make.signatures import skip_failing_checker
 from envkit.make.wrapper_entries import parse_wrappers, warn_of_second_monitor
 from envkit.multi.rows import ParallelRows, as_env, declared_name, is_pettingzoo, possible_agents
 from envkit.seeding.search import own_generators
@@ -35,7 +34,7 @@ _BUILTIN_MODULES = ("gymnasium.", "ale_py.", "envkit.wrappers.")
 
 @dataclass(frozen=True)
 class Recipe(EnvFactory):
-    """Call it to build the env. The first reset's seed and `reset_options` are left to whoever holds the env.
+    """Call it to build the env. Whoever holds the env gives its first reset `isolation.seed` and `reset_options`.
 
     Attributes:
         name: The id as it was given, or the callable's name.
@@ -57,7 +56,6 @@ class Recipe(EnvFactory):
     info_keywords: tuple[str, ...]
     wrappers: tuple[Callable[[Any], Any], ...]
     reset_options: Mapping[str, Any] | None
-    reset_seed: int | None
     action_seed: int | None
     isolation: Isolation
     debug: bool
@@ -70,7 +68,7 @@ class Recipe(EnvFactory):
         env = ours._build()  # A stock constructor draws only if it is told to, so a quiet env is spared the streams.
         return env if is_quiet(env) else self.isolation.build(lambda: env, sources, sources)
 
-    def _with_copied_arguments(self) -> Recipe:
+    def _with_copied_arguments(self) -> "Recipe":
         """An env in the caller is built from copies, as it would be in a worker."""
         source = copy_argument(self.source) if callable(self.source) else self.source
         kwargs = {key: copy_argument(value) for key, value in self.kwargs.items()}
@@ -81,7 +79,7 @@ class Recipe(EnvFactory):
         if not isinstance(self.source, EnvSpec):
             return self.source, dict(self.kwargs), self.wrappers
         require_family(self.source)
-        return old_gym.creator(self.source), dict(self.kwargs), self.wrappers, self.source.kwargs
+        return old_gym.loaded(self.source.entry_point), dict(self.kwargs), self.wrappers, self.source.kwargs
 
     def _build(self) -> Env:
         monitor = (lambda env: Monitor(env, self.log_path, self.info_keywords)) if self.monitor else None
@@ -98,16 +96,17 @@ class Recipe(EnvFactory):
             env = self._plain(self.source)
             if not isinstance(env, gymnasium.Env):
                 return self._in_rows(env)
-            skip_failing_checker(env)
+            _skip_failing_checker(env)
             env = env if monitor is None else monitor(env)
         for wrapper in self.wrappers:
-            env = _an_env(wrapper(env), wrapper)
+            if not isinstance(env := wrapper(env), gymnasium.Env):
+                raise TypeError(f"{wrapper!r} must return a gymnasium.Env, but it returned {env!r:.80}.")
         if self.monitor and self.wrappers:
             env = OuterEnds(env)
         if self.action_seed is not None:
             env.action_space.seed(self.action_seed)
         if self.debug:
-            check_layers(env, f"{self.name} (rank {self.rank})")
+            LayerChecker(env, f"{self.name} (rank {self.rank})")
         return env
 
     def _in_rows(self, env: Any) -> ParallelRows:
@@ -126,7 +125,7 @@ class Recipe(EnvFactory):
             for row, agent in reversed(list(enumerate(possible_agents(env)))):  # Agents may share one space.
                 env.action_space(agent).seed(self.action_seed + row)
         if self.debug:
-            check_parallel_layers(env, f"{self.name} (rank {self.rank})")
+            LayerChecker(env, f"{self.name} (rank {self.rank})")
         return ParallelRows(env, reports)
 
     def is_builtin(self) -> bool:
@@ -209,7 +208,6 @@ def recipes(
             info_keywords=keywords,
             wrappers=tuple(wrap for wrap, only in wrappings if only is None or rank in only),
             reset_options=reset_options[place],
-            reset_seed=reset_seed,
             action_seed=action_seed,
             isolation=Isolation(mode, reset_seed, rank, own[place], in_vector, from_factory=True),
             debug=debug,
@@ -253,7 +251,11 @@ def _is_builtin(value: Any) -> bool:
     return type(value) in IMMUTABLE or (isinstance(value, type) and value.__module__.startswith(_BUILTIN_MODULES))
 
 
-def _an_env(value: Any, maker: Any) -> Env:
-    if not isinstance(value, gymnasium.Env):
-        raise TypeError(f"{maker!r} must return a gymnasium.Env, but it returned {value!r:.80}.")
-    return value
+def _skip_failing_checker(env: Env) -> None:
+    """On Python 3.14, Gymnasium's checker raises if an annotation of `reset` is imported only for type checkers."""
+    for layer in layers(env):
+        if isinstance(layer, gymnasium.wrappers.PassiveEnvChecker):
+            try:
+                inspect.signature(layer.env.reset)
+            except NameError:
+                layer.checked_reset = layer.checked_step = layer.checked_data_reuse = True

@@ -8,7 +8,7 @@ import gymnasium
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 from shimmy import GymV21CompatibilityV0
 
-from envkit.make.signatures import renders_by_mode, takes, takes_any
+from envkit.make.old_gym import renders_by_mode, takes
 
 _FROM_GYM_MAKE = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "StepAPICompatibility")
 
@@ -50,12 +50,12 @@ class OldGymEnv(GymV21CompatibilityV0):
         gymnasium.Env.reset(self, seed=seed)
         bare = self._bare()
         given = {name: value for name, value in (("seed", seed), ("options", options or None)) if value is not None}
-        if options and not (takes(bare.reset, "options") or takes_any(bare.reset)):
+        if options and not takes(bare.reset, "options", or_any=True):
             raise TypeError(f"{type(bare).__name__}.reset() has the old Gym API, and takes no options.")
         if seed is not None and not takes(bare.reset, "seed"):
             if callable(getattr(bare, "seed", None)):
                 self.gym_env.seed(given.pop("seed"))
-            elif not takes_any(bare.reset):
+            elif not takes(bare.reset, "seed", or_any=True):
                 del given["seed"]
                 bare.np_random = self.np_random
         result = self.gym_env.reset(**given)

@@ -1,7 +1,5 @@
 """The last `k` observations of one env, or of each env in a batch."""
 
-from __future__ import annotations
-
 import math
 from typing import Any
 

@@ -37,19 +37,24 @@ class GymnasiumOptions(TypedDict, total=False):
     worker: None
 
 
-class Options(GymnasiumOptions, total=False):
-    """The keyword arguments of every vector env and pool. `VecEnv` describes them."""
+class RunOptions(GymnasiumOptions, total=False):
+    """The keyword arguments that the factories pass on. `VecEnv` describes them."""
 
     autoreset: str | AutoresetMode
     timeout: float | None
     on_error: str
-    seed: Seeds
-    isolate_rng: bool | None
-    reset_options: ResetOptions
     start_method: str | None
     worker_env: Mapping[str, Any] | Callable[[int], Mapping[str, Any]] | None
     observation_mode: ObservationMode
     ray_options: Mapping[str, Any] | None
+
+
+class Options(RunOptions, total=False):
+    """The keyword arguments of every vector env and pool."""
+
+    seed: Seeds
+    isolate_rng: bool | None
+    reset_options: ResetOptions
 
 
 class OrderError(error.ResetNeeded, RuntimeError):

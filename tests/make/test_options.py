@@ -10,10 +10,9 @@ import pytest
 
 import envkit
 from envkit.introspection.layers import layers
-from envkit.make.options import EnvOptions, NormalizeOptions, VecOptions
+from envkit.make.options import EnvOptions
 from envkit.testing.envs import Count
 from envkit.vec import VecNormalize
-from envkit.vec.gymnasium_api import GymnasiumOptions
 
 
 class Level(Count):
@@ -171,11 +170,5 @@ def test_info_keywords_need_a_monitor():
 
 
 def test_the_typed_options_are_the_real_arguments():
-    def keywords(function):
-        return {name: p for name, p in inspect.signature(function).parameters.items() if p.kind is p.KEYWORD_ONLY}
-
-    single, vector = keywords(envkit.make_env), keywords(envkit.make_vec)
-    assert set(single) == set(EnvOptions.__annotations__)
-    assert {*vector, *GymnasiumOptions.__annotations__} == {*VecOptions.__annotations__, "normalize"}
-    assert all(vector[name] == parameter for name, parameter in single.items())
-    assert list(inspect.signature(VecNormalize).parameters)[1:] == list(NormalizeOptions.__annotations__)
+    parameters = inspect.signature(envkit.make_env).parameters.values()
+    assert {each.name for each in parameters if each.kind is each.KEYWORD_ONLY} == set(EnvOptions.__annotations__)

@@ -219,7 +219,7 @@ def test_an_ordered_pool_gives_each_group_its_own_options():
         ({"context": "thread"}, "start_method must be one of"),
         ({"daemon": "no"}, "daemon must be True or False"),
         ({"shared_memory": "no"}, "shared_memory must be True or False"),
-        ({"ordered": True}, "make_pool has it"),
+        ({"ordered": True}, "make_pool a pool"),
     ],
 )
 def test_bad_run_options(options, message):
