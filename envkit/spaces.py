@@ -140,6 +140,24 @@ def cast(array: np.ndarray, dtype: np.dtype[Any], name: str) -> np.ndarray:
 _quiet_astype = np.errstate(all="ignore")(np.ndarray.astype)
 
 
+def batch_of(space: Space[Any], values: Sequence[Any], name: str) -> Any:
+    """Gymnasium's batch of these `values` of `space`, with a column for each leaf. Their dtypes are kept."""
+    columns = zip(*(split(space, value, f"{name}[{i}]") for i, value in enumerate(values)), strict=True)
+    parts = zip(named_leaves(space, name), columns, strict=True)
+    return assemble(
+        space, (numbers(col, (len(col), *leaf.shape), at) if is_array(leaf) else col for (at, leaf), col in parts)
+    )
+
+
+def bounds(leaf: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The least and the greatest value of a space that `is_array`."""
+    if isinstance(leaf, spaces.Box):
+        return leaf.low, leaf.high
+    low = np.full(leaf.shape, getattr(leaf, "start", 0), leaf.dtype)
+    counts = 2 if isinstance(leaf, spaces.MultiBinary) else leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
+    return low, np.asarray(low + (counts - 1), leaf.dtype)
+
+
 def row(space: spaces.Space, batch: Any, index: int) -> Any:
     """Return entry `index` of `batch`, a batch of values from the single-env `space`."""
     return assemble(space, (detached(pick(batch, path)[index]) for path, _ in leaves(space)))

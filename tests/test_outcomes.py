@@ -42,12 +42,12 @@ def test_each_row_tells_the_same_story(kind, mode):
     assert stepper.reset().began.all()
     for _ in range(9):
         outcome = stepper.step(ACTIONS)
-        if stepper.needs_resets:
-            stepper.reset_ended(outcome)
         if outcome.moved[1]:
             story.append(outcome.raw_rewards[1])
         if outcome.ended[1]:
             story.append((outcome.last_observations[1].tolist(), outcome.last_infos[1]["t"], outcome.scores[1]))
+        if stepper.needs_resets and outcome.ended_rows:
+            outcome = stepper.reset(mask=outcome.ended)
         if outcome.began[1]:
             story.append((outcome.observations[1].tolist(), outcome.info(1)["t"]))
     assert story[:11] == [1, 2, 3, ([0, 3], 3, (6, 3)), ([1, 0], 0), 1, 2, 3, 4, ([1, 4], 4, (10, 4)), ([2, 0], 0)]
@@ -61,10 +61,10 @@ def test_the_masks_match_what_the_envs_did_under_masked_steps_and_resets(mode, s
     for kind, mask in script:
         before = np.array([(env.steps, env.episode) for env in stepper.envs.envs])
         outcome = stepper.step(ACTIONS, np.array(mask, bool)) if kind else stepper.reset(mask=np.array(mask, bool))
-        if stepper.needs_resets:
-            stepper.reset_ended(outcome)
         changes = [(env.steps, env.episode) for env in stepper.envs.envs] - before
         assert changes.T.tolist() == [outcome.moved.tolist(), outcome.began.tolist()]
+        if stepper.needs_resets and outcome.ended_rows:
+            stepper.reset(mask=outcome.ended)
 
 
 @pytest.mark.filterwarnings("ignore:.*restart")

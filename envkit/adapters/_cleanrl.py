@@ -49,7 +49,7 @@ class CleanRLEnvs(VecWrapper):
         return outcome.observations, outcome.rewards, outcome.terminated, outcome.truncated, batch
 
     def _with_keys_free(self, infos: Infos) -> Infos:
-        same_step = self._source.decoder.mode is AutoresetMode.SAME_STEP
+        same_step = self._source.mode is AutoresetMode.SAME_STEP
         for key in _KEYS[:1] if same_step else _KEYS:  # In same-step mode, the others are not the env's.
             infos = set_aside(set_aside(infos, key, batched=True), f"_{key}", batched=True)
         return infos

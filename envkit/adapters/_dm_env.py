@@ -1,7 +1,5 @@
 """dm_env, the interface of Acme and of DeepMind's other libraries."""
 
-from __future__ import annotations
-
 from typing import Any
 
 import dm_env
@@ -11,15 +9,11 @@ from dm_env import specs
 from gymnasium import spaces
 
 from envkit.checks import whole_number
-from envkit.spaces import Path, assemble, copied, describe, leaves, split
+from envkit.spaces import assemble, bounds, copied, is_array, leaves, named_leaves, split
 
 
 class DmEnv(dm_env.Environment):
-    """A Gymnasium env as a `dm_env.Environment`.
-
-    The last step's discount is 0 after a termination and 1 after a truncation. A step before the first reset, or
-    after an episode's last step, ignores its action and resets.
-    """
+    """A step before the first reset, or after an episode's last step, ignores its action and resets."""
 
     def __init__(self, env: gymnasium.Env, seed: int | None) -> None:
         if not isinstance(env, gymnasium.Env):
@@ -71,21 +65,14 @@ def _plain(space: spaces.Space, action: Any) -> Any:
 
 
 def _spec(name: str, space: spaces.Space) -> Any:
-    return assemble(space, (_leaf_spec(name, path, leaf) for path, leaf in leaves(space)))
+    return assemble(space, (_leaf_spec(*named) for named in named_leaves(space, name)))
 
 
-def _leaf_spec(root: str, path: Path, space: spaces.Space) -> specs.Array:
-    name = describe(root, path)
-    if isinstance(space, spaces.Discrete):
-        if space.start == 0:
-            return specs.DiscreteArray(int(space.n), space.dtype, name)
-        return specs.BoundedArray((), space.dtype, space.start, space.start + space.n - 1, name)
-    if isinstance(space, spaces.Box):
-        return specs.BoundedArray(space.shape, space.dtype, space.low, space.high, name)
-    if isinstance(space, spaces.MultiBinary):
-        return specs.BoundedArray(space.shape, space.dtype, 0, 1, name)
-    if isinstance(space, spaces.MultiDiscrete):
-        return specs.BoundedArray(space.shape, space.dtype, space.start, space.start + space.nvec - 1, name)
+def _leaf_spec(name: str, space: spaces.Space) -> specs.Array:
+    if isinstance(space, spaces.Discrete) and space.start == 0:
+        return specs.DiscreteArray(int(space.n), space.dtype, name)
+    if is_array(space):
+        return specs.BoundedArray(space.shape, space.dtype, *bounds(space), name)
     if isinstance(space, spaces.Text):
         return specs.StringArray((), name=name)
     raise TypeError(f"dm_env has no spec for {name}, which is {space}. Wrap the env so that it has a fixed shape.")

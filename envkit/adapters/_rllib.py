@@ -1,7 +1,5 @@
 """RLlib."""
 
-from __future__ import annotations
-
 import collections
 import inspect
 import itertools

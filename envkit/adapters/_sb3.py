@@ -4,6 +4,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from copy import deepcopy
 from functools import partial
+from operator import attrgetter
 from typing import Any
 
 import gymnasium
@@ -21,7 +22,6 @@ from envkit.infos import info_rows
 from envkit.introspection.layers import layers
 from envkit.logs.episodes import set_aside
 from envkit.make import old_gym
-from envkit.outcomes import Outcome
 from envkit.spaces import is_array, row
 from envkit.vec.gymnasium_api import NoCallError, PendingCallError
 from envkit.vec.wrappers.base import Step
@@ -51,144 +51,115 @@ class SB3VecEnv(VecEnv):
 
     Attributes:
         vector_env: The Gymnasium vector env inside.
-        stepper: What steps it, and `outcome` is the record of its latest step or reset.
-        waiting: Whether `step_async` has been called, and `step_wait` has not.
+        outcome: The record of its latest step or reset.
     """
 
+    envs, backend, workers, closed = (
+        property(attrgetter(f"vector_env.unwrapped.{name}")) for name in ("envs", "backend", "workers", "closed")
+    )
+
     def __init__(self, envs: VectorEnv) -> None:
-        self.vector_env = envs
-        self.waiting = False
-        self.stepper = Source(envs, "to_sb3")
+        self.vector_env: Any = envs
+        self._source, self.waiting = Source(envs, "to_sb3"), False
         self._array_actions = is_array(envs.single_action_space)
         # With no worker to run meanwhile, a step can wait for step_wait, so that reset() cancels it without a trace.
         self._postpones = hasattr(envs.unwrapped, "envs") or not hasattr(envs, "step_async")
-        self._postponed: Any = None
-        self._normalizer = _last_normalizer(envs)
+        self._normalizer: Any = _last_normalizer(envs)
         super().__init__(envs.num_envs, envs.single_observation_space, envs.single_action_space)
         self.metadata = {**(envs.metadata or {}), **self.metadata}
 
-    @property
-    def envs(self) -> list[gymnasium.Env]:
-        """The envs themselves, if they all run in the caller."""
-        return self.vector_env.unwrapped.envs  # type: ignore[attr-defined]
-
-    @property
-    def backend(self) -> str:
-        """Where envkit runs the envs."""
-        return self.vector_env.unwrapped.backend  # type: ignore[attr-defined]
-
-    @property
-    def workers(self) -> int:
-        """How many processes step the envs."""
-        return self.vector_env.unwrapped.workers  # type: ignore[attr-defined]
-
-    @property
-    def closed(self) -> bool:
-        """Whether the envs have been closed."""
-        return self.vector_env.unwrapped.closed
-
     def reset(self) -> VecEnvObs:
         """Reset every env, with the seeds and options given since the last reset. A pending step is cancelled."""
-        if self.waiting:
-            self.waiting = False
-            if not self._postpones:
-                self.vector_env.step_wait()  # type: ignore[attr-defined]
+        cancelled, self.waiting = self.waiting, False
+        if cancelled and not self._postpones:
+            self.vector_env.step_wait()
         if len(self._options) != self.num_envs:
             raise ValueError(f"set_options got {len(self._options)} dicts for {self.num_envs} envs. Give one each.")
         same = not any(self._options) or all(options is self._options[0] for options in self._options)
         each = [options or None for options in self._options]
-        self.outcome = self.stepper.reset(self._seeds, each[0] if same else each)
+        self.outcome = self._source.reset(self._seeds, each[0] if same else each)
         self.reset_infos = info_rows(self.outcome.infos, self.num_envs)
         self._reset_seeds()
         self._reset_options()
         return self.outcome.observations
 
+    def step(self, actions: np.ndarray) -> VecEnvStepReturn:
+        return self._convert(self.vector_env.step(self._batch(actions)))
+
     def step_async(self, actions: np.ndarray) -> None:
-        """Start a step. Envs in workers move while the caller does something else."""
-        if self.waiting:
-            raise PendingCallError("A step is under way. Call step_wait() first, or reset() to cancel it.", "step")
-        batch = actions if self._array_actions else self._batch(actions)
+        batch = self._batch(actions)
         if self._postpones:
             self._postponed = batch.copy() if type(batch) is np.ndarray else deepcopy(batch)
         else:
-            self.vector_env.step_async(batch)  # type: ignore[attr-defined]
+            self.vector_env.step_async(batch)
         self.waiting = True
 
     def step_wait(self) -> VecEnvStepReturn:
-        """Finish the step that `step_async` started."""
         if not self.waiting:
             raise NoCallError("No step is under way. Call step_async(actions) before step_wait().", "step")
-        self.waiting = False
-        envs: Any = self.vector_env
+        self.waiting, envs = False, self.vector_env
         return self._convert(envs.step(self._postponed) if self._postpones else envs.step_wait())
 
     def close(self) -> None:
-        """Close the envs. Calling it again does nothing."""
         self.waiting = False
         self.vector_env.close()
 
     def get_images(self) -> Sequence[np.ndarray | None]:
-        """Return a frame of each env."""
         if self.render_mode != "rgb_array":
             warnings.warn("There are no images. Build the envs with render_mode='rgb_array'.", stacklevel=2)
             return [None] * self.num_envs
-        return list(self.vector_env.render() or ())  # type: ignore[arg-type]
+        return list(self.vector_env.render() or ())
 
     def has_attr(self, attr_name: str) -> bool:
-        """Whether every env has the attribute, on any of its layers."""
-        return self.stepper.have(attr_name, self.stepper.indices(None))
+        return self._source.have(attr_name, self._source.indices(None))
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
-        """Return an attribute of each chosen env, from the outermost layer that has it."""
-        chosen = self.stepper.indices(indices)
+        chosen = self._source.indices(indices)
         if attr_name == "render_mode" and not self.has_attr(attr_name):  # No separate envs inside, as in ALE's.
             return [self.vector_env.render_mode] * len(chosen)
-        return self.stepper.get(attr_name, chosen)
+        return self._source.get(attr_name, chosen)
 
     def set_attr(self, attr_name: str, value: Any, indices: VecEnvIndices = None) -> None:
-        """Set the attribute on the layer that has it. A list is one value here, and every chosen env gets it."""
-        self.stepper.write(attr_name, value, self.stepper.indices(indices))
+        self._source.write(attr_name, value, self._source.indices(indices))
 
     def env_method(
         self, method_name: str, *method_args: Any, indices: VecEnvIndices = None, **method_kwargs: Any
     ) -> list[Any]:
         """Call a method of each chosen env. With several agents, `action_masks` gives each row its own."""
-        if method_name == "action_masks" and self.stepper.agents is not None and not (method_args or method_kwargs):
-            return list(self.stepper.action_masks()[self.stepper.indices(indices)])
-        call = partial(self.stepper.inside.call, method_name, *method_args, **method_kwargs)
-        return self.stepper.ask(call, self.stepper.indices(indices))
+        if method_name == "action_masks" and self._source.agents is not None and not (method_args or method_kwargs):
+            return list(self._source.action_masks()[self._source.indices(indices)])
+        call = partial(self._source.inside.call, method_name, *method_args, **method_kwargs)
+        return self._source.ask(call, self._source.indices(indices))
 
     def env_is_wrapped(self, wrapper_class: type[gymnasium.Wrapper], indices: VecEnvIndices = None) -> list[bool]:
         """Whether each chosen env has such a wrapper. For `Monitor`, anything that reports `info["episode"]` counts.
 
         That is what `evaluate_policy` means by the question. Told no, it would sum clipped rewards life by life.
         """
-        chosen = self.stepper.indices(indices)
+        chosen = self._source.indices(indices)
         if wrapper_class is Monitor:
-            return [self.stepper.scoring[i].monitored for i in chosen]
+            return [self._source.scoring[i].monitored for i in chosen]
         check = partial(is_wrapped, wrapper_class.__module__, wrapper_class.__name__)
-        return self.stepper.ask(partial(self.stepper.inside.apply, check), chosen)
+        return self._source.ask(partial(self._source.inside.apply, check), chosen)
 
     def _batch(self, actions: Any) -> Any:
         """Gymnasium's own form of a batch is taken too, where it cannot be one action for each env."""
-        is_tuple = isinstance(actions, tuple) and isinstance(self.action_space, spaces.Tuple)
-        if isinstance(actions, Mapping) or (is_tuple and len(actions) != self.num_envs):
+        if self.waiting:
+            raise PendingCallError("A step is under way. Call step_wait() first, or reset() to cancel it.", "step")
+        if self._array_actions or isinstance(actions, Mapping):
             return actions
-        return self.stepper.batch_actions(actions)
-
-    def _reset_ended(self, outcome: Outcome) -> None:
-        """A replay buffer undoes the scaling of a last observation, with the statistics from after the reset."""
-        normalizer, raw = self._normalizer, getattr(self._normalizer, "raw_observations", None)
-        self.stepper.reset_ended(outcome)
-        if normalizer is not None:
-            for i in outcome.last_observations.keys() & np.flatnonzero(outcome.acted).tolist():
-                outcome.last_observations[i] = normalizer.normalize_observation(row(self.observation_space, raw, i))
+        is_tuple = isinstance(actions, tuple) and isinstance(self.action_space, spaces.Tuple)
+        return actions if is_tuple and len(actions) != self.num_envs else self._source.batch_actions(actions)
 
     def _convert(self, step: Step) -> VecEnvStepReturn:
-        outcome = self.outcome = self.stepper.read(step)
+        outcome = self.outcome = self._source.read(step)
         if outcome.ended_rows and not outcome.hidden_observations:
-            self._reset_ended(outcome)
-        infos, resets = self.stepper.infos_by_row(outcome)
+            normalizer, raw = self._normalizer, getattr(self._normalizer, "raw_observations", None)
+            self._source.reset_ended(outcome)
+            # A replay buffer undoes the scaling of a last observation, with the statistics from after the reset.
+            for i in np.flatnonzero(outcome.ended & outcome.acted).tolist() if normalizer else ():
+                outcome.last_observations[i] = normalizer.normalize_observation(row(self.observation_space, raw, i))
+        infos, resets = self._source.infos_by_row(outcome)
         for i, info in enumerate(infos):
             if _TRUNCATED in info or _TERMINAL in info:
                 info = infos[i] = set_aside(set_aside(info, _TRUNCATED), _TERMINAL)

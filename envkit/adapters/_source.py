@@ -10,14 +10,16 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envkit.infos import NUMBERS, info_rows
 from envkit.multi import rows as parallel
-from envkit.outcomes import GymnasiumStepper, Outcome
+from envkit.outcomes import Outcome, Stepper, merged_infos
 from envkit.outcomes.record import Infos
 from envkit.outcomes.scoring import is_report
-from envkit.spaces import assemble, is_array, named_leaves, numbers, split
+from envkit.spaces import batch_of
 
 
-class Source(GymnasiumStepper):
+class Source(Stepper):
     """Steps the vector env under the adapter called `adapter`."""
+
+    _for_trainer = True
 
     def __init__(self, envs: VectorEnv, adapter: str) -> None:
         if not isinstance(envs, VectorEnv):
@@ -25,12 +27,21 @@ class Source(GymnasiumStepper):
                 f"{adapter} takes a gymnasium.vector.VectorEnv, not {type(envs).__name__}. "
                 "Build one with envkit.make_vec."
             )
-        super().__init__(envs, for_trainer=True)
-        if self.decoder.mode is not AutoresetMode.SAME_STEP and not self.can_reset_some:
+        super().__init__(envs)
+        if self.mode is not AutoresetMode.SAME_STEP and not self.can_reset_some:
             raise ValueError(
-                f"{adapter} cannot use {type(envs.unwrapped).__name__} in {self.decoder.mode.name} autoreset mode: the "
+                f"{adapter} cannot use {type(envs.unwrapped).__name__} in {self.mode.name} autoreset mode: the "
                 "trainer would store resets as transitions. Build it in same-step mode, or use envkit.make_vec."
             )
+
+    def reset_ended(self, outcome: Outcome) -> None:
+        """Reset the rows of a step that ended and have not begun, and add that to `outcome`."""
+        if outcome.ended_rows and not outcome.hidden_observations:
+            _ = outcome.last_observations, outcome.raw_rewards  # They are kept, before their sources are replaced.
+            reset = self._reset(None, None, outcome.ended)
+            outcome.observations = reset.observations
+            outcome.infos = merged_infos(outcome.infos, reset.infos, outcome.ended)
+            outcome.began, outcome.restarted = outcome.began | reset.began, outcome.restarted | reset.restarted
 
     def infos_by_row(self, outcome: Outcome) -> tuple[list[Infos], dict[int, Infos]]:
         """Each row's info from the step itself, and the info of the reset for each row that has begun again."""
@@ -40,32 +51,19 @@ class Source(GymnasiumStepper):
                 reset, last = resets[i], rows[i] = rows[i], outcome.last_info(i, NUMBERS)
                 if "restarted" in reset and outcome.restarted[i]:
                     last["restarted"] = reset.pop("restarted")
+                # Vector monitors report beside the reset's info, and an Atari game can end during a reset.
                 if "episode" in reset and is_report(reset["episode"]):
-                    self._move_report(i, reset, last)
+                    how = self.scoring[i]
+                    if how.vector_monitor or how.reports_in_resets:
+                        last["episode"] = how.report(reset, last) or reset["episode"]
+                        del reset["episode"]
         return rows, resets
-
-    def _move_report(self, i: int, reset: Infos, last: Infos) -> None:
-        """Vector monitors report beside the reset's info, and an Atari game can end during a reset."""
-        how = self.scoring[i]
-        if how.vector_monitor or how.reports_in_resets:
-            last["episode"] = how.report(reset, last) or reset["episode"]
-            del reset["episode"]
 
     def batch_actions(self, actions: Any) -> Any:
         """Turn one action for each env into Gymnasium's batch, which has a column for each part of the space."""
-        space, n = self.action_space, self.n
-        if is_array(space):
-            return numbers(actions, (n, *(space.shape or ())), "actions")
-        if not isinstance(actions, (list, tuple, np.ndarray)) or len(actions) != n:
-            raise ValueError(f"actions must be a list of {n} actions, one for each env, not {actions!r:.80}.")
-        columns = zip(*(split(space, action, f"actions[{i}]") for i, action in enumerate(actions)), strict=True)
-        return assemble(
-            space,
-            (
-                numbers(column, (n, *leaf.shape), name) if is_array(leaf) else column
-                for (name, leaf), column in zip(named_leaves(space, "actions"), columns, strict=True)
-            ),
-        )
+        if not isinstance(actions, (list, tuple, np.ndarray)) or len(actions) != self.n:
+            raise ValueError(f"actions must be a list of {self.n} actions, one for each env, not {actions!r:.80}.")
+        return batch_of(self.action_space, actions, "actions")  # type: ignore[arg-type]
 
     def indices(self, chosen: int | Iterable[int] | None) -> list[int]:
         """Turn None, one index or several, as trainers spell them, into a list. Negative ones count from the end."""
@@ -99,12 +97,8 @@ class Source(GymnasiumStepper):
 
     def write(self, name: str, value: Any, rows: list[int]) -> None:
         """Give every chosen env the same value, even if it is a list."""
-
-        def set_all(indices: list[int]) -> list[int]:
-            self.inside.set_attr(name, [value] * len(indices), indices)
-            return indices
-
-        self.ask(set_all, rows)
+        envs = sorted({i // self.rows_per_env for i in rows})
+        self.inside.set_attr(name, [value] * len(envs), envs)
 
 
 class ManualSource(Source):

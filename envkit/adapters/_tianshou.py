@@ -12,7 +12,6 @@ from tianshou.data import Batch
 from tianshou.env import BaseVectorEnv
 
 from envkit.adapters._source import ManualSource
-from envkit.checks import whole_number
 from envkit.infos import info_rows
 from envkit.introspection.layers import layers
 from envkit.logs.episodes import set_aside
@@ -53,23 +52,20 @@ class TianshouVectorEnv(BaseVectorEnv):
     def reset(  # type: ignore[override]
         self, env_id: Ids = None, *, seed: int | None = None, options: dict[str, Any] | None = None
     ) -> tuple[np.ndarray, np.ndarray]:
-        """Reset the given envs and return their observations and infos. Env `i` gets the seed `seed + i`."""
-        ids = self._ids(env_id)
-        seeds = None if seed is None else self._seeds(seed)
+        ids, mask = self._ids(env_id)
         if options and len(ids) == self.env_num and self.vector_env.autoreset_mode is AutoresetMode.SAME_STEP:
             self._manual.enter_context(self.vector_env.unwrapped.manual_resets())
-        for outcome in self._source.start(self._mask(ids), seeds, options):
+        for outcome in self._source.start(mask, seed, options):
             rows = info_rows(outcome.infos, self.env_num)
             self._first_infos.update({i: rows[i] for i in np.flatnonzero(outcome.reset).tolist()})
         observations = [row(self._source.observation_space, self._source.observations, i) for i in ids]
         return _stack(observations), np.array([set_aside(self._first_infos[i], "env_id") for i in ids])
 
     def step(self, action: Any, id: Ids = None) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
-        """Give `action[k]` to env `id[k]`, and return the results in that order. No other env moves."""
-        ids = self._ids(id)
+        ids, mask = self._ids(id)
         if action is None or len(action) != len(ids):
             raise ValueError(f"Give one action for each of the {len(ids)} envs in id.")
-        outcome = self._source.advance(self._spread(action, ids), self._mask(ids))
+        outcome = self._source.advance(self._spread(action, ids), mask)
         rows, resets = self._source.infos_by_row(outcome)
         self._first_infos.update(resets)
         space, lasts = self._source.observation_space, outcome.last_observations
@@ -77,10 +73,10 @@ class TianshouVectorEnv(BaseVectorEnv):
         infos = np.array([set_aside(rows[i], "env_id") | {"env_id": i} for i in ids])
         return _stack(observations), outcome.rewards[ids], outcome.terminated[ids], outcome.truncated[ids], infos
 
-    def seed(self, seed: int | list[int] | None = None) -> list[Any]:
-        """Seed the envs and their action spaces. As in Tianshou's own vector envs, this resets the envs."""
-        seeds = self._seeds(seed)
-        self._source.start(np.ones(self.env_num, bool), seeds)
+    def seed(self, seed: Any = None) -> list[Any]:
+        n = self.env_num
+        seeds: list[Any] = [None] * n if seed is None else list(seed) if np.iterable(seed) else [*range(seed, seed + n)]
+        self._source.start(np.ones(n, bool), seeds)
         for space, one in zip(self._action_spaces, seeds, strict=True):
             space.seed(one)
         return [[one] for one in seeds]
@@ -114,23 +110,11 @@ class TianshouVectorEnv(BaseVectorEnv):
             return np.asarray(detached(actions))[order]
         return self._source.batch_actions([_plain(space, actions[k]) for k in order])
 
-    def _ids(self, chosen: Ids) -> list[int]:
+    def _ids(self, chosen: Ids) -> tuple[list[int], np.ndarray]:
         ids = self._source.indices(chosen)
         if not ids or len(set(ids)) < len(ids):
             raise ValueError(f"Name at least one env, and none twice, not {chosen!r}.")
-        return ids
-
-    def _mask(self, ids: list[int]) -> np.ndarray:
-        mask = np.zeros(self.env_num, bool)
-        mask[ids] = True
-        return mask
-
-    def _seeds(self, seed: Any) -> list[int | None]:
-        if seed is None:
-            return [None] * self.env_num
-        if isinstance(seed, (list, tuple)):
-            return list(seed)
-        return [whole_number("seed", seed, minimum=0) + i for i in range(self.env_num)]
+        return ids, np.bincount(ids, minlength=self.env_num) > 0
 
 
 def _plain(space: spaces.Space, action: Any) -> Any:

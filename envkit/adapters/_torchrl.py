@@ -11,7 +11,7 @@ from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategoric
 from torchrl.envs import EnvBase
 
 from envkit.adapters._source import ManualSource
-from envkit.spaces import detached, is_array
+from envkit.spaces import bounds, detached, is_array
 
 _FLAGS = ("done", "terminated", "truncated")
 _TAKEN = frozenset((*_FLAGS, "action", "reward", "next"))
@@ -110,8 +110,7 @@ def _stacked(space: Any) -> spaces.Space[Any] | None:
     if isinstance(parts[0], spaces.Discrete):
         return spaces.MultiDiscrete([part.n for part in parts], start=[part.start for part in parts])
     if isinstance(parts[0], spaces.Box):
-        low, high = (np.stack([getattr(part, bound) for part in parts]) for bound in ("low", "high"))
-        return spaces.Box(low, high, dtype=low.dtype.type)
+        return spaces.Box(*np.stack([bounds(part) for part in parts], 1), dtype=parts[0].dtype.type)
     return None
 
 
@@ -130,20 +129,16 @@ def _spec(space: Any, n: int) -> TensorSpec:
     shape, dtype = (n, *space.shape), torch.from_numpy(np.zeros(0, space.dtype)).dtype
     if isinstance(space, spaces.MultiBinary):
         return Binary(shape=shape, dtype=dtype)
+    low, high = bounds(space)
     if isinstance(space, spaces.Box):
-        shape, low, high = (n, *(space.shape or (1,))), space.low, space.high
+        shape = (n, *(space.shape or (1,)))
         if np.isinf(low).all() and np.isinf(high).all():
             return Unbounded(shape, dtype=dtype)
-    else:
-        counts = np.asarray(space.n if isinstance(space, spaces.Discrete) else space.nvec)
-        low, high = space.start, space.start + counts - 1
-        if not np.any(low) and counts.min() == counts.max():
-            return Categorical(int(counts.max()), shape, dtype=dtype)
-        if not np.any(low) and counts.ndim == 1:
-            return MultiCategorical(counts.tolist(), dtype=dtype).expand(shape)
-    return Bounded(
-        *(torch.tensor(np.broadcast_to(bound, shape), dtype=dtype) for bound in (low, high)), shape, dtype=dtype
-    )
+    elif not low.any() and high.min() == high.max():
+        return Categorical(int(high.max()) + 1, shape, dtype=dtype)
+    elif not low.any() and high.ndim == 1:
+        return MultiCategorical(space.nvec.tolist(), dtype=dtype).expand(shape)
+    return Bounded(*(torch.tensor(np.broadcast_to(b, shape), dtype=dtype) for b in (low, high)), shape, dtype=dtype)
 
 
 def _tensors(space: Any, batch: Any, lasts: dict[int, Any], n: int) -> Any:

@@ -1,7 +1,7 @@
 """What a step or a reset did to each row of any vector env, whatever its autoreset mode."""
 
-from envkit.outcomes.record import Decoder, Moves, Outcome, merged_infos
+from envkit.outcomes.record import Outcome, merged_infos
 from envkit.outcomes.sb3 import stepper_for
-from envkit.outcomes.steppers import GymnasiumStepper, Stepper
+from envkit.outcomes.steppers import Stepper
 
-__all__ = ["Decoder", "GymnasiumStepper", "Moves", "Outcome", "Stepper", "merged_infos", "stepper_for"]
+__all__ = ["Outcome", "Stepper", "merged_infos", "stepper_for"]

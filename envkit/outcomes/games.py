@@ -13,7 +13,6 @@ from envkit.introspection.layers import layers
 
 Totals = tuple[float, int]  # A game's raw score, and its length in agent steps.
 
-
 # The attributes by which layers are recognised. These can be asked for in other libraries' workers too.
 KEEPS_SCORE = "finished_game"
 HAS_LIVES = "between_lives"

@@ -15,11 +15,6 @@ class Lives:
     An ending with no report is not enough to go by. If a wrapper outside the monitor caused it, a new game follows, and
     waiting for the old one's report would last for ever.
 
-    Args:
-        scoring: Each row's.
-        inside: An object with envkit's `call`.
-        is_envpool: Whether `info["terminated"]` says that an Atari game has really ended.
-
     Attributes:
         left: Each row's latest `info["lives"]`. Infinite if it has given none.
     """
@@ -29,10 +24,10 @@ class Lives:
         self._any = is_envpool or any(each.monitor and each.resumes is not Resumes.NEVER for each in scoring)
         self.left = np.full(len(scoring), np.inf)
 
-    def note(self, outcome: Outcome) -> None:
-        """Take in the latest step or reset."""
+    def note(self, outcome: Outcome) -> Outcome:
+        """Take in the latest step or reset, and return it."""
         if not self._any:
-            return
+            return outcome
         unreported = (i for i in outcome.ended_rows if not outcome.truncated[i] and i not in outcome.reports)
         outcome.goes_on = frozenset(i for i in unreported if self._lost_one(i, outcome.last_infos[i]))
         infos: Any = outcome.infos
@@ -40,6 +35,7 @@ class Lives:
             self.left = np.array([n if isinstance(n := info.get("lives"), Real) else np.inf for info in infos], float)
         elif isinstance(n := infos.get("lives"), np.ndarray) and n.shape == self.left.shape and n.dtype.kind in "iuf":
             self.left = np.where(infos.get("_lives", True), n, self.left)
+        return outcome
 
     def _lost_one(self, row: int, info: dict[str, Any]) -> bool:
         how, lives = self._scoring[row], info.get("lives")
@@ -48,6 +44,6 @@ class Lives:
         if how.monitor is None or how.resumes is Resumes.NEVER:
             return False
         if how.monitor is ENVKIT and how.resumes is Resumes.UNTIL_GAME_OVER and lives is None:
-            return bool(self._inside.call("get_wrapper_attr", "_game_goes_on", indices=[row])[0])
+            return bool(self._inside.get_attr("_game_goes_on", [row])[0])
         most = np.inf if how.resumes is Resumes.UNTIL_GAME_OVER else self.left[row]
         return isinstance(lives, Real) and 0 < float(lives) < most

@@ -1,12 +1,11 @@
 """The record of one step or reset, and how it is read from the values that a Gymnasium vector env returns."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
 from typing import Any, NamedTuple
 
 import numpy as np
+from gymnasium import Space
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.wrappers.vector import NormalizeReward
 
@@ -31,17 +30,16 @@ class Moves(NamedTuple):
 
     @staticmethod
     @lru_cache(maxsize=16)
-    def everyone(n: int) -> Moves:
+    def everyone(n: int) -> "Moves":
         """A plain step of `n` rows."""
         yes, no = np.ones(n, bool), np.zeros(n, bool)
         yes.flags.writeable = no.flags.writeable = False
         return Moves(yes, no, yes, no, no)
 
     @staticmethod
-    def of(moved: np.ndarray, reset: np.ndarray) -> Moves:
+    def of(moved: np.ndarray, reset: np.ndarray) -> "Moves":
         """A call with no absent agent and no restart."""
-        nobody = Moves.everyone(len(moved)).reset
-        return Moves(moved, reset, moved, nobody, nobody)
+        return Moves(moved, reset, moved, *Moves.everyone(len(moved))[3:])
 
 
 class Outcome:
@@ -63,7 +61,7 @@ class Outcome:
 
     goes_on: frozenset[int] = frozenset()
 
-    def __init__(self, decoder: Decoder, result: tuple[Any, ...], moves: Moves) -> None:
+    def __init__(self, decoder: "Decoder", result: tuple[Any, ...], moves: Moves) -> None:
         self._decoder, self._same_step = decoder, decoder.mode is _SAME_STEP
         self.moved, self.reset, self.acted, self.restarted, self.failed = moves
         self.observations, self.infos = result[0], result[-1]
@@ -87,7 +85,7 @@ class Outcome:
         if isinstance(finals, list) or getattr(finals, "dtype", None) == np.object_:
             return {index: finals[index] for index in self.ended_rows}  # type: ignore[index]
         batch = self.observations if finals is None else finals  # ALE's last observations are a whole batch.
-        return {index: row(self._decoder.space, batch, index) for index in self.ended_rows}
+        return {index: row(self._decoder.observation_space, batch, index) for index in self.ended_rows}
 
     @cached_property
     def last_infos(self) -> dict[int, Infos]:
@@ -113,13 +111,22 @@ class Outcome:
     @cached_property
     def raw_rewards(self) -> np.ndarray:
         """The rewards before vector wrappers normalised or rounded them."""
+        envs = self._decoder.envs
         if self._decoder.is_envpool and "reward" in self._step_infos:  # Its Atari games' unclipped ones.
             return np.array(self._step_infos["reward"], float)
-        return self._decoder.unscaled(self.rewards) if self.moved.any() else np.zeros(len(self.moved))
+        if not self.moved.any():
+            return np.zeros(len(self.moved))
+        rewards = getattr(envs, "exact_rewards", self.rewards)
+        for layer in layers(envs):
+            if getattr(layer, "raw_rewards", None) is not None:
+                rewards = layer.raw_rewards
+            elif isinstance(layer, NormalizeReward):
+                rewards = rewards * np.sqrt(layer.return_rms.var + layer.epsilon)
+        return np.array(rewards, float)
 
     def info(self, index: int) -> Infos:
         """The info that came with one row's observation."""
-        return info_row(self.plain_infos, index)
+        return dict(self.infos[index]) if isinstance(self.infos, list) else info_row(self.plain_infos, index)
 
     @property
     def plain_infos(self) -> Infos:
@@ -143,9 +150,7 @@ class Outcome:
         values = np.empty(len(self.ended), object)
         for index, observation in last_observations.items():
             values[index] = observation
-        infos = self.infos.copy()
-        infos["final_obs"], infos["_final_obs"] = values, self.ended.copy()
-        return infos
+        return {**self.infos, "final_obs": values, "_final_obs": self.ended.copy()}
 
     @property
     def hidden_observations(self) -> dict[int, Any]:
@@ -154,21 +159,20 @@ class Outcome:
 
 
 class Decoder:
-    """Makes an `Outcome` of the values that the Gymnasium vector env `envs` returns.
+    """What is known about the vector env `envs`, to make an `Outcome` of the values that it returns."""
 
-    Attributes:
-        direct: The outermost layer that says itself what each call did, as envkit's envs and wrappers do, or None.
-    """
-
-    def __init__(self, envs: VectorEnv) -> None:
-        self.envs, self.space, self._mode = envs, envs.single_observation_space, _autoreset_mode(envs)
-        self.is_envpool = hasattr(envs.unwrapped, "all_env_ids")
-        self.direct = next((layer for layer in layers(envs) if hasattr(type(layer), "latest_moves")), None)
+    def __init__(self, envs: Any) -> None:
+        self.envs, self._mode, self.is_envpool = envs, _autoreset_mode(envs), hasattr(envs.unwrapped, "all_env_ids")
+        prefix = "single_" if isinstance(envs, VectorEnv) else ""  # Stable-Baselines3's spaces are one env's.
+        self.observation_space: Space[Any] = getattr(envs, f"{prefix}observation_space")
+        self.action_space: Space[Any] = getattr(envs, f"{prefix}action_space")
+        # The outermost layer that says itself what each call did, as envkit's envs and wrappers do.
+        self._direct = next((layer for layer in layers(envs) if hasattr(type(layer), "latest_moves")), None)
 
     @property
     def mode(self) -> AutoresetMode:
         """The autoreset mode. That of envkit's envs can change."""
-        return self._mode if self.direct is None else self.direct.autoreset_mode
+        return self._mode if self._direct is None else self._direct.autoreset_mode
 
     @cached_property
     def scoring(self) -> list[Scoring]:
@@ -177,25 +181,14 @@ class Decoder:
 
     def step_moves(self, waiting: np.ndarray) -> Moves:
         """The moves of the step that has just returned. `waiting` marks the rows that had ended and not begun."""
-        if self.direct is not None:
-            return self.direct.latest_moves()
+        if self._direct is not None:
+            return self._direct.latest_moves()
         return Moves.of(~waiting, waiting) if self.mode is AutoresetMode.NEXT_STEP else Moves.everyone(len(waiting))
 
     def reset_moves(self, mask: np.ndarray) -> Moves:
         """The moves of the reset of the rows in `mask` that has just returned."""
         moves = Moves.of(np.zeros_like(mask), mask)
-        return moves if self.direct is None else moves._replace(restarted=self.direct.latest_moves().restarted)
-
-    def unscaled(self, rewards: np.ndarray) -> np.ndarray:
-        """Undo what the vector wrappers did to the latest step's `rewards`."""
-        exact = getattr(self.envs, "exact_rewards", None)
-        rewards = rewards if exact is None else exact
-        for layer in layers(self.envs):
-            if getattr(layer, "raw_rewards", None) is not None:
-                rewards = layer.raw_rewards
-            elif isinstance(layer, NormalizeReward):
-                rewards = rewards * np.sqrt(layer.return_rms.var + layer.epsilon)
-        return np.array(rewards, float)
+        return moves if self._direct is None else moves._replace(restarted=self._direct.latest_moves().restarted)
 
 
 def _autoreset_mode(envs: VectorEnv) -> AutoresetMode:
@@ -203,9 +196,8 @@ def _autoreset_mode(envs: VectorEnv) -> AutoresetMode:
     for layer in layers(envs):
         if hasattr(layer, "autoreset_mode"):
             return AutoresetMode(layer.autoreset_mode)
-    if envs.metadata is None or envs.metadata is VectorEnv.metadata:
-        return AutoresetMode.NEXT_STEP
-    return AutoresetMode(envs.metadata.get("autoreset_mode", AutoresetMode.NEXT_STEP))
+    own = {} if envs.metadata is VectorEnv.metadata else envs.metadata or {}
+    return AutoresetMode(own.get("autoreset_mode", AutoresetMode.NEXT_STEP))
 
 
 def merged_infos(old: Any, new: Any, rows: np.ndarray) -> Any:

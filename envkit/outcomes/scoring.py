@@ -1,12 +1,10 @@
 """Which monitor reports each env's episodes, so that an env's own `info["episode"]` is never taken for a report."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping
 from enum import Enum
+from itertools import compress
 from typing import Any, NamedTuple
 
-from gymnasium.vector import VectorEnv
 from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
 
 from envkit.introspection.layers import layers
@@ -60,13 +58,7 @@ class Scoring(NamedTuple):
         return self.monitor is not None or self.vector_monitor
 
     def report(self, info: Info, last_info: Info | None) -> Info | None:
-        """Return the report that a step or a reset brought for this env, if any. The env's own monitor comes first.
-
-        Args:
-            info: The env's row of the infos.
-            last_info: If its episode has just ended, the last info: `info["final_info"]` in same-step mode, and
-                `info` itself in the others.
-        """
+        """The report in this env's row of the infos, or in `last_info` if it has ended. Its own monitor's is first."""
         places = [info] if self.reports_in_resets else []
         if last_info is not None and self.monitored:
             places.insert(0, info if self.monitor is None else last_info)
@@ -83,43 +75,42 @@ def counts_episode(layer: Any) -> bool:
     return any(hasattr(layer, name) for name in (games.KEEPS_SCORE, *(kind.mark for kind in MONITORS)))
 
 
-def _is_vector_monitor(layer: Any) -> bool:
-    """Return whether this one vector wrapper reports under "episode"."""
-    if isinstance(layer, RecordEpisodeStatistics):
-        return layer._stats_key == "episode"
-    return hasattr(layer, ENVKIT.mark)
-
-
-def scoring(envs: VectorEnv) -> list[Scoring]:
-    """Return how each row of a Gymnasium vector env is scored. This asks the envs, so keep the result."""
-    try:
-        inside = survey(sub_envs(envs).call)
-    except NotImplementedError:
-        inside = [Scoring()]
-    around = [layer for layer in layers(envs)[:-1] if _is_vector_monitor(layer)]
+def scoring(envs: Any) -> list[Scoring]:
+    """Return how each row of a vector env is scored. This asks the envs, so keep the result."""
+    around = [
+        layer
+        for layer in layers(envs)[:-1]
+        if hasattr(layer, ENVKIT.mark) or (isinstance(layer, RecordEpisodeStatistics) and layer._stats_key == "episode")
+    ]
     # Gymnasium's reports stand where a reset's would in same-step mode, and are of single lives.
     clear = not any(isinstance(layer, RecordEpisodeStatistics) for layer in around)
-    beneath = layers(around[-1]) if around else []
-    scaled = any(hasattr(layer, "raw_rewards") or isinstance(layer, NormalizeReward) for layer in beneath)
-    rows = [
-        Scoring(*each[:2], each.reports_in_resets and clear, bool(around), each.monitor is not None or not scaled)
-        for each in inside
-    ]
+    scaled = bool(around) and scales_rewards(layers(around[-1]))
+    rows = []
+    for has in _marks(sub_envs(envs)):
+        monitor = next((kind for kind in MONITORS if kind.mark in has), None)
+        resumes = Resumes.AFTER_A_LIFE if games.HAS_LIVES in has else Resumes.NEVER
+        if games.HAS_SB3_LIVES in has or (games.KEEPS_SCORE in has and games.ATARI_PROTOCOL not in has):
+            resumes = Resumes.UNTIL_GAME_OVER
+        # EpisodicLife passes on the report of a game that ends in the steps which its reset takes.
+        in_resets = monitor is ENVKIT or (monitor is not None and games.HAS_LIVES in has)
+        rows.append(Scoring(monitor, resumes, in_resets and clear, bool(around), monitor is not None or not scaled))
     return [each for each in rows for _ in range(envs.num_envs // len(rows))]
 
 
-def survey(call: Callable[..., Sequence[Any]]) -> list[Scoring]:
-    """Return how each env is scored, given its vector env's `call(method, *args, indices=None)`."""
+def scales_rewards(stack: list[Any]) -> bool:
+    """Return whether one of these layers is envkit's, Gymnasium's or Stable-Baselines3's normaliser."""
+    return any(isinstance(each, NormalizeReward) or vars(each).keys() & {"raw_rewards", "ret_rms"} for each in stack)
+
+
+def _marks(inside: Any) -> list[set[str]]:
+    """The attributes of each env by which its layers are known. They are asked for by name, as all workers allow."""
     names = [*(kind.mark for kind in MONITORS), *games.NEW_GAME, games.KEEPS_SCORE, games.ATARI_PROTOCOL]
-    found = []
-    for index, answers in enumerate(zip(*(call("has_wrapper_attr", name) for name in names), strict=True)):
-        has = dict(zip(names, answers, strict=True))
-        if has[GYMNASIUM.mark]:  # It can be told to report under another key.
-            has[GYMNASIUM.mark] = call("get_wrapper_attr", "_stats_key", indices=[index])[0] == "episode"
-        monitor = next((kind for kind in MONITORS if has[kind.mark]), None)
-        resumes = Resumes.AFTER_A_LIFE if has[games.HAS_LIVES] else Resumes.NEVER
-        if has[games.HAS_SB3_LIVES] or (has[games.KEEPS_SCORE] and not has[games.ATARI_PROTOCOL]):
-            resumes = Resumes.UNTIL_GAME_OVER
-        # EpisodicLife passes on the report of a game that ends in the steps which its reset takes.
-        found.append(Scoring(monitor, resumes, monitor is ENVKIT or (monitor is not None and has[games.HAS_LIVES])))
+    try:
+        answers = [inside.call("has_wrapper_attr", name) for name in names]
+    except NotImplementedError:
+        return [set()]
+    found = [set(compress(names, row)) for row in zip(*answers, strict=True)]
+    for index, has in enumerate(found):
+        if GYMNASIUM.mark in has and inside.get_attr("_stats_key", [index])[0] != "episode":
+            has.remove(GYMNASIUM.mark)
     return found

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Collection, Mapping
 from copy import deepcopy
+from functools import partial
 from typing import Any, TypeVar
 
 import numpy as np
@@ -13,7 +14,7 @@ from envkit.checks import positive_number, real_number, switch
 from envkit.errors import SnapshotError
 from envkit.introspection.layers import layers
 from envkit.preprocessing import statistics
-from envkit.preprocessing.statistics import RETURNS, Moments
+from envkit.preprocessing.statistics import EPSILON, RETURNS, Moments
 from envkit.spaces import Path, assemble, assemble_space, describe, leaves, pick
 
 _Self = TypeVar("_Self", bound="Normalizer")
@@ -49,21 +50,16 @@ class Normalizer:
         }
         RecordConstructorArgs.__init__(self, **self.settings)  # type: ignore[arg-type]
         # One dict for the normaliser's whole life, changed in place, because others may share it.
-        self.moments = {name: Moments.prior(pick(space, path).shape) for path, name in self.names.items()}
-        if reward:
-            self.moments[RETURNS] = Moments.prior()
+        shapes = {name: pick(space, path).shape for path, name in self.names.items()}
+        shapes |= {RETURNS: ()} if reward else {}
+        self.moments = {name: Moments(np.zeros(shape), np.ones(shape)) for name, shape in shapes.items()}
         self._returns = np.zeros(n)
         self._updating, self._borrows = True, False
         self.raw_observations: Any = None
         self.raw_rewards: Any = None
-        if not self.names:
-            return space
-        bound = np.float32(self._clip)
-        parts = [
-            spaces.Box(-bound, bound, part.shape, np.float32) if path in self.names else part
-            for path, part in leaves(space)
-        ]
-        return assemble_space(space, parts)
+        box = partial(spaces.Box, -np.float32(self._clip), np.float32(self._clip), dtype=np.float32)
+        parts = [box(part.shape) if path in self.names else part for path, part in leaves(space)]
+        return assemble_space(space, parts) if self.names else space
 
     @property
     def update_running_mean(self) -> bool:
@@ -77,7 +73,7 @@ class Normalizer:
     @property
     def untrained(self) -> bool:
         """Whether it scales observations by statistics of its own that have seen no step."""
-        seen = max((self.moments[name].samples for name in self.names.values()), default=np.inf)
+        seen = max((self.moments[name].count for name in self.names.values()), default=np.inf)
         return not self._borrows and (seen < 1 or (self._learned_only_resets and seen < np.inf))
 
     @property
@@ -87,10 +83,15 @@ class Normalizer:
 
     @statistics.setter
     def statistics(self, arrays: Mapping[str, Any]) -> None:
-        given, needed = ({name: np.shape(array) for name, array in held.items()} for held in (arrays, self.statistics))
-        if given != needed:
-            raise ValueError(f"These statistics have the shapes {given}, but this env needs {needed}.")
-        self.moments.update(statistics.from_arrays({name: np.array(arrays[name], float) for name in given}))
+        _check_shapes("These statistics", arrays, self.statistics)
+        for name, moments in statistics.from_arrays({name: np.array(arrays[name], float) for name in arrays}).items():
+            vars(self.moments[name]).update(vars(moments))
+        self._learned_only_resets = False
+
+    def adopt(self, moments: Mapping[str, Moments]) -> None:
+        """Use these very objects, in place of those of the same names."""
+        _check_shapes("These statistics", statistics.to_arrays({**self.moments, **moments}), self.statistics)
+        self.moments.update(moments)
         self._learned_only_resets = False
 
     def normalize_observation(self, observation: Any) -> Any:
@@ -102,7 +103,7 @@ class Normalizer:
             part = pick(observation, path)
             if path in self.names:
                 moments = self.moments[self.names[path]]
-                part = moments.scaled(part - moments.mean, self._clip)
+                part = self._divided(part - moments.mean, moments)
             parts.append(part)
         return parts[0] if () in self.names else assemble(self._space, parts)
 
@@ -110,16 +111,11 @@ class Normalizer:
         """Scale one raw `reward`, or a batch of them. The statistics do not change."""
         if not (self.scales_rewards and RETURNS in self.moments):
             return reward
-        return self.moments[RETURNS].scaled(_as_stored(reward), self._clip)
+        return self._divided(_as_stored(reward), self.moments[RETURNS])
 
     def save(self, path: str | os.PathLike[str]) -> None:
         """Write the settings and statistics to exactly `path`, as plain arrays, atomically."""
         statistics.write(path, self.settings, self.moments)
-
-    @classmethod
-    def _from_file(cls: type[_Self], path: str | os.PathLike[str], env: Any) -> _Self:
-        settings, found = statistics.read(path)
-        return cls._around(env, settings, found, str(path))
 
     @classmethod
     def _from_source(cls: type[_Self], source: Any, env: Any) -> _Self:
@@ -138,9 +134,7 @@ class Normalizer:
         if any(isinstance(layer, Normalizer) for layer in layers(env)):
             raise ValueError("This env is normalised already, and would be scaled twice. Build it without normalising.")
         wrapper = cls(env, **settings)  # type: ignore[call-arg]
-        given, needed = ({name: m.mean.shape for name, m in held.items()} for held in (found, wrapper.moments))
-        if given != needed:
-            raise ValueError(f"The statistics in {where} have the shapes {given}, but this env needs {needed}.")
+        _check_shapes(f"The statistics in {where}", statistics.to_arrays(found), wrapper.statistics)
         wrapper.moments, wrapper._updating = found, False
         return wrapper
 
@@ -165,7 +159,7 @@ class Normalizer:
 
     def envkit_restore(self, state: dict[str, Any]) -> None:
         """Go on from a snapshot. Normalisers that share these statistics go on sharing them."""
-        self.moments.update(statistics.from_arrays(state["statistics"]))
+        self.statistics = state["statistics"]
         self._returns, self._learned_only_resets = state["returns"], state.get("untrained", False)
         self._updating, self.scales_rewards = state["switches"]
         self.raw_observations, self.raw_rewards = state["raw"]
@@ -188,11 +182,7 @@ class Normalizer:
     def _learn(self, observations: Any, rows: np.ndarray, counted: np.ndarray, paid: tuple[Any, Any] | None) -> None:
         """Check what the envs in the mask `rows` returned, and add it to the statistics: all of it, or on error none.
 
-        Args:
-            observations: A full batch.
-            rows: The envs that have a new observation.
-            counted: Those whose observation enters the statistics. As in Stable-Baselines3, an episode's last does not.
-            paid: A full batch of rewards and the mask of envs that made a real transition, or None for a reset.
+        Only the observations of `counted` rows enter. `paid` has a step's rewards and the mask of real transitions.
         """
         samples = []
         for path, name in self.names.items():
@@ -210,20 +200,31 @@ class Normalizer:
             samples.append((RETURNS, returns, moved))
         if not self._updating:
             return
-        learned = {}
+        learned = []
         for name, batch, mask in samples:
-            merged = self.moments[name].merged(batch[mask] if 0 in mask.tobytes() else batch)
+            merged = statistics.merged(self.moments[name], batch[mask] if 0 in mask.tobytes() else batch)
             if merged is None:
                 sizes = np.where(mask, np.abs(batch).reshape(len(mask), -1).max(axis=1), 0)
                 raise self._refusal(int(sizes.argmax()), f"its {name} reaches {sizes.max():g}, whose square overflows")
-            learned[name] = merged
+            learned.append((self.moments[name], merged))
         self._learned_only_resets = paid is None and self.untrained
-        self.moments.update(learned)
+        for moments, merged in learned:
+            moments.mean, moments.var, moments.count = merged
         self._returns = returns
+
+    def _divided(self, values: Any, moments: Moments) -> np.ndarray:
+        scaled = values / np.sqrt(moments.var + EPSILON)
+        return np.asarray(np.minimum(np.maximum(scaled, -self._clip), self._clip), np.float32)
 
     def _scaled(self, observations: Any) -> Any:
         self.raw_observations = observations.copy() if type(observations) is np.ndarray else deepcopy(observations)
         return self.normalize_observation(observations)
+
+
+def _check_shapes(subject: str, *arrays: Mapping[str, Any]) -> None:
+    given, needed = ({name: np.shape(array) for name, array in held.items()} for held in arrays)
+    if given != needed:
+        raise ValueError(f"{subject} have the shapes {given}, but this env needs {needed}.")
 
 
 def _as_stored(rewards: Any) -> np.ndarray:

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from envkit.checks import one_of, whole_number
-from envkit.spaces import Path, assemble, assemble_space, describe, is_array, leaves, pick
+from envkit.spaces import Path, assemble, assemble_space, bounds, cast, describe, is_array, leaves, pick
 
 _MOST_BYTES = 2**32
 
@@ -15,17 +15,8 @@ _MOST_BYTES = 2**32
 class FrameStacker:
     """Keeps the last `k` frames, oldest first. Frames are copied in and stacks are copied out.
 
-    With `n`, frames and stacks have a leading batch axis, and `rows` (a bool mask over it) chooses the
-    envs that a call affects. Frames are always given as a full batch; other rows are ignored.
-
-    Args:
-        space: One env's observation space: a Box or a discrete space, or Dicts and Tuples of those. Their text
-            parts, such as MiniGrid's mission, are passed through.
-        k: Frames in a stack.
-        axis: None for a new first axis, or the axis of a single frame along which frames are joined.
-            A Discrete has no axis, and always becomes a MultiDiscrete of `k` entries.
-        padding: What stands in for frames from before the episode: its first frame ("reset") or zeros ("zero").
-        n: Envs in a batch, or None for one env and no batch axis.
+    With `n`, frames and stacks have a leading batch axis, and `rows` (a bool mask over it) chooses the envs that a call
+    affects. Frames are always given as a full batch. The other arguments are `FrameStack`'s.
 
     Attributes:
         space: One env's stacked space. Zero padding widens its bounds to take in 0.
@@ -63,10 +54,7 @@ class FrameStacker:
             part.load(pick(stacks, part.path))
 
     def peek(self, row: int, frame: Any) -> Any:
-        """Return the stack that env `row` would have after its single `frame`, and change nothing.
-
-        This is how an episode's last observation is stacked, before `reset` starts the row again.
-        """
+        """Return the stack that env `row` would have after its single `frame`, and change nothing."""
         return assemble(self.space, [part.peek(row, pick(frame, part.path)) for part in self._parts])
 
 
@@ -103,11 +91,11 @@ class _BoxStack:
                 "Only Box, Discrete, MultiDiscrete and MultiBinary observations can be stacked, "
                 f"alone or in a Dict or Tuple, but {name} is {leaf}."
             )
-        box = _as_box(leaf)
-        size = math.prod((*batch, k, *box.shape)) * box.low.itemsize
+        low, high = bounds(leaf)
+        size = math.prod((*batch, k)) * low.nbytes
         if size > _MOST_BYTES:
             raise ValueError(f"k={k} is too large: the stacked {name} would take {size / 2**30:,.0f} GiB.")
-        shape, rank = box.shape, len(box.shape)
+        shape, rank = low.shape, low.ndim
         if axis is None or isinstance(leaf, spaces.Discrete):
             time, stacked_shape = 0, (k, *shape)
         elif rank == 0:
@@ -115,11 +103,7 @@ class _BoxStack:
         else:
             time = whole_number(f"axis (for {name}, of shape {shape})", axis, -rank, rank - 1) % rank
             stacked_shape = (*shape[:time], k * shape[time], *shape[time + 1 :])
-
-        def repeated(bound: np.ndarray) -> np.ndarray:
-            return np.repeat(np.expand_dims(bound, time), k, axis=time)
-
-        low, high = repeated(box.low), repeated(box.high)
+        low, high = (np.repeat(np.expand_dims(bound, time), k, axis=time) for bound in (low, high))
         if zeros and k > 1:
             low, high = np.minimum(low, np.zeros_like(low)), np.maximum(high, np.zeros_like(high))
         self.space: spaces.Box | spaces.MultiDiscrete
@@ -127,6 +111,7 @@ class _BoxStack:
             self.space = spaces.MultiDiscrete(high - low + 1, dtype=low.dtype.type, start=low)
         else:
             self.space = spaces.Box(low.reshape(stacked_shape), high.reshape(stacked_shape), dtype=low.dtype.type)
+        self._name = name
         self.path, self._zeros, self._batch, self._shape, self._time = path, zeros, batch, shape, time
         self._frames = np.zeros((*batch, *low.shape), low.dtype)
 
@@ -168,30 +153,10 @@ class _BoxStack:
     def _checked(self, frames: Any, batch: tuple[int, ...]) -> np.ndarray:
         """Refuse what assignment would silently broadcast, round or wrap around."""
         array, dtype = np.asarray(frames), self._frames.dtype
-        if array.shape != batch + self._shape:
-            raise ValueError(
-                f"The env's {describe('observation', self.path)} has shape {array.shape}, "
-                f"but its space says {batch + self._shape}."
-            )
-        if array.dtype != dtype and dtype.kind != "f":
-            with np.errstate(invalid="ignore"):
-                exact = np.array_equal(array.astype(dtype), array)
-            if not exact:
-                raise ValueError(
-                    f"The env's {describe('observation', self.path)} has values that its space's {dtype} cannot hold."
-                )
-        return array
+        if array.shape != (shape := batch + self._shape):
+            raise ValueError(f"The env's {self._name} has shape {array.shape}, but its space says {shape}.")
+        return array if dtype.kind == "f" else cast(array, dtype, f"The env's {self._name}")
 
 
 def _is_text(leaf: Space[Any]) -> bool:
     return leaf.dtype is not None and leaf.dtype.kind == "U"
-
-
-def _as_box(leaf: Any) -> spaces.Box:
-    """The Box that holds the same values as an array space."""
-    if isinstance(leaf, spaces.Box):
-        return leaf
-    if isinstance(leaf, spaces.MultiBinary):
-        return spaces.Box(0, 1, leaf.shape, np.int8)
-    count = leaf.n if isinstance(leaf, spaces.Discrete) else leaf.nvec
-    return spaces.Box(np.asarray(leaf.start), np.asarray(leaf.start + (count - 1)), dtype=leaf.dtype)

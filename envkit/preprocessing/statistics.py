@@ -1,14 +1,13 @@
 """Running means and variances of observations and returns, and their file."""
 
-from __future__ import annotations
-
 import json
 import math
 import os
 import zipfile
 import zlib
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -20,50 +19,40 @@ EPSILON = 1e-8
 RETURNS = "return"  # The name of the discounted return's statistics.
 
 
-class Moments(NamedTuple):
-    """The mean and variance of the samples so far. The order of operations is Stable-Baselines3's, for equal bits."""
+@dataclass(eq=False)
+class Moments:
+    """The mean and variance of the samples so far. Stable-Baselines3's `RunningMeanStd` can stand in for it."""
 
     mean: np.ndarray
     var: np.ndarray
-    samples: float
+    count: float = 1e-4  # The weight of the prior.
 
-    @classmethod
-    def prior(cls, shape: tuple[int, ...] = ()) -> Moments:
-        """A standard normal, with next to no weight."""
-        return cls(np.zeros(shape), np.ones(shape), 1e-4)
 
-    def merged(self, batch: np.ndarray) -> Moments | None:
-        """These moments with a batch added, or None if a sample is not finite or is too large to square.
+def merged(old: Moments, batch: np.ndarray) -> tuple[np.ndarray, np.ndarray, float] | None:
+    """The mean, variance and count with a batch added, or None if a sample is not finite or too large to square.
 
-        The caller silences NumPy's warnings of that, once for all its statistics.
-        """
-        size = float(len(batch))  # NumPy converts a float faster than an int.
-        if size == 0:
-            return self
-        if batch.dtype != np.float32:
-            batch = batch.astype(np.float64, copy=False)
-        # As `mean` and `var` compute them, without their overhead and a second pass for the mean.
-        mean = np.add.reduce(batch) / size
-        deviations = batch - mean
-        var = np.add.reduce(deviations * deviations) / size
-        total, shift = self.samples + size, mean - self.mean
-        squares = self.var * self.samples + var * size + shift * shift * self.samples * size / total
-        if math.isfinite(squares) if batch.ndim == 1 else 0 not in np.isfinite(squares).tobytes():
-            return Moments(self.mean + shift * size / total, squares / total, total)
-        return self.merged(batch.astype(np.float64)) if batch.dtype == np.float32 else None
-
-    def scaled(self, values: Any, clip: float) -> np.ndarray:
-        """`values` in standard deviations, clipped, as float32."""
-        return np.asarray(np.minimum(np.maximum(values / np.sqrt(self.var + EPSILON), -clip), clip), np.float32)
+    The order of operations is Stable-Baselines3's, for equal bits. The caller silences NumPy's warnings.
+    """
+    size = float(len(batch))  # NumPy converts a float faster than an int.
+    if size == 0:
+        return old.mean, old.var, old.count
+    if batch.dtype != np.float32:
+        batch = batch.astype(np.float64, copy=False)
+    # As `mean` and `var` compute them, without their overhead and a second pass for the mean.
+    mean = np.add.reduce(batch) / size
+    deviations = batch - mean
+    var = np.add.reduce(deviations * deviations) / size
+    total, shift = old.count + size, mean - old.mean
+    squares = old.var * old.count + var * size + shift * shift * old.count * size / total
+    if math.isfinite(squares) if batch.ndim == 1 else 0 not in np.isfinite(squares).tobytes():
+        return old.mean + shift * size / total, squares / total, total
+    return merged(old, batch.astype(np.float64)) if batch.dtype == np.float32 else None
 
 
 def to_arrays(statistics: Mapping[str, Moments]) -> dict[str, np.ndarray]:
     """Named moments as plain arrays: `<name>.mean`, `<name>.var` and `<name>.count`."""
-    return {
-        f"{name}.{part}": np.array(value, np.float64)
-        for name, moments in statistics.items()
-        for part, value in zip(("mean", "var", "count"), moments, strict=True)
-    }
+    parts = ("mean", "var", "count")
+    return {f"{name}.{part}": np.array(getattr(m, part), float) for name, m in statistics.items() for part in parts}
 
 
 def from_arrays(arrays: Mapping[str, np.ndarray]) -> dict[str, Moments]:
@@ -91,9 +80,9 @@ def read(path: str | os.PathLike[str]) -> tuple[dict[str, Any], dict[str, Moment
             version = int(arrays["version"])
             if version == _VERSION:
                 stored, statistics = json.loads(arrays["settings"].item()), from_arrays(arrays)
-                for mean, var, count in statistics.values():
-                    sound = np.isfinite(mean + var + count).all() and (var >= 0).all() and count > 0
-                    if not sound or mean.shape != var.shape:
+                for m in statistics.values():
+                    sound = np.isfinite(m.mean + m.var + m.count).all() and (m.var >= 0).all() and m.count > 0
+                    if not sound or m.mean.shape != m.var.shape:
                         raise ValueError("impossible values")
                 return {name: stored[name] for name in ("obs", "reward", "gamma", "clip")}, statistics
         except (ValueError, KeyError, TypeError, OSError, EOFError, RuntimeError, zipfile.BadZipFile, zlib.error) as e:

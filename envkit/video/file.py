@@ -1,7 +1,5 @@
 """Writing a video file that a browser plays."""
 
-from __future__ import annotations
-
 import ctypes
 import itertools
 import os
@@ -49,9 +47,7 @@ class VideoFile:
         from fractions import Fraction  # Slow to import, and every worker imports this module.
 
         check_video_path(path)
-        self._av = require("av", "video")
-        self._path = path
-        self._stack = ExitStack()
+        self._av, self._path, self._stack = require("av", "video"), path, ExitStack()
         self._frames, self._inherited = 0, False
         _ALL.add(self)
         suffix = Path(path).suffix.lower()
@@ -100,9 +96,8 @@ class VideoFile:
             yield
         except (OSError, ValueError, self._av.FFmpegError) as error:
             self.discard()
-            raise OSError(
-                f"Cannot write the video {self._path}: {getattr(error, 'strerror', None) or error}"
-            ) from error
+            cause = getattr(error, "strerror", None) or error
+            raise OSError(f"Cannot write the video {self._path}: {cause}") from error
 
 
 _ALL: weakref.WeakSet[VideoFile] = weakref.WeakSet()

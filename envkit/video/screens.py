@@ -31,11 +31,7 @@ def screen(env: gymnasium.Env[Any, Any]) -> np.ndarray | str:
         return _NO_PICTURE
     except Exception as error:  # Renderers have error types of their own.
         cause = str(error).strip().partition("\n")[0].rstrip(".")
-        hint = (
-            " Without a display, set MUJOCO_GL=egl or MUJOCO_GL=osmesa."
-            if hasattr(env.unwrapped, "mujoco_renderer")
-            else ""
-        )
+        hint = " Without a display, set MUJOCO_GL=egl or MUJOCO_GL=osmesa." * hasattr(env.unwrapped, "mujoco_renderer")
         return f"The env cannot draw its screen: {type(error).__name__}: {cause}.{hint}"
     finally:
         for name in unset:

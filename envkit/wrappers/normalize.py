@@ -9,6 +9,7 @@ from typing import Any, SupportsFloat
 import gymnasium
 import numpy as np
 
+from envkit.preprocessing import statistics
 from envkit.preprocessing.normalizer import Normalizer
 from envkit.spaces import assemble, pick
 from envkit.wrappers._base import Wrapper
@@ -44,7 +45,7 @@ class Normalize(Normalizer, Wrapper):
     @classmethod
     def load(cls, path: str | os.PathLike[str], env: gymnasium.Env) -> Normalize:
         """Wrap `env` with the settings and statistics that `save` wrote to `path`, frozen."""
-        return cls._from_file(path, env)
+        return cls._around(env, *statistics.read(path), str(path))
 
     @classmethod
     def shared(cls, source: Any, env: gymnasium.Env) -> Normalize:

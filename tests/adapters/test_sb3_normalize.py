@@ -79,11 +79,27 @@ def test_under_a_frame_stack_the_statistics_are_copied_and_the_buffer_holds_what
 
 def test_its_attributes_are_live():
     env = to_sb3(envs := make(Ladder))
-    env.reset()
+    env.reset(), env.step(np.zeros(2, int))
     env.obs_rms.mean, env.training, env.norm_reward = np.array([5.0, 6.0]), False, False
-    assert env.step(np.zeros(2, int))[1].tolist() == [1, 1] and env.reset_infos == [{"t": 0}] * 2
+    assert env.step(np.zeros(2, int))[1].tolist() == [2, 2] and env.reset_infos == [{"t": 0}] * 2
     assert envs.statistics["observation.mean"].tolist() == [5, 6] and not envs.training and env.vector_env is envs
     assert envkit.evaluate(constant(env), env, 2).returns.tolist() == [10, 10]
+
+
+def test_statistics_that_are_assigned_stay_shared_as_with_its_own():
+    train, held_out = to_sb3(make(Ladder)), to_sb3(envs := make(Ladder))
+    held_out.obs_rms, held_out.training = train.obs_rms, False
+    train.reset(), train.step(np.zeros(2, int))
+    assert envs.statistics["observation.mean"] == pytest.approx([0, 0.5], abs=1e-3)
+    with pytest.raises(AttributeError):
+        held_out.clip_obs = 5  # It would hold for a replay buffer's samples, and not for the steps.
+
+
+def test_frozen_reaches_through_the_adapter_and_its_wrappers():
+    env = VecNormalize(to_sb3(envs := make(Ladder, normalize={"reward": False})), norm_obs=False)
+    with envkit.frozen(env):
+        env.reset(), env.step(np.zeros(2, int))
+    assert env.ret_rms.count < 1 and envs.statistics["observation.count"] < 1 and env.training and envs.training
 
 
 def test_an_off_policy_algorithm_takes_scaled_rewards_beside_discrete_observations():

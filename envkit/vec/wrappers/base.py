@@ -1,9 +1,6 @@
 """The base of envkit's vector wrappers."""
 
-from __future__ import annotations
-
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping
 from copy import copy, deepcopy
 from functools import partial
 from typing import Any, ClassVar, TypeVar
@@ -16,7 +13,7 @@ from envkit.introspection.sub_envs import Indices, sub_envs
 from envkit.outcomes.record import Decoder, Moves, Outcome
 from envkit.preprocessing.freezing import TrainingSwitch
 from envkit.spaces import detached
-from envkit.vec.gymnasium_api import NoCallError, OrderError, PendingCallError, WaitTimeout
+from envkit.vec.gymnasium_api import NoCallError, OrderError, PendingCallError
 
 Infos = dict[str, Any]
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos]
@@ -28,17 +25,11 @@ _SAME_STEP = AutoresetMode.SAME_STEP
 class _Inner:
     """An attribute of the innermost vector env. Unlike a property, it lets a subclass use the name for its own."""
 
-    def __init__(self, optional: bool = False) -> None:
-        self._optional = optional
+    def __init__(self, name: str, *default: None) -> None:
+        self._arguments = (name, *default)
 
-    def __set_name__(self, owner: type, name: str) -> None:
-        self._name = name
-
-    def __get__(self, wrapper: VecWrapper | None, owner: type | None = None) -> Any:
-        if wrapper is None:
-            return None
-        base = wrapper.env.unwrapped
-        return getattr(base, self._name, None) if self._optional else getattr(base, self._name)
+    def __get__(self, wrapper: Any, owner: type | None = None) -> Any:
+        return None if wrapper is None else getattr(wrapper.env.unwrapped, *self._arguments)
 
 
 class VecWrapper(TrainingSwitch, VectorWrapper):
@@ -57,13 +48,14 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         env_ids: Each row's task, if the envs inside have this attribute. So too `envs`, `backend` and `workers`.
     """
 
-    envs, backend, workers, env_ids = _Inner(), _Inner(), _Inner(), _Inner()
-    agents, restarts = _Inner(optional=True), _Inner(optional=True)
+    envs, backend, workers, env_ids = _Inner("envs"), _Inner("backend"), _Inner("workers"), _Inner("env_ids")
+    agents, restarts = _Inner("agents", None), _Inner("restarts", None)
 
-    envkit_ignores: tuple[str, ...] = ("_decoder", "_moves", "_shared", "_pending")
+    envkit_ignores: tuple[str, ...] = ("_decoder", "_moves", "_shared", "_pending", "_reset_mask")
     _needs_arrays: ClassVar[bool] = False
     _cut_short = False  # Only over another library's envs. envkit's own keep this for the whole stack.
-    _pending: tuple[Any, ...] | None = None  # "reset" or "call", and its arguments, until it is waited for.
+    _pending: tuple[str, Callable[[], Any]] | None = None  # A call that runs in its wait, and its kind.
+    _reset_mask: np.ndarray | None = None  # That of the latest `reset_async`.
 
     def __init__(self, envs: VectorEnv) -> None:
         name = type(self).__name__
@@ -81,7 +73,6 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         self._shared: Any = envs.unwrapped if hasattr(envs.unwrapped, "cut_short") else None
         self.metadata = {**(envs.metadata or {}), "autoreset_mode": self.autoreset_mode}
         self.ended = np.zeros(self.num_envs, bool)
-        self._postponed: tuple[Any] | None = None
 
     @property
     def autoreset_mode(self) -> AutoresetMode:
@@ -118,20 +109,16 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
     def reset_async(self, seed: Any = None, options: Options = None) -> None:
         """Start `reset(seed, options)`. If the layer inside has no `reset_async`, `reset_wait` does the work."""
         options, mask = self._before_reset(seed, options)
-        if hasattr(self.env, "reset_async"):
-            self.env.reset_async(seed=seed, options=options)
-        self._pending = ("reset", seed, options, mask)
+        self._start(self.env, "reset", seed=seed, options=options)
+        self._reset_mask = mask
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
         """Finish the reset that `reset_async` started, waiting for workers at most `timeout` seconds."""
-        with self._taking("reset") as (seed, options, mask):
-            if hasattr(self.env, "reset_wait"):
-                return self._run(self._finish_reset, mask, partial(self.env.reset_wait, **_waiting(timeout)))
-            return self._run(self._finish_reset, mask, partial(self.env.reset, seed=seed, options=options))
+        return self._run(self._finish_reset, self._reset_mask, self._wait, self.env, "reset", timeout)
 
     def step(self, actions: Any) -> Step:
         """Step every env."""
-        if self._postponed or self._pending or self._cut_short:
+        if self._pending or self._cut_short:
             self._check_ready()
         return self._run(self._finish_step, None, self.env.step, self._before_step(actions))
 
@@ -149,19 +136,11 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         """Start `step(actions)`. If the layer inside has no `step_async`, `step_wait` does the work."""
         self._check_ready()
         actions = self._before_step(actions)
-        if hasattr(self.env, "step_async"):
-            self.env.step_async(actions)
-        else:
-            self._postponed = (deepcopy(actions),)
+        self._start(self.env, "step", actions if hasattr(self.env, "step_async") else deepcopy(actions))
 
     def step_wait(self, timeout: float | None = None) -> Step:
         """Finish the step that `step_async` started, waiting for workers at most `timeout` seconds."""
-        if hasattr(self.env, "step_wait"):
-            return self._run(self._finish_step, None, partial(self.env.step_wait, **_waiting(timeout)))
-        if self._postponed is None:
-            raise NoCallError("No step is under way. Call step_async(actions) before step_wait().", "step")
-        (actions,), self._postponed = self._postponed, None
-        return self._run(self._finish_step, None, self.env.step, actions)
+        return self._run(self._finish_step, None, self._wait, self.env, "step", timeout)
 
     def apply(self, fn: Callable[[Any], Any], indices: Indices = None) -> tuple[Any, ...]:
         """Return `fn(env)` for each env in `indices`, by default all, run where that env lives."""
@@ -174,16 +153,12 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Start `call(name, *args, **kwargs)`. If the innermost vector env cannot, `call_wait` does the work."""
         self._check_idle()
-        if hasattr(self.unwrapped, "call_async"):
-            self.unwrapped.call_async(name, *args, **kwargs)
-        self._pending = ("call", name, args, kwargs)
+        inner = self.unwrapped
+        self._start(inner if hasattr(inner, "call_async") else sub_envs(self), "call", name, *args, **kwargs)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Finish the call that `call_async` started, waiting for workers at most `timeout` seconds."""
-        with self._taking("call") as (name, args, kwargs):
-            if hasattr(self.unwrapped, "call_wait"):
-                return self.unwrapped.call_wait(**_waiting(timeout))
-            return self.call(name, *args, **kwargs)
+        return self._wait(self.unwrapped, "call", timeout)
 
     def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
         """Return the attribute `name` of each env in `indices`."""
@@ -226,9 +201,10 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         # A new dict, because Gymnasium's vector envs take the mask out of the one that they are given.
         options = {**options, "reset_mask": detached(options["reset_mask"])}
         mask = np.array(options["reset_mask"], bool)
-        if not mask.all():
-            self._check_ready()
-        if not mask.all() and type(self.unwrapped).__module__.startswith("gymnasium.envs."):
+        if mask.all():
+            return options, mask
+        self._check_ready()
+        if type(self.unwrapped).__module__.startswith("gymnasium.envs."):
             raise NotImplementedError(
                 f"{type(self.unwrapped).__name__} ignores reset_mask and would reset every env. "
                 "Build the envs with envkit.make_vec, or with vectorization_mode='sync'."
@@ -249,7 +225,7 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
                 shared.cut_short()
             raise
 
-    def _finish_reset(self, result: tuple[Any, Infos], mask: np.ndarray) -> tuple[Any, Infos]:
+    def _finish_reset(self, result: tuple[Any, Infos], mask: Any) -> tuple[Any, Infos]:
         self._moves, self.ended, self._cut_short = self._decoder.reset_moves(mask), self.ended & ~mask, False
         return self.after_reset(*result, mask)
 
@@ -270,21 +246,23 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
             raise OrderError("The last step or reset did not finish, so the envs are out of step. Reset them all.")
 
     def _check_idle(self) -> None:
-        kind = "step" if self._postponed else self._pending and self._pending[0]
-        if kind:
+        if self._pending:
+            kind = self._pending[0]
             raise PendingCallError(f"A {kind} is under way. Call {kind}_wait() first.", kind)
 
-    @contextmanager
-    def _taking(self, kind: str) -> Iterator[tuple[Any, ...]]:
-        """The arguments of the call under way. If the wait runs out, it stays under way, as it does in the envs."""
+    def _start(self, inner: Any, kind: str, /, *args: Any, **kwargs: Any) -> None:
+        if hasattr(inner, f"{kind}_async"):
+            getattr(inner, f"{kind}_async")(*args, **kwargs)
+        else:
+            self._pending = kind, partial(getattr(inner, kind), *args, **kwargs)
+
+    def _wait(self, inner: Any, kind: str, timeout: float | None) -> Any:
+        if wait := getattr(inner, f"{kind}_wait", None):
+            return wait() if timeout is None else wait(timeout=timeout)
         if self._pending is None or self._pending[0] != kind:
             raise NoCallError(f"No {kind} is under way. Call {kind}_async() before {kind}_wait().", kind)
-        pending, self._pending = self._pending, None
-        try:
-            yield pending[1:]
-        except WaitTimeout:
-            self._pending = pending
-            raise
+        (_, call), self._pending = self._pending, None
+        return call()
 
     def _inner_method(self, name: str) -> Callable[..., Any]:
         for layer in layers(self.env):
@@ -310,7 +288,3 @@ class OutcomeWrapper(VecWrapper):
         outcome = self.outcome(observations, rewards, terminations, truncations, infos)
         observations, changed, infos = self._change(outcome, mask)
         return observations, rewards if changed is outcome.rewards else changed, terminations, truncations, infos
-
-
-def _waiting(timeout: float | None) -> dict[str, float]:
-    return {} if timeout is None else {"timeout": timeout}

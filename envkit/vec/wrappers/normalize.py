@@ -12,6 +12,7 @@ from gymnasium.vector.utils import batch_space
 
 from envkit.errors import EnvError
 from envkit.outcomes import Outcome
+from envkit.preprocessing import statistics
 from envkit.preprocessing.normalizer import Normalizer
 from envkit.spaces import leaves, pick
 from envkit.vec.wrappers.base import Infos, OutcomeWrapper
@@ -54,7 +55,7 @@ class VecNormalize(Normalizer, OutcomeWrapper):
     @classmethod
     def load(cls, path: str | os.PathLike[str], envs: VectorEnv) -> VecNormalize:
         """Wrap `envs`, of any size, with the settings and statistics that `save` wrote to `path`, frozen."""
-        return cls._from_file(path, envs)
+        return cls._around(envs, *statistics.read(path), str(path))
 
     @classmethod
     def shared(cls, source: Any, envs: VectorEnv) -> VecNormalize:

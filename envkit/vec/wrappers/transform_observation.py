@@ -11,10 +11,8 @@ from gymnasium.vector.utils import batch_space
 
 from envkit.checks import switch
 from envkit.outcomes import Outcome
-from envkit.spaces import assemble, describe, leaves, pick, row
+from envkit.spaces import assemble, batch_of, cast, is_array, named_leaves, numbers, row, split
 from envkit.vec.wrappers.base import Infos, OutcomeWrapper
-
-_ADVICE = "Give VecTransformObservation the observation_space of what func returns for one env."
 
 
 class VecTransformObservation(OutcomeWrapper, RecordConstructorArgs):
@@ -53,42 +51,20 @@ class VecTransformObservation(OutcomeWrapper, RecordConstructorArgs):
     def _change(self, outcome: Outcome, mask: np.ndarray) -> tuple[Any, np.ndarray, Infos]:
         finals = outcome.hidden_observations
         if finals:
-            batch = self._transformed(_batch(self.env.single_observation_space, list(finals.values())), len(finals))
+            batch = batch_of(self.env.single_observation_space, list(finals.values()), "final_obs")
+            batch = self._transformed(batch, len(finals))
             finals = {index: row(self.single_observation_space, batch, i) for i, index in enumerate(finals)}
         return self._transformed(outcome.observations, self.num_envs), outcome.rewards, outcome.infos_with(finals)
 
     def _transformed(self, batch: Any, size: int) -> Any:
-        space = self.single_observation_space
-        if self._batched:
-            results = self._func(batch)
-        else:
-            inner = self.env.single_observation_space
-            results = _batch(space, [self._func(row(inner, batch, index)) for index in range(size)])
-        return assemble(space, (_fitted(results, path, part, size) for path, part in leaves(space)))
-
-
-def _batch(space: Space[Any], values: list[Any]) -> Any:
-    """Batch values of `space`. Those with no fixed shape, such as text, go in a tuple."""
-    columns = [(part, _column(values, path)) for path, part in leaves(space)]
-    return assemble(space, (tuple(column) if part.shape is None else np.array(column) for part, column in columns))
-
-
-def _column(values: list[Any], path: tuple[Any, ...]) -> list[Any]:
-    try:
-        return [pick(value, path) for value in values]
-    except (LookupError, TypeError):
-        raise ValueError(f"func returned no {describe('observation', path)}. {_ADVICE}") from None
-
-
-def _fitted(batch: Any, path: tuple[Any, ...], space: Space[Any], size: int) -> Any:
-    (values,) = _column([batch], path)
-    if space.shape is None:
-        return values
-    values, name = np.asarray(values), describe("observation", path)
-    if values.shape != (size, *space.shape):
-        raise ValueError(f"func gave {name} the shape {values.shape[1:]}, but the space is {space}. {_ADVICE}")
-    with np.errstate(invalid="ignore"):
-        cast = values.astype(space.dtype, copy=False)
-    if cast is not values and cast.dtype.kind != "f" and not np.array_equal(cast, values):
-        raise ValueError(f"func gave {name} values that {cast.dtype} cannot hold. {_ADVICE}")
-    return cast
+        space, inner, name = self.single_observation_space, self.env.single_observation_space, "func's results"
+        results = self._func(batch) if self._batched else [self._func(row(inner, batch, i)) for i in range(size)]
+        try:
+            parts = split(space, results if self._batched else batch_of(space, results, name), name)
+            fitted = [
+                cast(numbers(part, (size, *leaf.shape), at), leaf.dtype, at) if is_array(leaf) else part
+                for (at, leaf), part in zip(named_leaves(space, name), parts, strict=True)
+            ]
+        except ValueError as error:
+            raise ValueError(f"{error} Give the observation_space of what func returns for one env.") from None
+        return assemble(space, fitted)

@@ -16,8 +16,6 @@ from envkit.vec.wrappers.base import Infos, Options, OutcomeWrapper, VecWrapper
 from envkit.video.camera import Camera, Film
 from envkit.video.file import check_video_path, free_path
 
-_MOST_EPISODES = 10**12
-
 
 class VecVideo(OutcomeWrapper):
     """Writes a video of every `every`-th episode of one env, starting with its first. Needs the `video` extra.
@@ -37,14 +35,11 @@ class VecVideo(OutcomeWrapper):
 
     def __init__(self, envs: VectorEnv, folder: str | os.PathLike[str], index: int = 0, every: int = 1) -> None:
         super().__init__(envs)
-        self._every = whole_number("every", every, 1, _MOST_EPISODES)
+        self._every = whole_number("every", every)
         self._camera, self._row = camera_for(self, index)
         self._stem = Path(folder).expanduser().absolute() / f"env{index}-episode"
         check_video_path(self._stem.with_suffix(".mp4"))
-        try:
-            self._stem.parent.mkdir(parents=True, exist_ok=True)
-        except OSError as error:
-            raise OSError(error.errno, f"Cannot make a folder for videos: {error.strerror}", str(folder)) from None
+        self._stem.parent.mkdir(parents=True, exist_ok=True)
         self._lives = Lives(self._decoder.scoring, self)
         self._number, self._steps, self._game_goes_on = 0, 0, False
         self._open: list[Film] = []  # The one being written, if any.
@@ -60,7 +55,7 @@ class VecVideo(OutcomeWrapper):
     def envkit_snapshot(self) -> dict[str, Any]:
         """The count of episodes. The files stay with this object."""
         if self._open:
-            self._camera.cancel()
+            self._camera.collect()
         lives = float(self._lives.left[self._row])
         return {"number": self._number, "steps": self._steps, "lives": lives, "goes_on": self._game_goes_on}
 

@@ -203,7 +203,7 @@ def test_resets_and_calls_in_two_halves(inside):
     with tower(noise(inside=inside)) as envs, tower(noise()) as reference:
         for options in (None, {"reset_mask": np.array([False, True, False])}):
             envs.reset_async(seed=4, options=options)
-            with pytest.raises(gymnasium.error.AlreadyPendingCallError, match="reset_wait"):
+            with pytest.raises(gymnasium.error.AlreadyPendingCallError, match="reset"):
                 step(envs)
             np.testing.assert_equal(envs.reset_wait(timeout=60)[0], reference.reset(seed=4, options=options)[0])
             envs.step_async(np.zeros(3, int))

@@ -41,9 +41,9 @@ def test_text():
 @pytest.mark.parametrize(
     ("func", "space", "problem"),
     [
-        (lambda o: o[:2], None, r"shape \(2,\)"),
-        (lambda o: o + 300.7, spaces.Box(0, 255, (3,), np.uint8), "uint8 cannot hold"),
-        (lambda o: o, SPLIT, r"no observation\['head'\]"),
+        (lambda o: o[:2], None, r"shape \(3, 2\).*observation_space"),
+        (lambda o: o + 300.7, spaces.Box(0, 255, (3,), np.uint8), "uint8, cannot hold"),
+        (lambda o: o, SPLIT, "must be a dict with the keys"),
     ],
 )
 def test_a_result_outside_the_space_is_refused(func, space, problem):

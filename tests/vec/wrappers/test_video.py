@@ -177,7 +177,7 @@ def test_what_cannot_be_recorded_is_refused_and_leaves_no_file(tmp_path):
 
     with pytest.raises(ValueError, match="render_mode='rgb_array'"):
         VecVideo(DummyVecEnv([Ladder]), tmp_path / "videos")
-    with pytest.raises(NotImplementedError, match="rendered alone"):
+    with pytest.raises(NotImplementedError, match="cannot be reached"):
         VecVideo(gymnasium.make_vec("CartPole-v1", 2, render_mode="rgb_array"), tmp_path / "videos")
     envs = DummyVecEnv([Painted], autoreset_mode=AutoresetMode.SAME_STEP)
     for options in ({"index": 1}, {"every": 0}):
