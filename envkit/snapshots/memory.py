@@ -58,8 +58,9 @@ class Sharing:
             blocks[-1].members.append(thing)
         self.blocks = [block for block in blocks if len(block.members) > 1 and any(map(_is_writable, block.members))]
         self._starts = [block.start for block in self.blocks]
-        for member in (member for block in self.blocks for member in block.members if not _can_be_view(member)):
-            raise Unsupported(member)
+        for member in (member for block in self.blocks for member in block.members):
+            if not _can_be_view(member):
+                raise Unsupported(member)
 
     def block_of(self, thing: Any) -> Block | None:
         """The block that an array or a tensor lies in."""

@@ -224,3 +224,18 @@ def test_an_argument_changed_in_place_is_explained():
     changed.unwrapped.held[0] = 1
     with pytest.raises(envkit.SnapshotError, match=r"argument held.*keep a copy"):
         envkit.restore(changed, envkit.snapshot(env))
+
+
+@pytest.mark.parametrize("vector", [False, True])
+def test_an_unseeded_env_that_draws_from_the_global_generators_replays(vector):
+    class Dice(Wander):
+        def step(self, action):
+            observation, _, *rest = super().step(action)
+            return observation, np.random.rand() + random.random(), *rest
+
+    env, new = (envkit.make_vec(Dice, 2, backend="dummy") if vector else envkit.make_env(Dice) for _ in range(2))
+    env.reset()
+    state, expected = envkit.snapshot(env), play(env, 20)
+    for target in (new, env):
+        envkit.restore(target, state)
+        np.testing.assert_equal(play(target, 20), expected)
