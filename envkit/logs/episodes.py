@@ -8,8 +8,6 @@ import numpy as np
 from envkit.infos import info_row
 from envkit.outcomes.scoring import is_report
 
-_FINAL_OBSERVATIONS = frozenset(("final_obs", "_final_obs", "final_observation"))
-
 
 class Episode(NamedTuple):
     """A finished episode: the env's `index`, the return `r` and the length `l` in agent steps."""
@@ -41,19 +39,18 @@ def finished_episodes(infos: Mapping[str, Any] | Sequence[Mapping[str, Any]]) ->
 def _reported_rows(infos: Mapping[str, Any]) -> dict[int, dict[str, Any]]:
     """Map each batch row that reports an episode to that report. One that stands in both places counts once."""
     rows: dict[int, dict[str, Any]] = {}
-    is_the_envs = "_final_info" in infos and _FINAL_OBSERVATIONS.isdisjoint(infos)  # An autoreset writes both.
-    final = None if is_the_envs else infos.get("final_info")
+    by_autoreset = "_final_info" not in infos or infos.keys() & {"final_obs", "_final_obs", "final_observation"}
+    final = infos.get("final_info") if by_autoreset else None
     if isinstance(final, list | np.ndarray):  # CleanRL's layout: a dict or None for each env.
         each = {i: _reported_rows(info) for i, info in enumerate(final) if isinstance(info, Mapping)}
         rows = {i: report for i, found in each.items() for report in found.values()}
     for place in (infos, final):
-        report = place.get("episode") if isinstance(place, Mapping) else None
-        if place is None or report is None or not is_report(report):
+        if not isinstance(place, Mapping) or not is_report(report := place.get("episode", {})):
             continue  # Without a monitor, the key is the env's own.
         if "_episode" in place and np.ndim(report["r"]):  # In one env's info, it is no mask.
             rows.update({int(i): info_row(dict(report), int(i)) for i in np.flatnonzero(place["_episode"])})
         elif np.size(report["r"]) == 1:
-            rows[0] = {**report, "r": np.ravel(report["r"])[0], "l": np.ravel(report["l"])[0]}
+            rows[0] = {"r": np.ravel(report["r"])[0], "l": np.ravel(report["l"])[0]}
     return dict(sorted(rows.items()))
 
 

@@ -62,17 +62,16 @@ def _read_csv(text: str, path: Path) -> list[Log]:
         return [Log(path, header, {name: np.empty(0, kind) for name, kind in _TYPES.items()})]
 
     names = heading.names[: 1 + max(i for i, name in enumerate(heading.names) if name)]
-    rows = text[heading.end :].encode()
-    whole = whole_length(rows, names, heading.delimiter)
-    text, torn = rows[:whole].decode(), rows[whole:]
-    if hides_rows(torn) or (names[-1] in ("r", "l") and text[-1:] not in "\r\n"):
+    whole = whole_length(rows := text[heading.end :].encode(), names, heading.delimiter)
+    rows, torn = rows[:whole], rows[whole:]
+    if hides_rows(torn) or (names[-1] in ("r", "l") and rows[-1:] not in b"\r\n"):
         cut = f"the file stops in column {names[-1]}, which may be cut; if it is not, add a line end"
-        number = heading.line + 1 + sum(bool(end) for _, end in tables.LINE.findall(text))
+        number = heading.line + 1 + sum(bool(end) for _, end in tables.LINE.findall(rows.decode()))
         raise fault(path, number, "a quote opens and never closes" if torn else cut)
-    if columns := _as_written(text, heading):
+    if columns := _as_written(rows, heading):
         return [Log(path, header, columns, bool(torn))]
 
-    cells, remarks = tables.read_cells(text, heading, path)
+    cells, remarks = tables.read_cells(rows.decode(), heading, path)
     mark = tables.decimal_mark({cell for name in COLUMNS for cell in cells[name].values()}, heading.delimiter)
     columns = {n: _core(n, c, mark, path) if n in COLUMNS else _extra([*c.values()], mark) for n, c in cells.items()}
     later = {n: _read_header(remark, path, n) for n, remark in remarks.items() if re.match(r"\W*# ?\{", remark)}
@@ -94,21 +93,22 @@ def _read_header(line: str, path: Path, number: int) -> dict[str, Any]:
     raise fault(path, number, "the header is not JSON with a t_start in seconds; repair it or delete the line")
 
 
-def _as_written(text: str, heading: tables.Heading) -> dict[str, np.ndarray] | None:
+def _as_written(rows: bytes, heading: tables.Heading) -> dict[str, np.ndarray] | None:
     """Parse all the rows at once, if they are as a Monitor wrote them. Otherwise return None."""
-    if heading.delimiter != "," or heading.padded or not all(heading.names) or not text.strip() or "\0" in text:
+    if heading.delimiter != "," or heading.padded or not all(heading.names) or not rows.strip() or b"\0" in rows:
         return None
-    first = zip(heading.names, tables.split(next(tables.LINE.finditer(text))[1], ","), strict=False)
+    first = zip(heading.names, tables.split(rows[:9999].splitlines()[0].decode("latin-1"), ","), strict=False)
     fast = {name: _FAST.get(type(decode_cell(cell)), object) for name, cell in first if name not in COLUMNS}
     for guess in ({**fast, "l": _FAST.get(int, float)}, {}):
         kinds = [(name, guess.get(name, float if name in COLUMNS else object)) for name in heading.names]
         with suppress(ValueError):
-            table = np.loadtxt(io.StringIO(text), kinds, delimiter=",", comments=None, quotechar='"', ndmin=1)
-            flags = {name: table[name] == b"True" for name, kind in kinds if kind == "S6"}
-            valid = [true | (table[name] == b"False") for name, true in flags.items()]
-            if np.all([*valid, _is_length(table["l"]), np.isfinite(table["t"])]):
-                columns = {n: _extra(table[n], ".") if kind is object else table[n] for n, kind in kinds} | flags
-                return {name: column.astype(_TYPES.get(name, column.dtype)) for name, column in columns.items()}
+            table = np.loadtxt(io.BytesIO(rows), kinds, None, ",", ndmin=1, encoding="utf-8", quotechar='"')
+            columns = {name: table[name].copy() for name in heading.names}
+            flags = {name: columns[name] == b"True" for name, kind in kinds if kind == "S6"}
+            valid = [true | (columns[name] == b"False") for name, true in flags.items()]
+            if np.all([*valid, _is_length(columns["l"]), np.isfinite(columns["t"])]):
+                texts = {name: _extra(columns[name], ".") for name, kind in kinds if kind is object}
+                return columns | flags | texts | {"l": columns["l"].astype(np.int64, copy=False)}
     return None
 
 

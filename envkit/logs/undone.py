@@ -3,6 +3,7 @@
 import json
 import os
 import re
+from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -23,7 +24,7 @@ class UndoneRows:
 
     def add(self, point: Point, rows: bytes, top: bytes) -> None:
         """Keep the rows that followed `point`, unless they are here already."""
-        if not self._before or any(end not in self._before for end, _ in _links(point, rows)):
+        if any(end not in self._before for end, _ in _links(point, rows)):
             self._append(b"# after %d %08x\n" % point + rows, top)
 
     def leading_to(self, point: Point) -> tuple[Point, list[bytes]]:
@@ -59,10 +60,8 @@ class UndoneRows:
             file.write(top + data)
 
 
-def _links(point: Point, rows: bytes) -> list[tuple[Point, tuple[Point, bytes]]]:
+def _links(point: Point, rows: bytes) -> Iterator[tuple[Point, tuple[Point, bytes]]]:
     """For each line: where it ends, then where it begins and the line itself."""
-    links = []
     for line in rows.splitlines(keepends=True):
         before, point = point, (point[0] + len(line), crc32(line, point[1]))
-        links.append((point, (before, line)))
-    return links
+        yield point, (before, line)
