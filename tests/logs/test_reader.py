@@ -110,8 +110,15 @@ def test_extra_columns_that_change_kind_or_are_padded(load):
         (["7", str(2**70)], [7, 2**70]),
     ],
 )
-def test_an_extra_columns_first_cell_does_not_decide_the_rest(load, cells, values):
-    assert load("r,l,t,x\n" + "".join(f"1,2,3,{cell}\n" for cell in cells))["x"].tolist() == values
+@pytest.mark.parametrize("repeats", [1, 8000], ids=["short", "long"])
+def test_an_extra_columns_first_cell_does_not_decide_the_rest(load, cells, values, repeats):
+    assert load("r,l,t,x\n" + "".join(f"1,2,3,{cell}\n" for cell in cells) * repeats)["x"].tolist() == values * repeats
+
+
+@pytest.mark.parametrize("row", ["1,2", "1,2,3,4", "1,2.5,3", ",2,3", "True,2,3"])
+def test_a_fault_in_a_long_log(load, row):
+    with pytest.raises(ValueError, match="line 20002"):
+        load("r,l,t\n" + "1.5,2,3\n" * 20_000 + f"{row}\n1,2,3\n")
 
 
 def test_windows_1252_is_read_with_a_warning(load):
@@ -301,7 +308,7 @@ def test_zeros_inside_a_number_do_not_cut_it_short(load):
 @pytest.mark.parametrize("size", [1e-30, 1e-7, 1, 1e7, 1e30])
 def test_floats_are_exact_however_they_are_spelled(load, spelling, size):
     rng = random.Random(0)
-    cells = [spelling.format(rng.uniform(1, 10) * size) for _ in range(500)]
+    cells = [spelling.format(rng.uniform(1, 10) * size) for _ in range(5000)]
     results = load("r,l,t,x\n" + "".join(f"{cell},1,1,-{cell}\n" for cell in cells))
     assert results["r"].tolist() == (-results["x"]).tolist() == list(map(float, cells))
 

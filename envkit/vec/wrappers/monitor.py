@@ -36,12 +36,8 @@ class VecMonitor(VecWrapper):
 
     Args:
         envs: Any vector env, in any autoreset mode.
-        path: As for `Monitor`. None writes no file. The envs' own `log_dir` is refused, because that folder would
-            hold each episode twice.
+        path: As for `Monitor`. The envs' own `log_dir` is refused, because it would hold each episode twice.
         info_keywords: Keys of an episode's last info that become extra columns.
-
-    Raises:
-        LogError: The log cannot be written, now or when an episode ends.
     """
 
     reports_episodes = _needs_arrays = _reuses_no_array = True
