@@ -21,7 +21,7 @@ def first_ready(pool: Any, n: int, batch_size: int) -> Contender:
     resting = [receive() for _ in range(n // batch_size)]
 
     def play(actions: Sequence[Any]) -> None:
-        for batch in np.reshape(actions, (-1, batch_size)):
+        for batch in np.reshape(actions, (-1, batch_size, *np.shape(actions[0])[1:])):
             pool.send(batch, resting.pop(0) if resting else receive())
         resting.extend(receive() for _ in range(n // batch_size))
 

@@ -1,25 +1,26 @@
 """Pools, threads, calls and small envs, each beside its fastest peer. Run it with nothing else running.
 
-    python benchmarks/stepping.py [pools pong threads calls grid sb3]
+    python benchmarks/stepping.py [pools pong threads calls grid]
 
 Peers are in envkit's autoreset mode. A ratio is the median over interleaved rounds, with the quartiles in brackets.
 """
 
 import argparse
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import ExitStack
+from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
 
 import gymnasium
 import numpy as np
+import speed
+from contenders import first_ready
 from gymnasium import spaces
 from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 
 import envkit
-from envkit.bench.contenders import ale_envs, lock_step
-from envkit.bench.race import Contender, race
+from envkit.bench.contenders import lock_step
+from envkit.bench.race import Contender
 
 Field = dict[str, Callable[[], Contender]]
 Row = tuple[str, Any, int, Field, float]  # Its name, the env, n, envkit and then its peers, and the seconds of a turn.
@@ -86,17 +87,7 @@ def gymnasiums(make: Any, n: int, play: Callable[[Any], Contender] = lock_step, 
 
 
 def in_halves(id: Any, n: int) -> Contender:
-    """A pool. A turn starts and ends with every env at rest, so that none steps on another contender's time."""
-    pool = envkit.make_pool(id, n, n // 2, seed=0, atari="gymnasium")
-    pool.async_reset()
-    resting = [pool.recv()[4]["env_id"] for _ in range(2)]
-
-    def play(actions: Sequence[Any]) -> None:
-        for batch in np.reshape(actions, (-1, *pool.action_space.shape)):
-            pool.send(batch, resting.pop(0) if resting else pool.recv()[4]["env_id"])
-        resting.extend(pool.recv()[4]["env_id"] for _ in range(2))
-
-    return Contender(play, pool.close)
+    return first_ready(envkit.make_pool(id, n, n // 2, seed=0, atari="gymnasium"), n, n // 2)
 
 
 def pools() -> Iterator[Row]:
@@ -107,15 +98,8 @@ def pools() -> Iterator[Row]:
 
 def pong() -> Iterator[Row]:
     def ale() -> Contender:
-        envs = ale_envs("Pong", 16, batch_size=8)
-        envs.reset()
-
-        def play(actions: Sequence[Any]) -> None:
-            for batch in np.reshape(actions, (-1, 8)):
-                envs.send(batch)
-                envs.recv()
-
-        return Contender(play, envs.close)
+        pool = speed.AlePool("Pong", 16, 8)
+        return Contender(pool.play, pool.envs.close)
 
     yield "Pool, Pong", "Pong", 16, {"envkit": partial(in_halves, "Pong", 16), "ALE, asynchronous": ale}, 0.2
 
@@ -144,43 +128,24 @@ def grid() -> Iterator[Row]:
     yield "Grid world", Grid, 256, {"envkit": ours(Grid, 256), **gymnasiums(Grid, 256, names="Sync")}, 0.05
 
 
-def sb3() -> Iterator[Row]:
-    from stable_baselines3.common.env_util import make_vec_env
-
-    from envkit.adapters import to_sb3
-
-    field = {
-        "envkit": ours(Grid, 16, lambda envs: lock_step(to_sb3(envs))),
-        "make_vec_env": lambda: lock_step(make_vec_env(Grid, 16, seed=0)),
-    }
-    yield "Grid world through to_sb3", Grid, 16, field, 0.05
-
-
-def measure(row: Row, rounds: int) -> str:
-    name, id, n, builders, turn_seconds = row
-    with envkit.make_env(id) as env:
-        space = gymnasium.vector.utils.batch_space(env.action_space, n)
-    space.seed(0)
-    with ExitStack() as stack:
-        field = {}
-        for label, build in builders.items():
-            field[label] = build()
-            stack.callback(field[label].close)
-        result = race(field, space.sample, n, rounds, turn_seconds)
+def measure(row: Row) -> str:
+    name, id, n, field, turn_seconds = row
+    result = speed.run(id, n, field, turn_seconds)
     peer = result.hardest("envkit", list(field)[1:])
     speeds = f"{result.speed('envkit'):,.0f} | {peer} | {result.speed(peer):,.0f}"
     return f"| {name} | {n} | {speeds} | {result.describe('envkit', peer)} |"
 
 
 if __name__ == "__main__":
-    tables = {make.__name__: make for make in (pools, pong, threads, calls, grid, sb3)}
+    tables = {make.__name__: make for make in (pools, pong, threads, calls, grid)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("tables", nargs="*", help=f"Any of {', '.join(tables)}. Default: all.")
     parser.add_argument("--rounds", type=int, default=20)
     arguments = parser.parse_args()
+    speed.ROUNDS = arguments.rounds
     if unknown := set(arguments.tables) - set(tables):
         parser.error(f"there is no table {min(unknown)}")
     print("| Work | n | Steps/s | Against | Its steps/s | Ratio |\n|---|---|---|---|---|---|")
     for chosen in arguments.tables or tables:
         for each in tables[chosen]():
-            print(measure(each, arguments.rounds), flush=True)
+            print(measure(each), flush=True)
