@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from importlib import import_module
 from typing import Any
 
@@ -30,3 +31,10 @@ def opencv() -> Any:
             "without libGL. To have just that: "
             "pip uninstall -y opencv-python && pip install --force-reinstall --no-deps opencv-python-headless"
         ) from None
+
+
+def is_installed(module: str) -> bool:
+    """Whether a module comes from Python or an installed package, and so is not the user's own."""
+    place = getattr(sys.modules.get(module), "__file__", None) or ""
+    standard, script = module.partition(".")[0] in sys.stdlib_module_names, module in ("__main__", "__mp_main__")
+    return not script and (standard or "site-packages" in place or "dist-packages" in place)

@@ -16,8 +16,8 @@ import numpy as np
 from gymnasium import Space
 from gymnasium.envs.registration import load_env_creator
 
+from envkit.extras import is_installed
 from envkit.seeding import generators
-from envkit.seeding.streams import named_generators
 
 _WIDEST, _MOST_VALUES = 4096, 20_000  # Larger tables are data, and would be searched again for each env.
 _ATOMS = frozenset({int, float, bool, bytes, type(None), np.ndarray})
@@ -48,7 +48,7 @@ def search(roots: Iterable[Any], follow_ids: bool = False) -> list[Found]:
     queue = deque(Found("", root) for root in roots)
     seen: dict[tuple[int, bool], Any] = {}
     found, values = [], itertools.count()
-    known = set(map(id, named_generators(()).values()))
+    known = set(map(id, generators.global_generators().values()))
     while queue:
         item = queue.popleft()
         kind, key = type(item.value), (id(item.value), item.in_code)
@@ -114,10 +114,8 @@ def _named_by_code(item: Found) -> Iterator[Found]:
     """What a class or a function names, if it is the user's, an env's, or of the same package as the env."""
     code, module = item.value, getattr(item.value, "__module__", None)
     package = module.partition(".")[0] if isinstance(module, str) else ""
-    file = getattr(sys.modules.get(module or ""), "__file__", None) or ""
-    installed = package in sys.stdlib_module_names or "site-packages" in file or "dist-packages" in file
     wanted = package == item.package or (isinstance(code, type) and is_env(code))
-    if package in ("envkit", "gymnasium") or (installed and not wanted):
+    if package in ("envkit", "gymnasium") or (is_installed(str(module)) and not wanted):
         return
     if isinstance(code, type):
         yield from (Found(name, value, True, package) for name, value in list(vars(code).items()))

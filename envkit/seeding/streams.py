@@ -121,7 +121,9 @@ class Streams:
                 if _torch is not None:
                     self._torch = _torch.raw
                 if outer is not _BATCH:
-                    _python.raw, PYTHON.gauss_next = python, gauss
+                    _python.raw = python
+                    if gauss is not self._gauss:
+                        PYTHON.gauss_next = gauss
                     NUMPY._bit_generator, _numpy.raw = bits, numpy
                     if _torch is not None:  # If the call imported it, nothing was set aside.
                         _torch.raw = torch or (_torch_as_imported if outer is None else outer._first_torch())
@@ -241,9 +243,11 @@ _BATCH = Streams()
 def call_in_batch(function: Callable[..., _T], /, *args: Any) -> _T:
     """Return `function(*args)`, which must draw only through active streams.
 
-    The process's own state is set aside once for all of their calls, which halves the cost of each.
+    The process's own state is set aside once for all of their calls, which makes each cheaper. Not if the user has
+    other threads, though: what one of them drew between two calls would be drawn again.
     """
-    if not _lock.acquire(False):
+    others = threading.active_count() > 1 and sum(not t.name.startswith("envkit") for t in threading.enumerate()) > 1
+    if others or not _lock.acquire(False):
         return function(*args)
     try:
         if not _BATCH.active:

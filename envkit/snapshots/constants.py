@@ -19,6 +19,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from envkit.extras import is_installed
 from envkit.snapshots import inspection
 
 # The module or class that holds the object; its name there; then indices, keys, attributes and closures' variables.
@@ -158,7 +159,7 @@ def _is_users(thing: Any, root: Any) -> bool:
     package = module.partition(".")[0]
     if package in inspection.TRUSTED or package in ("envkit", "gymnasium", "ale_py"):
         return False
-    return package == inspection.package(root) or not inspection.is_installed(module)
+    return package == inspection.package(root) or not is_installed(module)
 
 
 def _may_hold_constants(module: Any) -> bool:

@@ -34,13 +34,6 @@ def from_library(thing: Any) -> bool:
     return package(thing) in ("envkit", "gymnasium")
 
 
-def is_installed(module: str) -> bool:
-    """Whether a module comes from Python or an installed package, and so is not the user's own."""
-    place = getattr(sys.modules.get(module), "__file__", None) or ""
-    standard = module.partition(".")[0] in sys.stdlib_module_names and module != "__main__"
-    return standard or (module not in _SCRIPTS and ("site-packages" in place or "dist-packages" in place))
-
-
 def derives(kind: type, module: str, name: str) -> bool:
     """`issubclass`, without importing a library that is not in use."""
     return issubclass(kind, getattr(sys.modules.get(module), name, ()))

@@ -215,3 +215,15 @@ def test_only_the_envs_own_calls_get_seeded_entropy(tmp_path):
 def test_a_stock_constructor_that_draws_repeats():
     maps = [envkit.make_env("FrozenLake-v1", seed, env_kwargs={"map_name": None}).unwrapped.desc for seed in (0, 0, 1)]
     assert maps[0].tolist() == maps[1].tolist() != maps[2].tolist()
+
+
+def test_another_thread_never_gets_a_number_twice_between_envs():
+    def draw_elsewhere():
+        return threads.submit(random.random).result()
+
+    def between_steps():
+        return [(own.call(int), draw_elsewhere())[1] for _ in range(3)]
+
+    own = Streams(0)
+    with ThreadPoolExecutor(1) as threads:
+        assert len({draw_elsewhere(), *streams.call_in_batch(between_steps)}) == 4
