@@ -1,31 +1,24 @@
 """Recording what a policy does."""
 
-from __future__ import annotations
-
 from collections.abc import Iterable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
 
 from envkit.outcomes import Stepper, stepper_for
 from envkit.rollout.player import Player, Result
-from envkit.rollout.policies import Policy
+from envkit.rollout.policies import Envs, Policy
 from envkit.rollout.schedule import Options, Schedule
 from envkit.rollout.trajectories import Trajectories
 from envkit.rollout.videos import Videos
 from envkit.spaces import leaves
 from envkit.wrappers.record_trajectory import Trajectory, stack, success_in
 
-if TYPE_CHECKING:
-    from stable_baselines3.common.vec_env import VecEnv as SB3VecEnv
-
 
 def collect(
     policy: Policy,
-    envs: VectorEnv | SB3VecEnv,
+    envs: Envs,
     episodes: int | None = None,
     seed: int | None = None,
     *,
@@ -47,9 +40,7 @@ def collect(
     stepper = stepper_for(envs)
     for _, leaf in [*leaves(stepper.observation_space), *leaves(stepper.action_space)]:
         if isinstance(leaf, spaces.Sequence | spaces.Graph | spaces.OneOf):
-            raise TypeError(
-                f"collect stores arrays, and values of {leaf} have no fixed shape. Wrap the env so that they have one."
-            )
+            raise TypeError(f"collect stores arrays, and values of {leaf} have no fixed shape. Wrap the env.")
     schedule = Schedule(stepper, episodes, seed, seeds, options)
     played = Player(policy, stepper, schedule, max_episode_steps, Videos(stepper), keep_steps=True).play(progress)
     return Trajectories([_stacked(each, stepper) for each in played], stepper.observation_space, stepper.action_space)

@@ -1,25 +1,19 @@
 """Scoring a policy."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
-from gymnasium.vector import VectorEnv
 
 from envkit.outcomes import stepper_for
 from envkit.rollout.player import Player
-from envkit.rollout.policies import Policy
+from envkit.rollout.policies import Envs, Policy
 from envkit.rollout.schedule import Options, Schedule
 from envkit.rollout.videos import Videos
 from envkit.wrappers.record_trajectory import success_in
-
-if TYPE_CHECKING:
-    from stable_baselines3.common.vec_env import VecEnv as SB3VecEnv
 
 
 @dataclass(frozen=True, eq=False)
@@ -79,7 +73,7 @@ class Evaluation:
 
 def evaluate(
     policy: Policy,
-    envs: VectorEnv | SB3VecEnv,
+    envs: Envs,
     episodes: int | None = None,
     seed: int | None = None,
     *,

@@ -1,5 +1,6 @@
 """The loop under `evaluate` and `collect`."""
 
+import sys
 import warnings
 from contextlib import ExitStack
 from dataclasses import dataclass, field
@@ -24,14 +25,14 @@ _RESTARTS_IN_A_ROW = 10
 class Result:
     """What one row did in one episode or life. `steps` holds (observation, action, reward), if they are kept."""
 
-    start: Start
     row: int
-    raw_return: float
-    length: int
-    info: dict[str, Any]
-    terminated: bool
-    truncated: bool
-    capped: bool
+    start: Start = field(init=False)
+    raw_return: float = 0.0
+    length: int = 0
+    info: dict[str, Any] = field(default_factory=dict)
+    terminated: bool = False
+    truncated: bool = False
+    capped: bool = False
     last_observation: Any = None
     steps: list[tuple[Any, Any, float]] = field(default_factory=list)
     video: Path | None = None
@@ -54,17 +55,18 @@ class Player:
                 "or VecNormalize.load(path, envs). The wrapper Normalize has the same two methods."
             )
         self._actor, self._stepper, self._schedule, self._videos = Actor(policy, stepper), stepper, schedule, videos
-        self._cap = np.inf if cap is None else whole_number("max_episode_steps", cap)
+        self._cap = sys.maxsize if cap is None else whole_number("max_episode_steps", cap)
         self._keep_steps, self._width = keep_steps, stepper.rows_per_env
         # Otherwise an env that needs a reset of its own waits until all can be reset.
         self._resets_singly = schedule.fixed and stepper.can_hold
         self._first_seed = schedule.first_seed
         self._starts: dict[int, Start] = {}
         self._playing = np.zeros(stepper.n, bool)
-        self._moves, self._lengths, self._restarts = np.zeros((3, stepper.n), int)
-        self._sums, self._past_lives = np.zeros((2, stepper.n))
-        self._steps: list[list[tuple[Any, Any, float]]] = [[] for _ in range(stepper.n)]
+        self._moves, self._restarts = np.zeros((2, stepper.n), int)
+        self._current = [Result(row) for row in range(stepper.n)]
+        self._past_lives = [0.0] * stepper.n  # The part of the game's score that earlier results hold.
         self._lost_life: dict[int, dict[str, Any]] = {}  # The last info, for a game that ends inside the next reset.
+        self._restart_counts: tuple[int, ...] = ()  # As they were before the latest step.
         self._has_free_envs = True
 
     def play(self, progress: bool | None) -> list[Result]:
@@ -87,45 +89,49 @@ class Player:
 
     def _start_episodes(self) -> None:
         """Reset the free envs to the next episodes."""
-        stepper = self._stepper
+        stepper, width = self._stepper, self._width
         while self._has_free_envs and (self._resets_singly or not self._playing.any()):
             self._has_free_envs = False
-            free = [env for env in np.flatnonzero(~self._playing[:: self._width]).tolist() if self._assign(env)]
-            if not free:
+            free = [not playing and self._assign(env) for env, playing in enumerate(self._playing[::width].tolist())]
+            if not any(free):
                 return
-            mask = np.isin(np.arange(stepper.n) // self._width, free)
+            mask = np.array(free).repeat(width)
             if self._schedule.fixed:  # A spare env, if it is reset, may need options too.
-                starts = [self._starts.get(row // self._width, self._starts[free[0]]) for row in range(stepper.n)]
-                options: list[Any] = [start.options for start in starts]
+                spare = self._starts[free.index(True)]
+                _, seeds, options = zip(*(self._starts.get(i // width, spare) for i in range(stepper.n)), strict=True)
                 some = mask if self._resets_singly and self._actor.observations is not None else None
-                outcome = stepper.reset([s.seed for s in starts], options, some, new_games=True)
+                outcome = stepper.reset(seeds, options, some, new_games=True)
             else:
                 outcome, self._first_seed = stepper.reset(self._first_seed, new_games=True), None
             self._actor.see(outcome)
             self._playing |= mask
-            for env in free:
+            for env in mask[::width].nonzero()[0].tolist():
+                self._moves[self._rows(env)] = 0
                 self._forget_game(env)
-                if self._schedule.fixed and outcome.restarted[env * self._width]:  # Its seed may be the restart's.
+                if self._schedule.fixed and outcome.restarted[env * width]:  # Its seed may be the restart's.
                     self._drop(env)
 
     def _step(self) -> None:
         """Step the envs that are playing, and take in what they finish."""
         stepper, actor, playing = self._stepper, self._actor, self._playing
-        kept = np.flatnonzero(playing).tolist() if self._keep_steps else []
+        kept = playing.nonzero()[0].tolist() if self._keep_steps else []
         # Copies come first: the policy and the envs may both write over these arrays.
         seen = [row_of(stepper.observation_space, actor.observations, row) for row in kept]
         actions = actor.act()
         taken = [row_of(stepper.action_space, actions, row) for row in kept]
-        self._videos.before_step(self._starts, playing & actor.episode_start)
+        self._videos.before_step(self._starts, playing, actor.episode_start)
+        self._restart_counts = getattr(stepper.inside, "restart_counts", ())
         outcome = stepper.step(actions, playing)
         self._videos.after_step(outcome)
-        moved = outcome.moved & playing
-        self._moves += moved
-        self._lengths += outcome.acted & playing
-        self._sums += np.where(moved, outcome.raw_rewards, 0)
+        self._moves += outcome.moved
+        columns = outcome.moved.tolist(), outcome.acted.tolist(), outcome.raw_rewards.tolist()
+        for result, moved, acted, reward in zip(self._current, *columns, strict=True):
+            if moved:
+                result.raw_return += reward
+                result.length += acted
         for row, observation, action in zip(kept, seen, taken, strict=True):
             if outcome.acted[row]:
-                self._steps[row].append((observation, action, float(outcome.rewards[row])))
+                self._current[row].steps.append((observation, action, float(outcome.rewards[row])))
         self._take(outcome)
         if outcome.ended_rows and (self._resets_singly or stepper.needs_resets):
             ended = outcome.ended & playing if self._resets_singly else outcome.ended
@@ -135,7 +141,7 @@ class Player:
     def _take(self, outcome: Outcome) -> None:
         self._actor.see(outcome)
         events = outcome.ended | outcome.reset | outcome.restarted | (self._moves >= self._cap)
-        for env in np.flatnonzero((events & self._playing)[:: self._width]).tolist():
+        for env in (events & self._playing)[:: self._width].nonzero()[0].tolist():
             row = env * self._width
             if outcome.ended[row] and not outcome.failed[row]:
                 self._end(env, outcome)
@@ -152,65 +158,74 @@ class Player:
             self._lost_life[env] = outcome.last_infos[env]
             if not self._keep_steps:
                 return
-        for row in self._rows(env):
-            score, length = self._so_far(row) if goes_on else self._final(row, outcome)
-            flags = bool(outcome.terminated[row]), bool(outcome.truncated[row]), False
-            self._add(row, score, length, outcome.last_infos[row], flags, outcome.last_observations[row])
-        if not (goes_on and self._schedule.fixed):  # A seed stands for a whole game. Without one, each life counts.
-            self._finish(env)
+        for result in self._current[self._rows(env)]:
+            row = result.row
+            result.terminated, result.truncated = bool(outcome.terminated[row]), bool(outcome.truncated[row])
+            result.last_observation = outcome.last_observations[row] if self._keep_steps else None
+            self._add(result, self._so_far(row) if goes_on else self._final(row, outcome), outcome.last_infos[row])
         if not goes_on:
             self._forget_game(env)
+            self._finish(env)
+        elif self._was_rebuilt(env):
+            self._drop(env)
+        elif not self._schedule.fixed:  # A seed stands for a whole game. Without one, each life counts.
+            self._finish(env)
 
     def _end_inside_reset(self, env: int, outcome: Outcome) -> None:
         """The game ended in the steps that a reset takes after a lost life."""
         if env in self._lost_life and not self._keep_steps:
-            self._add(env, *self._final(env, outcome), self._lost_life[env], (True, False, False), None)
+            self._add(self._current[env], self._final(env, outcome), self._lost_life[env])
             self._finish(env)
         elif env in self._lost_life and self._schedule.fixed:
             last_life = self._schedule.results[self._starts[env].number][-1]
-            last_life.raw_return += self._final(env, outcome)[0] - float(self._past_lives[env])
+            last_life.raw_return += self._final(env, outcome)[0] - self._past_lives[env]
             self._finish(env)
         self._forget_game(env)
 
     def _stop(self, env: int, outcome: Outcome) -> None:
         """End an episode that has reached the cap."""
-        for row in self._rows(env):
-            observation = row_of(self._stepper.observation_space, outcome.observations, row)
-            self._add(row, *self._so_far(row), outcome.info(row), (False, True, True), observation)
-        self._finish(env, plays_on=False)
+        for result in self._current[self._rows(env)]:
+            result.truncated = result.capped = True
+            if self._keep_steps:
+                result.last_observation = row_of(self._stepper.observation_space, outcome.observations, result.row)
+            self._add(result, self._so_far(result.row), outcome.info(result.row))
+        if self._was_rebuilt(env):
+            self._drop(env)
+        else:
+            self._finish(env, plays_on=False)
 
-    def _add(
-        self, row: int, score: float, length: int, info: dict[str, Any], flags: tuple[bool, bool, bool], last: Any
-    ) -> None:
-        start = self._starts[row // self._width]
+    def _add(self, result: Result, totals: tuple[float, int], info: dict[str, Any]) -> None:
+        row, (score, length) = result.row, totals
         # Not an agent that sat a whole episode out, nor a life that the cap ended before its first step.
-        if self._lengths[row] or (flags[2] and self._width > 1):
-            result = Result(start, row, score - float(self._past_lives[row]), length, info, *flags)
-            result.last_observation, result.steps = last if self._keep_steps else None, self._steps[row]
-            self._schedule.results[start.number].append(result)
-        self._past_lives[row], self._lengths[row], self._steps[row] = score, 0, []
+        if result.length or (result.capped and self._width > 1):
+            result.start, result.info = self._starts[row // self._width], info
+            result.raw_return, result.length = score - self._past_lives[row], length
+            self._schedule.results[result.start.number].append(result)
+        self._past_lives[row], self._current[row] = score, Result(row)
 
     def _finish(self, env: int, plays_on: bool = True) -> None:
         """Close the episode. Unless episodes are fixed, the next starts from the env's own autoreset."""
         number, rows = self._starts.pop(env).number, self._rows(env)
         self._videos.finish(env, self._schedule.results[number])
         self._schedule.finish(number)
-        self._moves[rows] = self._restarts[rows] = 0
+        self._moves[rows] = self._restarts[env] = 0
         self._playing[rows] = plays_on and not self._schedule.fixed and self._assign(env)
         self._has_free_envs = True
 
     def _drop(self, env: int) -> None:
         """Forget an episode that a failure cut short. The rebuilt env plays it again."""
-        rows = self._rows(env)
         self._videos.discard(env)
         self._schedule.results[self._starts[env].number].clear()
         self._forget_game(env)
-        for row in rows:
-            self._moves[row], self._lengths[row], self._steps[row] = 0, 0, []
-        self._playing[rows], self._has_free_envs = not self._schedule.fixed, True
-        self._restarts[rows] += 1
-        if self._restarts[rows[0]] >= _RESTARTS_IN_A_ROW:
+        self._moves[self._rows(env)] = 0
+        self._playing[self._rows(env)], self._has_free_envs = not self._schedule.fixed, True
+        self._restarts[env] += 1
+        if self._restarts[env] >= _RESTARTS_IN_A_ROW:
             raise EnvError(f"Env {env} was restarted {_RESTARTS_IN_A_ROW} times without finishing an episode.", env)
+
+    def _was_rebuilt(self, env: int) -> bool:
+        """Whether the env was restarted since the step began, so that its monitor no longer knows the game."""
+        return bool(self._restart_counts) and self._restart_counts[env] != self._stepper.inside.restart_counts[env]
 
     def _assign(self, env: int) -> bool:
         if env not in self._starts and (start := self._schedule.take(env)) is not None:
@@ -218,16 +233,17 @@ class Player:
         return env in self._starts
 
     def _forget_game(self, env: int) -> None:
-        self._sums[self._rows(env)] = self._past_lives[self._rows(env)] = 0
+        for row in range(env * self._width, (env + 1) * self._width):
+            self._past_lives[row], self._current[row] = 0.0, Result(row)
         self._lost_life.pop(env, None)
 
-    def _rows(self, env: int) -> range:
-        return range(env * self._width, (env + 1) * self._width)
+    def _rows(self, env: int) -> slice:
+        return slice(env * self._width, (env + 1) * self._width)
 
     def _so_far(self, row: int) -> tuple[float, int]:
         """The raw score and the length of a game that is still going on. A monitor sees rewards before any clipping."""
-        score, length = self._stepper.score_so_far(row), self._stepper.length_so_far(row)
-        return float(self._sums[row]) if score is None else score, length or int(self._lengths[row])
+        score, length, own = self._stepper.score_so_far(row), self._stepper.length_so_far(row), self._current[row]
+        return self._past_lives[row] + own.raw_return if score is None else score, length or own.length
 
     def _final(self, row: int, outcome: Outcome) -> tuple[float, int]:
         """The same for one that has ended."""
@@ -248,4 +264,4 @@ class Player:
                 "per life and clipped. Build the envs with envkit.make_vec and leave monitor=True.",
                 stacklevel=2,
             )
-        return float(self._sums[row]), int(self._lengths[row])
+        return self._past_lives[row] + self._current[row].raw_return, self._current[row].length

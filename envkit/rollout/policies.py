@@ -1,12 +1,16 @@
 """The kinds of policy that `evaluate` and `collect` take, and what each is given."""
 
 from collections.abc import Callable
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol, TypeAlias
 
 import numpy as np
+from gymnasium.vector import VectorEnv
 
 from envkit.checks import signature
 from envkit.outcomes import Outcome, Stepper, merged_infos
+
+if TYPE_CHECKING:
+    from stable_baselines3.common.vec_env import VecEnv
 
 
 class Model(Protocol):
@@ -17,15 +21,11 @@ class Model(Protocol):
 
 
 Policy = Callable[..., Any] | Model
+Envs: TypeAlias = "VectorEnv | VecEnv"
 
 
 class Actor:
-    """Calls a policy with what it asks for.
-
-    Attributes:
-        observations: The latest batch.
-        episode_start: For each row, whether its observation is the first of an episode.
-    """
+    """Calls a policy on the latest `observations`. `episode_start` marks the rows in which they are the first."""
 
     def __init__(self, policy: Any, stepper: Stepper) -> None:
         self._policy, self._stepper = policy, stepper

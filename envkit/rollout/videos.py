@@ -19,9 +19,9 @@ from envkit.wrappers.record_trajectory import success_in
 class Videos:
     """Films episodes of the stepper's envs. `video` and `record` are `evaluate`'s."""
 
-    def __init__(
-        self, stepper: Stepper, video: str | os.PathLike[str] | None = None, record: str | int = "all"
-    ) -> None:
+    def __init__(self, stepper: Stepper, video: str | os.PathLike[str] | None = None, record: str | int = "all"):
+        if not isinstance(video, str | os.PathLike | None) or video == "":
+            raise ValueError(f"video must name a folder, or a .mp4 or .webm file, not {video!r}.")
         self._stepper, self._path = stepper, Path(video or "").expanduser().absolute()
         self._films: dict[int, tuple[Film, Path]] = {}
         self._only_failures, self._knows_success = record == "failures", False
@@ -41,10 +41,10 @@ class Videos:
             check_video_path(self._path / "episode.mp4")
             self._path.mkdir(parents=True, exist_ok=True)
 
-    def before_step(self, starts: Mapping[int, Start], beginning: np.ndarray) -> None:
+    def before_step(self, starts: Mapping[int, Start], playing: np.ndarray, beginning: np.ndarray) -> None:
         """Start the films that are due. `beginning` marks the rows that show an episode's first observation."""
         stepper = self._stepper
-        for env in np.flatnonzero(beginning[:: stepper.rows_per_env]).tolist() if self._count else ():
+        for env in np.flatnonzero((playing & beginning)[:: stepper.rows_per_env]).tolist() if self._count else ():
             number, seed, _ = starts[env]
             if env not in self._films and number < self._count:
                 name = f"episode{number:06}{'' if seed is None else f'-seed{seed}'}.mp4"

@@ -83,6 +83,11 @@ class BaseVecEnv:
         self._state = State.NEW
 
     @property
+    def restart_counts(self) -> tuple[int, ...]:
+        """How often each env was restarted since its last seed, including restarts that no step has reported yet."""
+        return tuple(self._settings.counts)
+
+    @property
     def envs(self) -> list[gymnasium.Env[Any, Any]]:
         """The envs themselves, if the caller steps them all."""
         if self.backend != "dummy":

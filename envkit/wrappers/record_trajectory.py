@@ -1,7 +1,5 @@
 """Hand over each whole episode in its last info."""
 
-from __future__ import annotations
-
 import math
 from collections.abc import Callable, Mapping
 from copy import deepcopy

@@ -138,6 +138,20 @@ class Mined(Maze):
         return super().observe()
 
 
+class DiesWhenAsked(gymnasium.Wrapper):
+    """Ends its process, once, when the score so far is read."""
+
+    def __init__(self, env, fuse):
+        super().__init__(env)
+        self.fuse = fuse
+
+    def get_wrapper_attr(self, name):
+        if name == "episode_return" and self.fuse.exists():
+            self.fuse.unlink()
+            os._exit(1)
+        return super().get_wrapper_attr(name)
+
+
 def steer(observations):
     return (observations[:, 0] > 0).astype(int)
 

@@ -282,6 +282,8 @@ def test_progress_shows_on_a_terminal_only(monkeypatch):
         ({"episodes": 2.5}, TypeError, "episodes"),
         ({"episodes": 10**12}, ValueError, "episodes"),
         ({"progress": "no"}, TypeError, "progress"),
+        ({"video": True}, ValueError, "video must name a folder"),
+        ({"video": ""}, ValueError, "video must name a folder"),
         ({"seed": -1}, ValueError, "seed"),
         ({"max_episode_steps": 0}, ValueError, "max_episode_steps"),
         ({"policy": None}, TypeError, "policy must be a function"),

@@ -11,9 +11,10 @@ from hypothesis import strategies as st
 
 import envkit
 from envkit.adapters import to_cleanrl
+from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv, VecFrameStack, VecMonitor
 from envkit.wrappers import EpisodicLife, FireReset, FrameStack, Monitor
-from tests.rollout.envs import MODES, CarelessMaze, Maze, Mined, constant, steer
+from tests.rollout.envs import MODES, CarelessMaze, DiesWhenAsked, Maze, Mined, constant, steer
 from tests.wrappers.arcade import Arcade
 
 OPTIONS = st.none() | st.fixed_dictionaries({"bonus": st.integers(1, 9)})
@@ -130,6 +131,16 @@ def test_a_killed_worker_changes_nothing(tmp_path, isolated, mode):
         result = envkit.evaluate(steer, envs, seeds=range(12))
     assert summary(result) == summary(calm) and not list(tmp_path.iterdir())
     assert [set(info) for info in result.infos] == [set(info) for info in calm.infos]
+
+
+@pytest.mark.filterwarnings("ignore:.*restart")
+@pytest.mark.parametrize("seed", [None, 0])
+def test_a_worker_that_dies_after_a_capped_episodes_last_step_costs_no_score(tmp_path, isolated, seed):
+    wrappers = [partial(DiesWhenAsked, fuse=(fuse := tmp_path / "fuse"))]
+    with envkit.make_vec(partial(Count, 9), 2, backend=isolated, workers=1, on_error="restart", wrappers=wrappers) as e:
+        fuse.touch()
+        result = envkit.evaluate(constant(e), e, 4, seed, max_episode_steps=3)
+    assert result.returns.tolist() == result.lengths.tolist() == [3] * 4 and not fuse.exists()
 
 
 def test_atari_games_depend_on_their_seeds_alone():
