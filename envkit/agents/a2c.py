@@ -1,14 +1,14 @@
 """Advantage actor-critic (Mnih et al., 2016), in lock-step: one gradient step for each short rollout."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any
 
 import numpy as np
 from torch import Tensor
 from torch.distributions import Distribution
 
 from envkit.agents.agent import OnPolicyAgent, flat
-from envkit.agents.settings import GAESettings, Settings
+from envkit.agents.settings import GAESettings
 
 
 @dataclass(frozen=True)
@@ -26,7 +26,7 @@ class A2CSettings(GAESettings):
 class A2C(OnPolicyAgent):
     """Advantage actor-critic."""
 
-    SETTINGS: ClassVar[type[Settings]] = A2CSettings
+    SETTINGS: Any = A2CSettings
 
     def advance(self) -> dict[str, float]:
         rollout = self.gather()

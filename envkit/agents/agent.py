@@ -1,6 +1,5 @@
 """What the algorithms share: a network, an optimiser, one random stream, and state that can be saved."""
 
-from abc import ABC, abstractmethod
 from collections.abc import Iterator
 from typing import Any, ClassVar
 
@@ -10,18 +9,16 @@ from torch import Tensor, nn
 
 from envkit.agents.collector import Collector, Transitions
 from envkit.agents.networks import ActorCritic
-from envkit.agents.returns import gae
-from envkit.agents.settings import Settings
 
 
-class Agent(ABC):
+class Agent:
     """An algorithm. After the weights are drawn, all of its randomness comes from `rng`, on any device.
 
     A checkpoint holds every attribute that has a `state_dict`, and the plain ones named in `KEPT`.
     """
 
-    SETTINGS: ClassVar[type[Settings]]
-    NETWORK: ClassVar[Any] = ActorCritic
+    SETTINGS: Any
+    NETWORK: Any = ActorCritic
     KEPT: ClassVar[tuple[str, ...]] = ("rng", "steps", "noise")
 
     def __init__(self, collector: Collector, settings: Any) -> None:
@@ -33,9 +30,9 @@ class Agent(ABC):
         self.network = self.NETWORK(self.shape, collector.codec, settings).to(settings.device)
         self.optimizer = self.make_optimizer(self.network)
 
-    @abstractmethod
     def advance(self) -> dict[str, float]:
         """Gather a little experience, learn from it, add to `steps`, and return the losses."""
+        raise NotImplementedError
 
     def summary(self) -> dict[str, Any]:
         """What the algorithm adds to the result of `train`."""
@@ -100,10 +97,7 @@ class OnPolicyAgent(Agent):
     def advantages(self, rollout: Transitions, values: Tensor) -> Tensor:
         """GAE, for the flattened rollout whose observations are worth `values`."""
         now = values.detach().cpu().numpy().reshape(rollout.rewards.shape)
-        ends, settings = (rollout.terminated, rollout.truncated), self.settings
-        estimates = gae(
-            rollout.rewards, now, self.next_values(rollout, now), *ends, settings.gamma, settings.gae_lambda
-        )
+        estimates = rollout.gae(now, self.next_values(rollout, now), self.settings.gamma, self.settings.gae_lambda)
         return self.tensor(estimates.ravel())
 
     def minibatches(self, rows: int) -> Iterator[np.ndarray]:

@@ -1,7 +1,7 @@
 """Checkpoint files.
 
 One is a zip archive. `header.json`, `network.pt`, `normalize.npz` and each `wrapper<i>.npz` make a policy and hold no
-pickled code. `learner.pt` and the pickle `state.pkl` are there only to resume from, and are read only then.
+pickled code. `learner.pt` and the pickle `state.pkl` are there only to resume from, and run code only then.
 """
 
 import io
@@ -19,7 +19,7 @@ import torch
 
 from envkit.agents.agent import Agent
 from envkit.agents.run_folder import VERSION, check_version
-from envkit.agents.wrapper_statistics import Statistics, read_statistics
+from envkit.agents.wrapper_statistics import Statistics, read_statistics, statistics_in_snapshot
 from envkit.snapshots.migration import Unpickler
 from envkit.system.files import atomic_write
 from envkit.vec import VecNormalize
@@ -30,16 +30,18 @@ def save(path: Path, header: dict[str, Any], agent: Agent, state: dict[str, Any]
     with atomic_write(path) as file, zipfile.ZipFile(file, "w") as archive:
         archive.writestr("header.json", json.dumps({"version": VERSION, "shape": agent.shape, **header}))
         parts = {name: part.state_dict() for name, part in agent.parts().items()}
-        _write_tensors(archive, "network.pt", parts.pop("network"))
+        with archive.open("network.pt", "w") as member:
+            torch.save(parts.pop("network"), member)
         if agent.settings.normalize:
             with tempfile.TemporaryDirectory() as folder:
                 agent.collector.envs.save(Path(folder, "normalize.npz"))
                 archive.write(Path(folder, "normalize.npz"), "normalize.npz")
         for number, arrays in enumerate(read_statistics(agent.collector.envs)):
             with archive.open(f"wrapper{number}.npz", "w") as member:
-                np.savez(member, **arrays)  # type: ignore[arg-type]
+                np.savez(member, **arrays)
         if state is not None:
-            _write_tensors(archive, "learner.pt", parts)
+            with archive.open("learner.pt", "w", force_zip64=True) as member:
+                torch.save(parts, member)
             with archive.open("state.pkl", "w", force_zip64=True) as member:  # Streamed: a replay memory is large.
                 pickle.dump(({name: getattr(agent, name) for name in agent.KEPT}, state), member, protocol=5)
 
@@ -63,8 +65,10 @@ def read_normalizer(path: Path, envs: Any) -> VecNormalize:
         return VecNormalize.load(extracted, envs)
 
 
-def read_wrapper_statistics(path: Path) -> Statistics:
+def read_wrapper_statistics(path: Path, from_snapshot: bool = False) -> Statistics:
     with _opened(path) as archive:
+        if from_snapshot:
+            return statistics_in_snapshot(archive.open("state.pkl"))
         names = [name for name in archive.namelist() if name.startswith("wrapper")]
         return [dict(np.load(io.BytesIO(archive.read(name)), allow_pickle=False)) for name in names]
 
@@ -79,12 +83,6 @@ def read_resumable(path: Path) -> dict[str, Any]:
         with archive.open("state.pkl") as member:
             kept, state = Unpickler(member).load()
     return {**state, "header": header, "parts": parts, "kept": kept}
-
-
-def _write_tensors(archive: zipfile.ZipFile, name: str, tensors: dict[str, Any]) -> None:
-    buffer = io.BytesIO()
-    torch.save(tensors, buffer)
-    archive.writestr(name, buffer.getbuffer())
 
 
 def _read_tensors(archive: zipfile.ZipFile, name: str) -> dict[str, Any]:

@@ -1,7 +1,5 @@
 """The one place where agents step envs."""
 
-from __future__ import annotations
-
 import time
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -22,9 +20,21 @@ class Transitions(NamedTuple):
     terminated: np.ndarray
     truncated: np.ndarray
 
-    @classmethod
-    def stack(cls, steps: Sequence[Transitions]) -> Transitions:
-        return cls(*map(np.stack, zip(*steps, strict=True)))
+    def gae(self, values: np.ndarray, next_values: np.ndarray, gamma: float, lam: float) -> np.ndarray:
+        """Generalised advantage estimates over several steps, given the worth of the observations before and after.
+
+        A termination has no future, even when it is also a truncation. A truncation and the last row bootstrap from
+        `next_values`. Nothing flows back across either kind of ending.
+        """
+        advantages = self.rewards + gamma * np.where(self.terminated, 0.0, next_values) - values
+        carried = gamma * lam * ~(self.terminated | self.truncated)
+        for t in reversed(range(len(advantages) - 1)):
+            advantages[t] += carried[t] * advantages[t + 1]
+        return advantages
+
+
+def stacked(steps: Sequence[Transitions]) -> Transitions:
+    return Transitions(*map(np.stack, zip(*steps, strict=True)))
 
 
 class ActionCodec:
@@ -56,20 +66,14 @@ class ActionCodec:
 
 
 class Collector:
-    """Steps a same-step vector env, and turns what it returns into true transitions.
-
-    Attributes:
-        observations: What each env shows now.
-        scores: Raw scores of the episodes finished since the list was last cleared.
-        seconds: Time spent choosing actions and stepping.
-    """
+    """Steps a same-step vector env, and turns what it returns into true transitions."""
 
     def __init__(self, envs: Any) -> None:
         self.envs = envs
         self.codec = ActionCodec(envs.single_action_space)
         self.observations, _ = envs.reset()
-        self.scores: list[float] = []
-        self.seconds = 0.0
+        self.scores: list[float] = []  # Raw, of the episodes finished since the list was last cleared.
+        self.seconds = 0.0  # Spent choosing actions and stepping.
 
     def step(self, policy: Callable[[np.ndarray], np.ndarray], mask: np.ndarray | None = None) -> Transitions:
         """Step every env, or those in `mask`. The rows of the others mean nothing."""
@@ -90,4 +94,4 @@ class Collector:
 
     def rollout(self, policy: Callable[[np.ndarray], np.ndarray], steps: int) -> Transitions:
         """Step every env `steps` times."""
-        return Transitions.stack([self.step(policy) for _ in range(steps)])
+        return stacked([self.step(policy) for _ in range(steps)])

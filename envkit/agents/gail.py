@@ -12,8 +12,8 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot, softplus
 
 from envkit.agents.agent import flat
+from envkit.agents.cloning import Demonstrations, ImitationSettings
 from envkit.agents.collector import ActionCodec, Collector
-from envkit.agents.demonstrations import ImitationSettings, load_demonstrations
 from envkit.agents.networks import Inputs, torso
 from envkit.agents.ppo import PPO, PPOSettings
 from envkit.agents.settings import setting
@@ -69,7 +69,7 @@ class GAIL(PPO):
 
     def __init__(self, collector: Collector, settings: GAILSettings) -> None:
         super().__init__(collector, settings)
-        self.expert = load_demonstrations(settings.demos, collector)
+        self.expert = Demonstrations(settings.demos, collector)
         self.discriminator = Discriminator(self.shape, collector.codec, settings.hidden).to(settings.device)
         self.discriminator_optimizer = self.make_optimizer(self.discriminator)
         self.network.inputs.fit(self.expert.observations)

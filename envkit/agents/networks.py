@@ -1,7 +1,8 @@
 """Networks: an MLP for vectors, the Nature CNN for large images, and a small CNN for grids such as MinAtar's."""
 
 import math
-from typing import Any, Protocol
+from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 import torch
@@ -11,12 +12,7 @@ from torch.distributions import Categorical, Distribution, Independent, Normal
 from envkit.agents.collector import ActionCodec
 
 Shape = tuple[int, ...]
-
-
-class Policy(Protocol):
-    """Maps a batch of observations to a batch of actions. `episode_start` marks the envs that were just reset."""
-
-    def __call__(self, observations: np.ndarray, episode_start: np.ndarray | None = None) -> np.ndarray: ...
+Policy = Callable[..., np.ndarray]  # From a batch of observations, and perhaps `episode_start`, to actions.
 
 
 def is_image(shape: Shape) -> bool:
@@ -115,9 +111,6 @@ class ActorCritic(nn.Module):
             return (outputs + noise).argmax(1)
         return outputs + noise * self.log_std.exp().cpu().numpy()
 
-    def greedy(self) -> Policy:
-        return lambda observations, episode_start=None: self.act(observations)
-
 
 class QNetwork(nn.Module):
     """The value of each action. A dueling network learns the state's value apart from the actions' advantages."""
@@ -142,6 +135,3 @@ class QNetwork(nn.Module):
     def act(self, observations: np.ndarray) -> np.ndarray:
         """Return the actions of highest value."""
         return self(observations).argmax(1).cpu().numpy()
-
-    def greedy(self) -> Policy:
-        return lambda observations, episode_start=None: self.act(observations)

@@ -1,14 +1,14 @@
 """Proximal policy optimisation (Schulman et al., 2017): several passes over a rollout, with a clipped ratio."""
 
 from dataclasses import dataclass
-from typing import ClassVar
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from envkit.agents.agent import OnPolicyAgent, flat, standardized
 from envkit.agents.collector import Transitions
-from envkit.agents.settings import GAESettings, Settings, setting
+from envkit.agents.settings import GAESettings, setting
 
 
 @dataclass(frozen=True)
@@ -23,7 +23,7 @@ class PPOSettings(GAESettings):
 class PPO(OnPolicyAgent):
     """Proximal policy optimisation."""
 
-    SETTINGS: ClassVar[type[Settings]] = PPOSettings
+    SETTINGS: Any = PPOSettings
 
     def advance(self) -> dict[str, float]:
         return self.learn(self.gather())

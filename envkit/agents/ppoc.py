@@ -13,10 +13,9 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from envkit.agents.agent import OnPolicyAgent, flat, standardized
-from envkit.agents.collector import ActionCodec, Collector, Transitions
+from envkit.agents.collector import ActionCodec, Collector, Transitions, stacked
 from envkit.agents.networks import ActorCritic, Policy, Shape, orthogonal
 from envkit.agents.ppo import PPOSettings, clipped_objective
-from envkit.agents.returns import gae
 from envkit.agents.settings import setting
 
 NO_OPTION = -1  # At the start of an episode.
@@ -134,7 +133,7 @@ class PPOC(OnPolicyAgent):
             acted.append(self.options)
             self.options = np.where(steps[-1].terminated | steps[-1].truncated, NO_OPTION, self.options)
         self.steps += len(steps) * len(self.options)
-        return Transitions.stack(steps), np.concatenate(arrived), np.concatenate(acted)
+        return stacked(steps), np.concatenate(arrived), np.concatenate(acted)
 
     def advance(self) -> dict[str, float]:
         rollout, arrived, acted = self.gather_options()
@@ -149,8 +148,7 @@ class PPOC(OnPolicyAgent):
         settings, after = self.settings, self.network.heads(flat(rollout.next_observations))
         next_values = pick(after.arrival_values(settings.deliberation_cost), options)
         now, then = (array.cpu().numpy().reshape(rollout.rewards.shape) for array in (values, next_values))
-        ends = rollout.terminated, rollout.truncated
-        return self.tensor(gae(rollout.rewards, now, then, *ends, settings.gamma, settings.gae_lambda).ravel())
+        return self.tensor(rollout.gae(now, then, settings.gamma, settings.gae_lambda).ravel())
 
     def learn(self, rollout: Transitions, arrived: Tensor, options: Tensor) -> dict[str, float]:
         settings, network = self.settings, self.network

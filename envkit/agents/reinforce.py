@@ -3,11 +3,9 @@
 from dataclasses import dataclass
 
 import numpy as np
-import torch
 
 from envkit.agents.agent import OnPolicyAgent, standardized
-from envkit.agents.collector import Transitions
-from envkit.agents.returns import discounted_returns
+from envkit.agents.collector import Transitions, stacked
 from envkit.agents.settings import OnPolicySettings
 
 
@@ -31,14 +29,12 @@ class Reinforce(OnPolicyAgent):
             steps.append(self.collector.step(self.explore, playing))
             masks.append(playing)
             playing = playing & ~(steps[-1].terminated | steps[-1].truncated)
-        rollout, played = Transitions.stack(steps), np.stack(masks)
+        rollout, played = stacked(steps), np.stack(masks)
         self.steps += int(played.sum())
 
-        next_values = self.next_values(rollout, np.zeros_like(rollout.rewards))
-        ends = rollout.terminated, rollout.truncated
-        returns = self.tensor(discounted_returns(rollout.rewards, next_values, *ends, self.settings.gamma)[played])
+        zeros = np.zeros_like(rollout.rewards)  # With no values and lambda 1, GAE gives the discounted returns.
+        returns = self.tensor(rollout.gae(zeros, self.next_values(rollout, zeros), self.settings.gamma, 1.0)[played])
         policy, baseline = self.network(rollout.observations[played])
-        with torch.no_grad():
-            advantages = standardized(returns - baseline)
+        advantages = standardized(returns - baseline.detach())
         policy_loss = -(policy.log_prob(self.tensor(rollout.actions[played])) * advantages).mean()
         return self.improve(policy_loss, (baseline - returns).square().mean(), policy.entropy().mean())

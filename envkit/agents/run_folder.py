@@ -4,8 +4,6 @@ import json
 import os
 import platform
 import subprocess
-from collections.abc import Iterator
-from contextlib import contextmanager
 from importlib.metadata import distributions
 from pathlib import Path
 from typing import Any
@@ -38,16 +36,13 @@ class RunFolder:
         if found := self.files():
             raise FileExistsError(f"{self.path} already holds {found[0].name}. Move it, or choose another --run-dir.")
 
-    @contextmanager
-    def locked(self) -> Iterator[None]:
+    def locked(self) -> filelock.AcquireReturnProxy:
         """Keep other trainers out. The system lifts the lock when its process ends, however that happens."""
         self.path.mkdir(parents=True, exist_ok=True)
         try:
-            lock = filelock.FileLock(self.path / ".lock").acquire(timeout=0)
+            return filelock.FileLock(self.path / ".lock").acquire(timeout=0)
         except filelock.Timeout:
             raise ValueError(f"Another process is training in {self.path}. Stop it, or use another folder.") from None
-        with lock:
-            yield
 
     def read(self) -> dict[str, Any]:
         if not self.description.is_file():
@@ -65,6 +60,12 @@ class RunFolder:
     def log(self, row: dict[str, Any]) -> None:
         with self.metrics.open("ab") as file:
             file.write(json.dumps(row).encode() + b"\n")
+
+    def has_checkpoint(self) -> bool:
+        """False if the run died before its first checkpoint, so that starting it again loses nothing."""
+        if not self.latest.exists() and self.read().get("checkpointed", True):  # Early runs did not record it.
+            raise FileNotFoundError(f"{self.latest} is missing. Put it back, or start again in another --run-dir.")
+        return self.latest.exists()
 
     def note_checkpoint(self) -> None:
         """Record that there has been a latest.ckpt, so that its loss is not mistaken for an early crash."""

@@ -1,6 +1,8 @@
 """Using a run: its envs and its policy."""
 
 import os
+import warnings
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, Literal
 
@@ -23,12 +25,7 @@ def make_envs(run_dir: str | os.PathLike[str], n: int = 1, **options: Any) -> Ve
     """Build envs like those that a run trained on, with its wrappers and without its normalisation.
 
     This imports the modules and calls the wrappers that the run's `run.json` names, so trust that file as you would
-    a script.
-
-    Args:
-        run_dir: A folder that `train` wrote.
-        n: How many envs.
-        **options: Arguments of `make_vec`. They replace the run's own. The default back end is "dummy".
+    a script. `options` are arguments of `make_vec`, and replace the run's own. The default back end is "dummy".
     """
     description = RunFolder(run_dir).read()
     return build_envs(description["env_id"], description["settings"], n, **options)
@@ -55,8 +52,8 @@ def load_policy(
     if not path.exists():
         hint = " It was not evaluated yet: use the latest checkpoint." if folder.latest.exists() else ""
         raise FileNotFoundError(f"The run in {folder.path} has no {path.name}.{hint}")
-    shape, space = tuple(checkpoints.read_header(path)["shape"]), envs.single_observation_space
-    if space.shape != shape:
+    header, space = checkpoints.read_header(path), envs.single_observation_space
+    if space.shape != (shape := tuple(header["shape"])):
         raise ValueError(f"The policy takes observations of shape {shape}, but these envs have {space}.")
     algorithm, codec = ALGORITHMS[description["algorithm"]], ActionCodec(envs.single_action_space)
     settings = algorithm.SETTINGS.create(description["settings"])
@@ -67,6 +64,10 @@ def load_policy(
         raise ValueError(f"The network in {path} does not fit envs with the actions {codec.space}.") from error
     if settings.wrappers:
         saved, needed = checkpoints.read_wrapper_statistics(path), len(read_statistics(envs))
+        if needed and not saved and folder.latest.exists():
+            saved = checkpoints.read_wrapper_statistics(folder.latest, from_snapshot=True)
+            if saved and header["steps"] != checkpoints.read_header(folder.latest)["steps"]:
+                warnings.warn(f"{path} lacks its wrappers' statistics, so latest.ckpt's are used.", stacklevel=2)
         if len(saved) != needed:
             hint = "Build them with make_envs." if saved else "If it trained with them, resume the run to save them."
             raise ValueError(f"The envs have {needed} normalisers, but {path} has statistics for {len(saved)}. {hint}")
@@ -76,7 +77,7 @@ def load_policy(
 
 def greedy(network: Any, codec: ActionCodec, normalizer: Any) -> Policy:
     """The statistics of `normalizer` are only read, so playing never moves them."""
-    act = network.greedy()
+    act = network.greedy() if hasattr(network, "greedy") else lambda seen, _: network.act(seen)  # Options have state.
 
     def policy(observations: np.ndarray, episode_start: np.ndarray | None = None) -> np.ndarray:
         seen = observations if normalizer is None else normalizer.normalize_observation(observations)
@@ -89,26 +90,21 @@ def build_envs(env_id: str, settings: dict[str, Any], n: int, **options: Any) ->
     # A local function is sent to workers by value, so they need not import this package, and torch with it.
     def as_array(env: Any) -> Any:
         """Networks take one array: Discrete observations become one-hot, and a Dict's or Tuple's parts are joined."""
-        if isinstance(env.observation_space, gymnasium.spaces.Box):
+        if isinstance(space := env.observation_space, gymnasium.spaces.Box):
             return env
-        try:
-            gymnasium.spaces.flatdim(env.observation_space)
-        except (NotImplementedError, ValueError):
-            raise ValueError(
-                "The agents need observations that flatten to one array. Keep only their numeric parts with "
-                """--wrappers, for MiniGrid '["minigrid.wrappers.ImgObsWrapper"]'. """
-                f"This env has {env.observation_space}."
-            ) from None
-        return gymnasium.wrappers.FlattenObservation(env)
+        with suppress(NotImplementedError):
+            if space.is_np_flattenable:
+                return gymnasium.wrappers.FlattenObservation(env)
+        raise ValueError(
+            "The agents need observations that flatten to one array. Keep only their numeric parts with "
+            f"""--wrappers, for MiniGrid '["minigrid.wrappers.ImgObsWrapper"]'. This env has {space}."""
+        )
 
     for module in settings.get("imports", ()):  # Early runs stored neither imports nor wrappers.
         try:
             import_module(module)
         except ModuleNotFoundError as error:
-            raise ModuleNotFoundError(
-                f"This run imports {module}, which failed: {error}. Install it, or put its folder on PYTHONPATH.",
-                name=error.name,
-            ) from error
+            raise ModuleNotFoundError(f"This run imports {module}: {error}. Install it, or set PYTHONPATH.") from error
     stored = {name: settings[name] for name in ("atari", "max_episode_steps", "env_kwargs")}
     wrappers = [*options.pop("wrappers", settings.get("wrappers", ())), as_array]
     return make_vec(env_id, n, **{"backend": "dummy", "wrappers": wrappers, **stored, **options})

@@ -51,9 +51,7 @@ def train(
     """
     agent_type = ALGORITHMS[one_of("algorithm", algorithm, ALGORITHMS)]
     if not isinstance(env_id, str):
-        raise TypeError(
-            f"env_id is stored in the run folder, so it must be a string, not {env_id!r}. Register the env."
-        )
+        raise TypeError(f"env_id is stored with the run, so it must be a string, not {env_id!r}. Register the env.")
     folder = RunFolder(run_dir)
     if resume := switch("resume", resume):
         description = folder.read()
@@ -61,11 +59,14 @@ def train(
     elif steps is None:
         raise ValueError("A new run needs a length: give --steps N.")
     else:
-        description = {"algorithm": algorithm, "env_id": env_id, **provenance(), "checkpointed": False}
+        description = {"algorithm": algorithm, "env_id": env_id, **provenance()}
     steps = whole_number("steps", description["steps"] if steps is None else steps)
     changes = {**description.get("settings", {}), **settings}
     chosen = agent_type.SETTINGS.create(changes)
-    _check_device(chosen.device)
+    try:
+        torch.zeros(1, device=chosen.device).cpu()
+    except (RuntimeError, AssertionError) as error:
+        raise ValueError(f"torch cannot use device={chosen.device!r}: {error}") from None
 
     with ExitStack() as stack:
         eval_envs = build_envs(env_id, asdict(chosen), min(chosen.eval_episodes, 10), seed=chosen.seed)
@@ -74,20 +75,17 @@ def train(
         stack.enter_context(folder.locked())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
         torch.set_num_threads(chosen.threads)
+        checkpoint = read_resumable(folder.latest) if resume and folder.has_checkpoint() else {}
         if resume:
-            checkpoint = _latest_checkpoint(folder)
             folder.rewind(checkpoint["header"]["steps"] - bool(checkpoint.get("unreported")) if checkpoint else 0)
-            description["checkpointed"] = checkpoint is not None
         else:
-            checkpoint = None
             folder.check_unused()
-        folder.write({**description, "steps": steps, "settings": asdict(chosen)})
+        folder.write({**description, "checkpointed": bool(checkpoint), "steps": steps, "settings": asdict(chosen)})
         try:
             options = {"seed": chosen.seed, "log_dir": folder.path, "backend": chosen.backend}
             envs = stack.enter_context(closing(build_envs(env_id, asdict(chosen), chosen.n_envs, **options)))
             if chosen.normalize:
-                fresh = checkpoint is None
-                envs = VecNormalize(envs, gamma=chosen.gamma) if fresh else read_normalizer(folder.latest, envs)
+                envs = read_normalizer(folder.latest, envs) if checkpoint else VecNormalize(envs, gamma=chosen.gamma)
                 envs.training = True
             with torch.random.fork_rng(devices=[]):
                 torch.default_generator.manual_seed(chosen.seed)
@@ -99,7 +97,7 @@ def train(
         if checkpoint:
             loop.restore(checkpoint)
         if resume:
-            _rewind_logs(envs, checkpoint["header"] if checkpoint else {})
+            _rewind_logs(envs, checkpoint.get("header", {}))
         return loop.run(steps, progress)
 
 
@@ -111,32 +109,11 @@ def _rewind_logs(envs: Any, header: dict[str, Any]) -> None:
 
 
 def _check_same_run(description: dict[str, Any], algorithm: str, env_id: str, changes: Mapping[str, Any]) -> None:
-    def check(name: str, stored: Any, given: Any) -> None:
-        if stored != given and name not in Settings.FREE_ON_RESUME:
-            raise ValueError(f"This run has {name}={stored!r}, so it cannot be resumed with {name}={given!r}.")
-
-    check("algorithm", description["algorithm"], algorithm)
-    check("env_id", description["env_id"], env_id)
-    create = ALGORITHMS[algorithm].SETTINGS.create
-    before, after = create(description["settings"]), create({**description["settings"], **changes})
-    for name in changes:
-        check(name, getattr(before, name), getattr(after, name))
-
-
-def _latest_checkpoint(folder: RunFolder) -> dict[str, Any] | None:
-    """None if the run died before its first checkpoint, so that starting it again loses nothing."""
-    if folder.latest.exists():
-        return read_resumable(folder.latest)
-    if folder.read().get("checkpointed", True):  # Early runs did not record it.
-        raise FileNotFoundError(
-            f"{folder.latest} is missing, so the run cannot be resumed. Nothing was changed. "
-            "Put the file back, or start a new run in another --run-dir."
-        )
-    return None
-
-
-def _check_device(device: str) -> None:
-    try:
-        torch.zeros(1, device=device).cpu()
-    except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"torch cannot use device={device!r}: {error}") from None
+    create = ALGORITHMS[description["algorithm"]].SETTINGS.create
+    stored = {**description, **vars(create(description["settings"]))}
+    given = {"algorithm": algorithm, "env_id": env_id}
+    if algorithm == description["algorithm"]:
+        given |= vars(create({**description["settings"], **changes}))
+    for name, value in given.items():
+        if stored[name] != value and name not in Settings.FREE_ON_RESUME:
+            raise ValueError(f"This run has {name}={stored[name]!r}, so it cannot be resumed with {name}={value!r}.")

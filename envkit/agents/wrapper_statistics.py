@@ -3,7 +3,9 @@
 The functions for `apply` are local, so that they are sent by value and workers need not import torch.
 """
 
-from typing import Any
+import io
+import pickle
+from typing import IO, Any
 
 import numpy as np
 from gymnasium.wrappers import NormalizeObservation
@@ -12,7 +14,7 @@ from envkit.introspection.layers import layers
 from envkit.preprocessing.freezing import set_training
 from envkit.wrappers import Normalize
 
-Statistics = list[dict[str, np.ndarray]]  # For each normaliser, from the outside in.
+Statistics = list[dict[str, Any]]  # Arrays for each normaliser, from the outside in.
 _KINDS = (Normalize, NormalizeObservation)
 
 
@@ -40,3 +42,45 @@ def write_statistics(envs: Any, statistics: Statistics) -> None:
     if statistics:
         envs.apply(write)
         set_training(envs, False)
+
+
+def statistics_in_snapshot(state: IO[bytes]) -> Statistics:
+    """Those of the first env in a checkpoint's `state.pkl`, the only place where envkit 0.1 kept them."""
+
+    def saved_layers(snapshot: Any) -> Any:
+        return _ArraysOnly(io.BytesIO(snapshot["states"])).load()[0]
+
+    if (snapshot := _ArraysOnly(state).load()[1].get("envs", {})).get("version") != 2:
+        return []
+    found = []
+    for layer in saved_layers(saved_layers(snapshot)[-1]["own"]["slots"][0]["env"]):
+        if isinstance(layer["own"], dict) and "statistics" in layer["own"]:
+            found.append(layer["own"]["statistics"])
+        elif "obs_rms" in layer["attributes"]:
+            found.append(layer["attributes"]["obs_rms"].state)
+    return found
+
+
+class _Inert(dict[Any, Any]):
+    """Stands in for any class, function or object, and does nothing."""
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None: ...
+
+    __call__ = append = extend = __init__
+
+    def __setstate__(self, state: Any) -> None:
+        self.state = state
+
+    def __hash__(self) -> int:  # type: ignore[override]
+        return id(self)
+
+
+class _ArraysOnly(pickle.Unpickler):
+    """Builds plain values and arrays, and runs no other code."""
+
+    persistent_load = _Inert
+
+    def find_class(self, module: str, name: str) -> Any:
+        if name == "_reconstruct":  # Its array is filled in afterwards.
+            return lambda *_: np.empty(0)
+        return np.dtype if (module, name) == ("numpy", "dtype") else _Inert

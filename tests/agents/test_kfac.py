@@ -4,14 +4,13 @@ import pytest
 import torch
 from torch import nn
 
-from envkit.agents.kfac import KFAC
+from envkit.agents.acktr import KFAC
 
 
 def regression_step(layer, inputs, targets, trust_region):
     """One step on a squared error. Errors of +-1 stand in for samples of the model, and make the Fisher exact."""
     optimizer = KFAC(layer, lr=10.0, trust_region=trust_region, damping=1e-16, invert_every=1)  # Momentum keeps 1/10.
-    with optimizer.recording():
-        outputs = layer(inputs).ravel()
+    outputs = layer(inputs).ravel()
     optimizer.observe(outputs * torch.tensor([1.0, -1.0]).repeat(len(outputs) // 2))
     (0.5 * (outputs - targets).square().mean()).backward()
     optimizer.step()

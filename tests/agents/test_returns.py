@@ -1,10 +1,14 @@
 import numpy as np
 import pytest
 
-from envkit.agents.returns import discounted_returns, gae
+from envkit.agents.collector import Transitions
 
 REWARDS, VALUES, NEXT_VALUES = np.array([1.0, 2, 3]), np.array([4.0, 8, 2]), np.array([8.0, 20, 12])
 NEVER, MIDDLE = np.zeros(3, bool), np.array([False, True, False])
+
+
+def gae(rewards, values, next_values, terminated, truncated, gamma, lam):
+    return Transitions(None, None, rewards, None, terminated, truncated).gae(values, next_values, gamma, lam)
 
 
 # With gamma 0.5 the one-step errors are 1, 4 and 7, or 1, -6 and 7 if the middle step terminates.
@@ -31,7 +35,8 @@ def test_gae_by_hand(terminated, truncated, advantages):
     ],
 )
 def test_returns_by_hand(terminated, truncated, returns):
-    assert discounted_returns(REWARDS, NEXT_VALUES, terminated, truncated, 0.5).tolist() == returns
+    at_cuts = np.where(truncated | [False, False, True], NEXT_VALUES, 0)
+    assert gae(REWARDS, 0, at_cuts, terminated, truncated, 0.5, 1).tolist() == returns
 
 
 def test_envs_do_not_mix_and_arguments_are_unchanged():

@@ -1,3 +1,5 @@
+import io
+import pickle
 import random
 import signal
 import subprocess
@@ -13,6 +15,7 @@ import torch
 import envkit
 from envkit.agents import checkpoints, load_policy, make_envs, train
 from envkit.agents.run_folder import RunFolder
+from envkit.agents.wrapper_statistics import read_statistics, statistics_in_snapshot
 from tests.agents.runs import PPO, QUICK, SAMPLE, after_update, assert_same_run, crash, rows
 
 
@@ -132,6 +135,23 @@ def test_a_normalising_wrapper_is_evaluated_with_the_trained_statistics(wrapper,
     assert first[2] == second[2] > 2  # Of the speed. Untrained, it is 1.
     with make_envs(tmp_path, wrappers=[]) as envs, pytest.raises(ValueError, match="have 0 normalisers"):
         load_policy(tmp_path, envs)
+
+
+@pytest.mark.parametrize(("name", "variance"), [("normalize", 22.97579763), ("normalize-observation", 22.998728)])
+def test_a_stored_run_with_statistics_only_in_its_snapshot_plays_with_them(name, variance):
+    with make_envs(run := SAMPLE.with_name(f"run-v1-{name}"), 2) as envs:
+        assert np.isfinite(envkit.evaluate(load_policy(run, envs), envs, 2, seed=0, max_episode_steps=3).mean)
+        (found,) = read_statistics(envs)
+    assert found.get("var", found.get("observation.var"))[2] == pytest.approx(variance)
+
+
+def test_reading_statistics_from_a_snapshot_runs_none_of_its_code(tmp_path):
+    class Toucher:
+        def __reduce__(self):
+            return (tmp_path / "touched").touch, ()
+
+    assert statistics_in_snapshot(io.BytesIO(pickle.dumps((Toucher(), {})))) == []
+    assert not (tmp_path / "touched").exists()
 
 
 class Gusty(gymnasium.Wrapper):
