@@ -1,8 +1,10 @@
 """A video of one env of a vector env."""
 
 import os
+from contextlib import suppress
 from typing import Any
 
+import gymnasium
 import numpy as np
 
 from envkit.introspection.layers import layers
@@ -25,7 +27,7 @@ class Camera:
     """
 
     def __init__(self, inside: Any, index: int, rows_per_env: int = 1) -> None:
-        self._inside, self._chosen, self.row = inside, [index], index * rows_per_env
+        self._inside, self._chosen, self.row, self._tapped = inside, [index], index * rows_per_env, False
         if (mode := inside.get_attr("render_mode", self._chosen)[0]) != "rgb_array":
             raise ValueError(
                 f"Cannot record a video: env {index} has render_mode={mode!r}. "
@@ -45,6 +47,7 @@ class Camera:
     def before_step(self) -> None:
         """Have the env rendered inside its next step, before an autoreset can follow."""
         if self._applies:
+            self._tapped = True
             self._inside.apply(_Tap.attach, self._chosen)
 
     def after_step(self, outcome: Outcome) -> list[np.ndarray]:
@@ -56,7 +59,8 @@ class Camera:
 
     def collect(self) -> list[Frame]:
         """Undo `before_step`, and return what was rendered since."""
-        return self._inside.apply(_Tap.collect, self._chosen)[0] if self._applies else []
+        tapped, self._tapped = self._tapped, False
+        return self._inside.apply(_Tap.collect, self._chosen)[0] if tapped else []
 
 
 class Film(VideoFile):
@@ -75,6 +79,11 @@ class Film(VideoFile):
         self.has_steps |= bool(outcome.moved[self._camera.row])
         for frame in self._camera.after_step(outcome):
             self.add(frame)
+
+    def discard(self) -> None:
+        with suppress(RuntimeError, gymnasium.error.Error):  # The envs may be closed, or in the middle of a step.
+            self._camera.collect()  # After a step that failed, the env would go on rendering.
+        super().discard()
 
 
 class _Tap:

@@ -76,13 +76,11 @@ class VideoFile:
 
     def close(self) -> None:
         """Finish the file. Closing again does nothing."""
-        if self._inherited or not self._frames:
-            self.discard()
-            return
-        with self._failing_cleanly():
-            self._container.mux(self._stream.encode())
-            self._stack.close()
-        self._frames = 0
+        if self._frames and not self._inherited:
+            with self._failing_cleanly():
+                self._container.mux(self._stream.encode())
+                self._stack.close()
+        self.discard()
 
     def discard(self) -> None:
         """Write no file, and leave an older one of this name as it is. After `close`, this does nothing."""

@@ -54,8 +54,7 @@ class VecVideo(OutcomeWrapper):
 
     def envkit_snapshot(self) -> dict[str, Any]:
         """The count of episodes. The files stay with this object."""
-        if self._open:
-            self._camera.collect()
+        self._camera.collect()
         lives = float(self._lives.left[self._row])
         return {"number": self._number, "steps": self._steps, "lives": lives, "goes_on": self._game_goes_on}
 

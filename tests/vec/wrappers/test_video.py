@@ -130,6 +130,14 @@ def test_recording_leaves_the_env_and_the_process_as_they_were(tmp_path, monkeyp
         assert "step" not in vars(envs.envs[0]) and dict(os.environ) == before
 
 
+def test_a_step_that_fails_leaves_no_env_rendering(tmp_path):
+    with DummyVecEnv([Painted]) as envs:
+        with pytest.raises(ValueError, match="shape"):
+            envkit.evaluate(lambda observations: np.zeros((1, 5), int), envs, 1, video=tmp_path)
+        play(envs, 3)
+        assert envs.get_attr("renders") == (1,)
+
+
 def test_a_batch_of_one_frame_is_recorded_and_another_shape_is_named(tmp_path):
     class Batched(Painted):
         size = 1
