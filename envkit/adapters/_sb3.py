@@ -49,9 +49,7 @@ def _last_normalizer(envs: VectorEnv) -> vec.VecNormalize | None:
 class SB3VecEnv(VecEnv):
     """A Gymnasium vector env that behaves as Stable-Baselines3's `DummyVecEnv` over the same envs would.
 
-    Attributes:
-        vector_env: The Gymnasium vector env inside.
-        outcome: The record of its latest step or reset.
+    It keeps that env as `vector_env`, and the record of its latest step or reset as `outcome`.
     """
 
     envs, backend, workers, closed = (
@@ -111,7 +109,7 @@ class SB3VecEnv(VecEnv):
         return list(self.vector_env.render() or ())
 
     def has_attr(self, attr_name: str) -> bool:
-        return self._source.have(attr_name, self._source.indices(None))
+        return self._source.have(attr_name)
 
     def get_attr(self, attr_name: str, indices: VecEnvIndices = None) -> list[Any]:
         chosen = self._source.indices(indices)

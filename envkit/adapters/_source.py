@@ -82,16 +82,9 @@ class Source(Stepper):
         answers = dict(zip(envs, question(indices=envs), strict=True))
         return [answers[i // agents] for i in rows]
 
-    def have(self, name: str, rows: list[int]) -> bool:
-        """Whether each chosen env has the attribute, on any of its layers."""
-        try:
-            return all(self.ask(partial(self.inside.call, "has_wrapper_attr", name), rows))
-        except NotImplementedError:
-            return False
-
     def get(self, name: str, rows: list[int]) -> list[Any]:
         """Return an attribute of each chosen env."""
-        if not self.have(name, rows):  # Trainers catch this error.
+        if not self.have(name, [i // self.rows_per_env for i in rows]):  # Trainers catch this error.
             raise AttributeError(f"Not every one of the envs {rows} has an attribute {name!r}.")
         return self.ask(partial(self.inside.get_attr, name), rows)
 
@@ -105,10 +98,7 @@ class ManualSource(Source):
     """For trainers that choose which envs step, and reset them themselves.
 
     In same-step mode an env has begun again by then. Its first observation is kept back for that reset, so that no
-    episode, and no Atari life, is skipped.
-
-    Attributes:
-        observations: The latest batch.
+    episode, and no Atari life, is skipped. `observations` is the latest batch.
     """
 
     def __init__(self, envs: VectorEnv, adapter: str) -> None:

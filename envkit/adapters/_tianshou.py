@@ -65,7 +65,13 @@ class TianshouVectorEnv(BaseVectorEnv):
         ids, mask = self._ids(id)
         if action is None or len(action) != len(ids):
             raise ValueError(f"Give one action for each of the {len(ids)} envs in id.")
-        outcome = self._source.advance(self._spread(action, ids), mask)
+        order, actions = np.zeros(self.env_num, int), self._source.action_space
+        order[ids] = np.arange(len(ids))  # Envs that stay still repeat the first action.
+        if is_array(actions):
+            batch = np.asarray(detached(action))[order]
+        else:
+            batch = self._source.batch_actions([_plain(actions, action[k]) for k in order])
+        outcome = self._source.advance(batch, mask)
         rows, resets = self._source.infos_by_row(outcome)
         self._first_infos.update(resets)
         space, lasts = self._source.observation_space, outcome.last_observations
@@ -100,15 +106,6 @@ class TianshouVectorEnv(BaseVectorEnv):
         self.vector_env.close()
         self._manual.close()
         self.is_closed = True
-
-    def _spread(self, actions: Any, ids: list[int]) -> Any:
-        """Make a batch with a row for every env. Those of envs that stay still repeat the first action."""
-        order = np.zeros(self.env_num, int)
-        order[ids] = np.arange(len(ids))
-        space = self._source.action_space
-        if is_array(space):
-            return np.asarray(detached(actions))[order]
-        return self._source.batch_actions([_plain(space, actions[k]) for k in order])
 
     def _ids(self, chosen: Ids) -> tuple[list[int], np.ndarray]:
         ids = self._source.indices(chosen)

@@ -1,7 +1,6 @@
 """Resetting and stepping any vector env, with an `Outcome` for each call."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager
 from functools import cached_property
 from typing import Any
 
@@ -16,7 +15,6 @@ from envkit.outcomes import games
 from envkit.outcomes.lives import Lives
 from envkit.outcomes.record import Decoder, Moves, Outcome, merged_infos
 from envkit.outcomes.scoring import ENVKIT, Resumes
-from envkit.preprocessing.freezing import frozen, untrained
 from envkit.spaces import assemble, copied, leaves, pick
 
 Seeds = int | Sequence[int | None] | None
@@ -106,26 +104,20 @@ class Stepper(Decoder):
         outcome = self._reset(seeds, options, mask)
         return outcome if self._lives is None else self._lives.note(outcome)
 
-    def frozen(self, raw_rewards: bool = True) -> AbstractContextManager[None]:
-        """Stop every normaliser, around the vector env or inside it, from updating until the block ends."""
-        return frozen(self.envs, raw_rewards=raw_rewards)
-
-    def untrained(self) -> bool:
-        """Whether one of envkit's normalisers would scale observations by statistics that have seen nothing."""
-        return untrained(self.envs)
-
-    def score_so_far(self, row: int) -> float | None:
-        """The raw score of a game that is still going on, if a monitor inside its env knows it."""
+    def so_far(self, row: int) -> tuple[float | None, int | None]:
+        """The raw score and the length of a game that is going on, as far as a monitor inside its env knows them."""
         monitor = self.scoring[row].monitor
         if monitor is None or self.agents is not None:
-            return None
-        return float(np.sum(self.inside.get_attr(monitor.score, [row])[0]))
+            return None, None
+        length = self.inside.get_attr("episode_length", [row])[0] if monitor is ENVKIT else None
+        return float(np.sum(self.inside.get_attr(monitor.score, [row])[0])), length
 
-    def length_so_far(self, row: int) -> int | None:
-        """The length of that game, if the monitor is envkit's."""
-        if self.scoring[row].monitor is not ENVKIT or self.agents is not None:
-            return None
-        return int(self.inside.get_attr("episode_length", [row])[0])
+    def have(self, name: str, indices: list[int] | None = None) -> bool:
+        """Whether each of these envs, or of all, has the attribute on one of its layers."""
+        try:
+            return all(self.inside.call("has_wrapper_attr", name, indices=indices))
+        except NotImplementedError:
+            return False
 
     def action_masks(self) -> np.ndarray:
         """What the envs' `action_masks()` give, with a row for each row.
@@ -196,8 +188,7 @@ class Stepper(Decoder):
 
 def _copy(space: Space[Any], observation: Any) -> Any:
     """A copy of one env's observation, in its space's dtypes."""
-    observation = copied(space, observation)
-    parts = ((leaf, pick(observation, path)) for path, leaf in leaves(space))
+    parts = ((leaf, copied(leaf, pick(observation, path))) for path, leaf in leaves(space))
     return assemble(space, (part[()] if isinstance(leaf, spaces.Discrete) else part for leaf, part in parts))
 
 

@@ -37,14 +37,12 @@ class Normalizer:
         self, space: Space[Any], n: int, obs: bool | Collection[str], reward: bool, gamma: float, clip: float
     ) -> Space[Any]:
         """Check and record the arguments, and return one env's observation space."""
-        if not isinstance(reward, (bool, np.bool_)):
-            raise TypeError(f"reward must be True or False, not {reward!r}.")
         self._space, self.names = space, _chosen(space, obs)
         self._paths = [path for path, _ in leaves(space)]
         self._gamma, self._clip = real_number("gamma", gamma, 0, 1), positive_number("clip", clip)
         self.settings: dict[str, Any] = {
             "obs": bool(obs) if isinstance(obs, (bool, np.bool_)) else sorted(obs),
-            "reward": bool(reward),
+            "reward": switch("reward", reward),
             "gamma": self._gamma,
             "clip": self._clip,
         }

@@ -13,6 +13,7 @@ import numpy as np
 from envkit.checks import switch, whole_number
 from envkit.errors import EnvError
 from envkit.outcomes import Outcome, Stepper
+from envkit.preprocessing.freezing import frozen, untrained
 from envkit.rollout.policies import Actor, Policy
 from envkit.rollout.schedule import Schedule, Start
 from envkit.rollout.videos import Videos
@@ -48,7 +49,7 @@ class Player:
     def __init__(
         self, policy: Policy, stepper: Stepper, schedule: Schedule, cap: int | None, videos: Videos, keep_steps: bool
     ) -> None:
-        if stepper.untrained():
+        if untrained(stepper.envs):
             raise ValueError(
                 "These envs normalise by statistics that have seen nothing, so a trained policy would get wrong "
                 "inputs. Build them without normalising, and wrap them in VecNormalize.shared(training_envs, envs) "
@@ -78,7 +79,7 @@ class Player:
         with ExitStack() as stack:
             if self._resets_singly:  # An autoreset would be wasted, and would lack the episode's options.
                 stack.enter_context(self._stepper.envs.unwrapped.manual_resets())
-            stack.enter_context(self._stepper.frozen(raw_rewards=not self._keep_steps))
+            stack.enter_context(frozen(self._stepper.envs, raw_rewards=not self._keep_steps))
             stack.callback(self._videos.discard)
             with tqdm(total=schedule.total, unit="episode", leave=False, disable=hidden, miniters=0) as bar:
                 while not schedule.complete:
@@ -242,7 +243,7 @@ class Player:
 
     def _so_far(self, row: int) -> tuple[float, int]:
         """The raw score and the length of a game that is still going on. A monitor sees rewards before any clipping."""
-        score, length, own = self._stepper.score_so_far(row), self._stepper.length_so_far(row), self._current[row]
+        (score, length), own = self._stepper.so_far(row), self._current[row]
         return self._past_lives[row] + own.raw_return if score is None else score, length or own.length
 
     def _final(self, row: int, outcome: Outcome) -> tuple[float, int]:

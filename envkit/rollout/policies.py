@@ -40,7 +40,7 @@ class Actor:
             )
         # A torch module's own signature says nothing.
         self._wanted = _keywords(predict if self._predicts else getattr(policy, "forward", policy))
-        if "action_masks" in self._wanted and not _has_masks(stepper):
+        if "action_masks" in self._wanted and not stepper.have("action_masks"):
             raise ValueError(
                 "The policy takes action masks, but the envs have no action_masks() method, so it could choose any "
                 "action. Wrap them as in training, for example in sb3_contrib's ActionMasker."
@@ -88,13 +88,6 @@ class Actor:
                     f"{actions!r:.200}. With Stable-Baselines3, pass the model, or lambda obs: model.predict(obs)[0]."
                 )
         return actions
-
-
-def _has_masks(stepper: Stepper) -> bool:
-    try:
-        return all(stepper.inside.call("has_wrapper_attr", "action_masks"))
-    except NotImplementedError:
-        return False
 
 
 def _keywords(function: Any) -> set[str]:

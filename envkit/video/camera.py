@@ -4,7 +4,6 @@ import os
 from contextlib import suppress
 from typing import Any
 
-import gymnasium
 import numpy as np
 
 from envkit.introspection.layers import layers
@@ -81,7 +80,7 @@ class Film(VideoFile):
             self.add(frame)
 
     def discard(self) -> None:
-        with suppress(RuntimeError, gymnasium.error.Error):  # The envs may be closed, or in the middle of a step.
+        with suppress(RuntimeError):  # The envs may be closed, or in the middle of a step.
             self._camera.collect()  # After a step that failed, the env would go on rendering.
         super().discard()
 

@@ -1,7 +1,5 @@
 """Scale a vector env's observations and rewards by statistics pooled over its envs."""
 
-from __future__ import annotations
-
 import os
 from collections.abc import Collection
 from typing import Any
@@ -53,12 +51,12 @@ class VecNormalize(Normalizer, OutcomeWrapper):
             self.single_observation_space, self.observation_space = space, batch_space(space, self.num_envs)
 
     @classmethod
-    def load(cls, path: str | os.PathLike[str], envs: VectorEnv) -> VecNormalize:
+    def load(cls, path: str | os.PathLike[str], envs: VectorEnv) -> "VecNormalize":
         """Wrap `envs`, of any size, with the settings and statistics that `save` wrote to `path`, frozen."""
         return cls._around(envs, *statistics.read(path), str(path))
 
     @classmethod
-    def shared(cls, source: Any, envs: VectorEnv) -> VecNormalize:
+    def shared(cls, source: Any, envs: VectorEnv) -> "VecNormalize":
         """Wrap `envs`, frozen, with the live statistics of the normaliser in `source`, a single or vector env."""
         return cls._from_source(source, envs)
 

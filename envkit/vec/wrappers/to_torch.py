@@ -1,7 +1,5 @@
 """Step a vector env with PyTorch tensors."""
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
@@ -27,15 +25,12 @@ class VecToTorch(VecWrapper):
 
     Args:
         envs: Any vector env, in any autoreset mode.
-        device: Where the results go. Actions may be on any device, and may require gradients.
-
-    Attributes:
-        device: That device, as a `torch.device`.
+        device: Where the results go, kept as `device`. Actions may be on any device, and may require gradients.
     """
 
     _needs_arrays = True
 
-    def __init__(self, envs: VectorEnv, device: str | torch.device = "cpu") -> None:
+    def __init__(self, envs: VectorEnv, device: "str | torch.device" = "cpu") -> None:
         super().__init__(envs)
         self._torch = require("torch", "agents")
         try:
