@@ -33,8 +33,7 @@ _WATCHERS = (vec.VecMonitor, vec.VecVideo, RecordEpisodeStatistics)
 def adapt(envs: VectorEnv) -> VecEnv:
     """`envs` as a `VecEnv`, inside a stand-in for each `VecNormalize` among its wrappers."""
     adapted: VecEnv = SB3VecEnv(envs)
-    # Off-policy algorithms fail on observations without an axis under any VecNormalize.
-    for layer in reversed(layers(envs)) if envs.single_observation_space.shape != () else ():
+    for layer in reversed(layers(envs)):
         if isinstance(layer, vec.VecNormalize):
             adapted = SB3Normalize(adapted, layer, is_last=layer is _last_normalizer(envs))
     return adapted

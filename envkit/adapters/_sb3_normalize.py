@@ -5,6 +5,8 @@ from operator import attrgetter
 from typing import Any
 
 import numpy as np
+from gymnasium import spaces
+from stable_baselines3.common.preprocessing import is_image_space, is_image_space_channels_first
 from stable_baselines3.common.running_mean_std import RunningMeanStd
 from stable_baselines3.common.vec_env import VecEnv, VecEnvWrapper, VecNormalize
 
@@ -55,7 +57,7 @@ class SB3Normalize(VecNormalize):
         return step
 
     def get_original_obs(self) -> Any:
-        return copied(self.observation_space, self._normalizer.raw_observations if self._is_last else self.old_obs)
+        return _for_buffer(self.observation_space, self._normalizer.raw_observations if self._is_last else self.old_obs)
 
     def get_original_reward(self) -> np.ndarray:
         return np.array(self._normalizer.raw_rewards if self._is_last else self.old_reward, np.float32)
@@ -97,3 +99,12 @@ class SB3Normalize(VecNormalize):
         state |= {name: getattr(whole, name) for name, value in vars(SB3Normalize).items() if type(value) is property}
         state["observation_space"] = deepcopy(self._normalizer.single_observation_space)
         return object.__new__, (VecNormalize,), state
+
+
+def _for_buffer(space: Any, batch: Any) -> Any:
+    """A copy as off-policy algorithms must have it. They turn images channels-first, and index a second axis."""
+    if isinstance(space, spaces.Dict):
+        return {key: _for_buffer(part, batch[key]) if part.shape else batch[key].copy() for key, part in space.items()}
+    if is_image_space(space) and not is_image_space_channels_first(space):
+        return batch.transpose(0, 3, 1, 2).copy()
+    return copied(space, batch[:, None] if isinstance(space, spaces.Discrete) else batch)

@@ -102,6 +102,23 @@ def test_frozen_reaches_through_the_adapter_and_its_wrappers():
     assert env.ret_rms.count < 1 and envs.statistics["observation.count"] < 1 and env.training and envs.training
 
 
-def test_an_off_policy_algorithm_takes_scaled_rewards_beside_discrete_observations():
-    env = to_sb3(make(partial(Echo, spaces.Discrete(3), spaces.Discrete(2)), normalize={"obs": False}))
-    assert DQN("MlpPolicy", env, **off_policy()).learn(64).replay_buffer.dones.any()
+IMAGE = spaces.Box(0, 255, (36, 40, 3), np.uint8)
+
+
+@pytest.mark.parametrize(
+    ("space", "obs"),
+    [(spaces.Discrete(3), False), (IMAGE, False), (spaces.Dict({"image": IMAGE, **PARTS}), ["x"])],
+    ids=["discrete", "image", "dict"],
+)
+def test_off_policy_algorithms_store_and_save_with_observations_that_its_own_fails_on(tmp_path, space, obs):
+    def run(normalize):
+        env = to_sb3(make(partial(Echo, space, spaces.Discrete(2)), normalize=normalize))
+        checkpoints = CheckpointCallback(16, tmp_path, save_vecnormalize=True)
+        policy = "MultiInputPolicy" if obs else "MlpPolicy"
+        buffer = DQN(policy, env, **off_policy(buffer_size=44)).learn(44, checkpoints).replay_buffer
+        assert buffer.dones[:20].any()
+        stored = (buffer.observations, buffer.next_observations)
+        return [(part["image"] if obs else part)[:20] for part in stored], buffer.rewards[:20]
+
+    np.testing.assert_equal(run({"obs": obs}), run(False))
+    assert (tmp_path / "rl_model_vecnormalize_32_steps.pkl").exists()

@@ -26,7 +26,7 @@ class _Inner:
     """An attribute of the innermost vector env. Unlike a property, it lets a subclass use the name for its own."""
 
     def __init__(self, name: str, *default: None) -> None:
-        self._arguments = (name, *default)
+        self._arguments: Any = (name, *default)
 
     def __get__(self, wrapper: Any, owner: type | None = None) -> Any:
         return None if wrapper is None else getattr(wrapper.env.unwrapped, *self._arguments)
