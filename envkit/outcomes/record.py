@@ -12,7 +12,7 @@ from gymnasium.wrappers.vector import NormalizeReward
 from envkit.infos import info_row
 from envkit.introspection.layers import layers
 from envkit.outcomes.scoring import Info, Scoring, scoring
-from envkit.spaces import detached, row
+from envkit.spaces import any_true, detached, row
 
 Infos = dict[str, Any]
 _SAME_STEP = AutoresetMode.SAME_STEP
@@ -114,7 +114,7 @@ class Outcome:
         envs = self._decoder.envs
         if self._decoder.is_envpool and "reward" in self._step_infos:  # Its Atari games' unclipped ones.
             return np.array(self._step_infos["reward"], float)
-        if not self.moved.any():
+        if not any_true(self.moved):
             return np.zeros(len(self.moved))
         rewards = getattr(envs, "exact_rewards", self.rewards)
         for layer in layers(envs):

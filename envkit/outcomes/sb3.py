@@ -26,7 +26,7 @@ def stepper_for(envs: Any) -> Stepper:
         return SB3Stepper(envs)
     raise TypeError(
         f"envs must be a Gymnasium VectorEnv or a Stable-Baselines3 VecEnv, not {type(envs).__name__}. "
-        "For a single env, use envkit.make_vec(id) in place of make_env(id)."
+        "Build them with envkit.make_vec, not make_env or make_pool."
     )
 
 
