@@ -244,10 +244,16 @@ def change_a_hook(project):
     return game.Game, r"user_game\.HOOK .*lock"
 
 
-def change_beside_a_lock(project):
-    game = project.load(user_game="import threading\nALL = [threading.Lock()]\n" + PAYS.format("len(ALL) == 2"))
+def change_beside_an_event(project):
+    game = project.load(user_game="import threading\nALL = [threading.Event()]\n" + PAYS.format("len(ALL) == 2"))
     game.ALL.append(1)
     return game.Game, r"user_game\.ALL"
+
+
+def change_a_shared_value(project):
+    source = "import multiprocessing\nLEVEL = multiprocessing.Value('i')\n" + PAYS.format("LEVEL.value == 5")
+    (game := project.load(user_game=source)).LEVEL.value = 5
+    return game.Game, r"user_game\.LEVEL"
 
 
 def edit_an_enum(project):
@@ -289,7 +295,8 @@ def pass_what_cannot_be_loaded(project):
     [
         pass_what_cannot_be_loaded,
         change_a_hook,
-        change_beside_a_lock,
+        change_a_shared_value,
+        change_beside_an_event,
         edit_an_enum,
         edit_a_cached_function,
         break_the_file,
@@ -375,6 +382,23 @@ def test_what_modules_commonly_hold_is_no_difference(project):
     game.show(game.Side.LEFT | game.Side.RIGHT), game.random(), game.rand()
     first, second = views(game.Game)
     assert first[0] == second[0] == game.STARTED and first[3] and first[1] != second[1] and first[2] != second[2]
+
+
+def test_a_cache_with_a_lock_and_an_executor_that_have_been_used_are_no_difference(project):
+    source = """
+        import concurrent.futures, threading, time
+        class Cache:
+            def __init__(self): self.lock, self.entries, self.made = threading.RLock(), {}, time.time()
+        CACHE, POOL = Cache(), concurrent.futures.ThreadPoolExecutor(1)
+        class Game(Count):
+            def view(self):
+                with CACHE.lock:
+                    return CACHE.entries, CACHE.made, POOL.submit(int, "3").result()
+    """
+    game = project.load(user_game=source)
+    game.CACHE.entries["map"] = 2
+    with game.POOL, game.CACHE.lock:
+        assert [game.Game().view()] == views(game.Game, 1) == [({"map": 2}, game.CACHE.made, 3)]
 
 
 @settings(max_examples=1)

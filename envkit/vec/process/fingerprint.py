@@ -16,6 +16,7 @@ import sys
 import types
 import weakref
 from collections.abc import Container, Iterator
+from concurrent.futures import Executor
 from typing import Any
 
 import numpy as np
@@ -27,7 +28,7 @@ _OWN: list[Name] = [("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("tor
 _OWN += [("os", "environ"), ("sys", "__stdout__"), ("sys", "__stderr__"), ("sys", "stdout"), ("sys", "stderr")]
 _SIZED = frozenset({str, bytes, tuple, frozenset})
 _FILE = io.IOBase.__mro__[1]  # The C class, which is quicker to test for.
-_CACHES = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
+_PER_PROCESS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet, Executor, ctypes.CDLL)
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 
 
@@ -148,8 +149,10 @@ class Fingerprints:
             return kind, value.fget, value.fset, value.fdel
         if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):  # The rest is a library's cache.
             return home(kind), value.__wrapped__
-        if issubclass(kind, (*_CACHES, ctypes.CDLL)):
+        if issubclass(kind, _PER_PROCESS):
             return home(kind), vars(value).get("_name")
+        if kind.__module__ == "multiprocessing.sharedctypes" and hasattr(value, "get_obj"):  # It has no pickle.
+            return home(kind), bytes(value.get_obj())
         if issubclass(kind, np.memmap) and value.mode not in (None, "c"):
             return os.path.abspath(value.filename), value.offset, value.shape, value.dtype.str
         if torch is not None and issubclass(kind, torch.Tensor):  # Its pickle holds an address.

@@ -11,6 +11,7 @@ import pickle
 import site
 import sys
 import sysconfig
+import threading
 import types
 from collections.abc import Collection, Iterator, Mapping
 from importlib.machinery import SourceFileLoader
@@ -22,6 +23,7 @@ from envkit.vec.process.fingerprint import ATOMS, Fingerprints, Name, attributes
 MOST_BYTES, SMALL_BYTES = 64 << 20, 1 << 20  # Once the pickles pass the first, only those under the second are kept.
 TOO_LARGE = f"the values of your modules take over {MOST_BYTES >> 20} MiB"
 _SMALL_STEPS = 20_000  # Of a fingerprint. A larger value is described only when its module is asked for.
+_LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
 _INSTALLED = (*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")), site.getusersitepackages())
 
 
@@ -110,7 +112,7 @@ class Describer:
 
 
 class _Pickler(serialization.Pickler):
-    """Pickles one value. Others that it holds go by name, and functions keep the globals of their module."""
+    """Pickles one value. Others that it holds go by name, its locks are new, and functions keep their globals."""
 
     def __init__(self, name: Name, owners: dict[int, Name], prints: Fingerprints, limit: int) -> None:
         self.pieces: list[bytes] = []
@@ -129,6 +131,10 @@ class _Pickler(serialization.Pickler):
         return None if owner == self._name else owner
 
     def reducer_override(self, obj: Any) -> Any:
+        if type(obj) is threading.Condition:  # As in a queue or an event. Nothing would wake a copy.
+            raise TypeError("it holds a lock on which threads wait")
+        if type(obj) in _LOCKS and obj is not look_up(self._name):
+            return _LOCKS[type(obj)], ()
         if type(obj) is types.FunctionType and not self._prints.name_of(obj):
             module = obj.__globals__.get("__name__", "__main__")
             live = getattr(sys.modules.get(module), "__dict__", None) is obj.__globals__
