@@ -142,7 +142,7 @@ def test_close_ends_the_workers_and_their_children():
 CALLER = """if True:
     import os, envkit
     with envkit.make_vec("CartPole-v1", 1, backend="subproc") as envs:
-        envs.apply(lambda env: print(os.getpid(), flush=True) or sum(range(10**18)))  # That never lets go of the GIL.
+        envs.apply(lambda env: os.write(1, b"%d\\n" % os.getpid()) + sum(range(10**18)))  # That keeps the GIL.
 """
 
 
@@ -169,13 +169,14 @@ def test_a_pool_returns_every_env():
     assert seen == {0, 1, 2, 3}
 
 
-def test_statistics_are_saved_over_a_file_that_is_open(tmp_path):
+def test_statistics_are_saved_over_an_open_file_or_windows_keeps_the_old_one(tmp_path):
     with envkit.make_vec("CartPole-v1", 2, seed=0, normalize=True, backend="dummy") as envs:
         envs.reset()
         envs.save(path := tmp_path / "statistics.npz")
         before = path.read_bytes()
-        with np.load(path):
-            envs.step([0, 1])
+        envs.step([0, 1])
+        refused = sys.platform == "win32"
+        with np.load(path), pytest.raises(PermissionError, match="statistics") if refused else contextlib.nullcontext():
             envs.save(path)
-    assert path.read_bytes() != before
+    assert (path.read_bytes() == before) == refused
     envkit.vec.VecNormalize.load(path, envkit.make_vec("CartPole-v1", 1)).close()

@@ -1,7 +1,5 @@
 """How much CPU and memory this process may really use."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import math

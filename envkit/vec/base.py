@@ -34,7 +34,8 @@ from envkit.vec.memory.buffers import BufferSpec
 from envkit.vec.memory.info_columns import unpack_from
 from envkit.vec.memory.states import HELD
 from envkit.vec.order import State, exclusive
-from envkit.vec.process import WorkersDiffer, explaining_descriptors
+from envkit.vec.process.child import explaining_descriptors
+from envkit.vec.registry import WorkersDiffer
 from envkit.vec.serialization import Packed, pack
 
 Indices = int | Iterable[int] | None

@@ -11,8 +11,9 @@ from envkit.vec.engine.local import LocalBackend
 from envkit.vec.engine.shard import Factory
 from envkit.vec.engine.supervisor import START_SECONDS
 from envkit.vec.gymnasium_api import Options
-from envkit.vec.process import START_METHODS, Launcher, Program
 from envkit.vec.process.backend import ProcessBackend
+from envkit.vec.process.launcher import START_METHODS, Launcher
+from envkit.vec.process.program import Program
 from envkit.vec.threads import ThreadBackend
 
 BACKENDS = ("auto", "dummy", "mixed", "subproc", "thread", "ray")

@@ -5,8 +5,6 @@ This is cloudpickle, corrected in three ways. Code goes by value whenever a work
 rewrites a class that this process already has. And objects that exist to be shared stay shared on their way to an env.
 """
 
-from __future__ import annotations
-
 import contextlib
 import copy
 import functools
@@ -17,7 +15,7 @@ import os
 import sys
 import types
 import weakref
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
@@ -37,7 +35,7 @@ _known_classes: weakref.WeakSet[type] = weakref.WeakSet()
 class Pickled(bytes):
     """A value that is not plain data, as its pickle. It keeps the `shared` objects that it refers to alive."""
 
-    def __new__(cls, payload: bytes, shared: Sequence[Any] = ()) -> Pickled:
+    def __new__(cls, payload: bytes, shared: Sequence[Any] = ()) -> "Pickled":
         pickled = super().__new__(cls, payload)
         vars(pickled)["shared"] = shared
         return pickled
@@ -64,7 +62,6 @@ def pack(value: Any, name: str, share: bool = False) -> Packed:
 
 
 def unpack(packed: Packed) -> Any:
-    """The value that `pack` was given."""
     return loads(packed) if type(packed) is Pickled else packed
 
 
@@ -82,21 +79,20 @@ def is_plain(value: Any) -> bool:
     return True
 
 
-def copy_argument(value: Any, keep: Iterable[Any] = ()) -> Any:
-    """A deep copy for an env in the caller, with the sharing that it would have in a worker. `keep` is not copied."""
+def copy_argument(value: Any) -> Any:
+    """A deep copy for an env in the caller, with the sharing that it would have in a worker."""
     try:
         pickler = Pickler(io.BytesIO(), share=True)
         with contextlib.suppress(Exception):
             pickler.dump(value)
-        kept = (*pickler.shared, *global_generators().values(), *keep)
+        kept = (*pickler.shared, *global_generators().values())
         return copy.deepcopy(value, {id(shared): shared for shared in kept})
     except Exception:  # It cannot go to a worker either, so it is only ever used in the caller.
         return value
 
 
-def dumps(value: Any, share: bool = False) -> bytes:
-    file = io.BytesIO()
-    Pickler(file, share).dump(value)
+def dumps(value: Any) -> bytes:
+    Pickler(file := io.BytesIO()).dump(value)
     return file.getvalue()
 
 

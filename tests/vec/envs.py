@@ -46,7 +46,7 @@ def misbehave(how):
     if how == "hang":
         time.sleep(600)
     if how == "hang with the GIL":
-        ctypes.PyDLL(None).sleep(600)
+        ctypes.PyDLL(None).sleep(600) if os.name == "posix" else ctypes.PyDLL("kernel32").Sleep(600_000)
     if how == "orphan":  # Leaves a child that holds all of the worker's descriptors.
         if os.fork() == 0:
             time.sleep(600)

@@ -20,6 +20,7 @@ from envkit.vec import SubprocVecEnv
 from tests.vec.envs import Count, Faulty, pid
 """
 linux = pytest.mark.skipif(sys.platform != "linux", reason="this looks at processes as Linux shows them")
+posix = pytest.mark.skipif(os.name != "posix", reason="this needs signals or fork")
 
 
 def start(code, tmp_path=None, flags=(), **variables):

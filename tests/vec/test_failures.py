@@ -1,16 +1,17 @@
 """An env or a worker fails. The `vec` fixture then checks that closing raises nothing and leaves nothing."""
 
 import os
-import signal
 import time
 from functools import partial
 from types import SimpleNamespace
 
+import psutil
 import pytest
 
 from envkit import EnvError, EnvTimeout
 from tests.vec.conftest import with_threads
 from tests.vec.envs import Faulty, Walk, pid
+from tests.vec.projects import posix
 
 
 def second_of_four(how, where=2):
@@ -52,7 +53,12 @@ def test_awkward_exceptions_and_going_on_afterwards(vec, backend):
 
 @pytest.mark.parametrize(
     ("how", "where", "message"),
-    [("exit", 2, "code 3"), ("abort", 2, "SIGABRT"), ("kill", "reset", "SIGKILL"), ("exit", "init", "code 3")],
+    [
+        ("exit", 2, "code 3"),
+        ("exit", "init", "code 3"),
+        pytest.param("abort", 2, "SIGABRT", marks=posix),
+        pytest.param("kill", "reset", "SIGKILL", marks=posix),
+    ],
 )
 def test_a_worker_dies(vec, isolated, how, where, message):
     with pytest.raises(EnvError, match=f"Env 1 .*{message}") as caught:
@@ -76,6 +82,7 @@ def test_nothing_counts_as_restarted_without_restarts(vec, tmp_path):
     assert "restarted" not in envs.reset()[1]
 
 
+@posix
 def test_a_dead_worker_whose_child_holds_its_socket(vec):
     with pytest.raises(EnvError, match=r"Env 1 .*code 4"):
         run(vec, second_of_four("orphan"), "subproc", workers=1)
@@ -84,7 +91,7 @@ def test_a_dead_worker_whose_child_holds_its_socket(vec):
 def test_a_worker_killed_between_steps_stays_dead(vec, isolated):
     envs = vec([Faulty] * 4, isolated)
     envs.reset()
-    os.kill(envs.apply(pid, 2)[0], signal.SIGKILL)
+    psutil.Process(envs.apply(pid, 2)[0]).kill()
     for call in (partial(envs.step, [0] * 4), envs.reset, envs.render):
         with pytest.raises(EnvError) as caught:
             call()
@@ -101,7 +108,7 @@ def test_an_env_hangs(vec, isolated, how, where):
 def test_a_stopped_worker_times_out(vec):
     envs = vec([Faulty], "subproc", timeout=2)
     envs.reset()
-    os.kill(envs.apply(pid)[0], signal.SIGSTOP)
+    psutil.Process(envs.apply(pid)[0]).suspend()
     with pytest.raises(EnvTimeout):
         envs.set_attr("gain", bytes(10_000_000))  # More than the socket holds.
 

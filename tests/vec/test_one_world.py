@@ -1,5 +1,7 @@
 """Workers run the user's program as it was at the build, or the difference is named."""
 
+import contextlib
+import logging
 import mmap
 import multiprocessing
 import os
@@ -384,9 +386,10 @@ def test_what_modules_commonly_hold_is_no_difference(project):
     assert first[0] == second[0] == game.STARTED and first[3] and first[1] != second[1] and first[2] != second[2]
 
 
-def test_a_cache_with_a_lock_and_an_executor_that_have_been_used_are_no_difference(project):
+def test_a_cache_with_a_lock_an_executor_and_a_handler_that_have_been_used_are_no_difference(project):
     source = """
-        import concurrent.futures, threading, time
+        import concurrent.futures, logging.handlers, threading, time
+        HANDLER = logging.handlers.RotatingFileHandler(__file__ + ".log", delay=True)
         class Cache:
             def __init__(self): self.lock, self.entries, self.made = threading.RLock(), {}, time.time()
         CACHE, POOL = Cache(), concurrent.futures.ThreadPoolExecutor(1)
@@ -397,7 +400,8 @@ def test_a_cache_with_a_lock_and_an_executor_that_have_been_used_are_no_differen
     """
     game = project.load(user_game=source)
     game.CACHE.entries["map"] = 2
-    with game.POOL, game.CACHE.lock:
+    game.HANDLER.emit(logging.makeLogRecord({}))
+    with contextlib.closing(game.HANDLER), game.POOL, game.CACHE.lock:
         assert [game.Game().view()] == views(game.Game, 1) == [({"map": 2}, game.CACHE.made, 3)]
 
 

@@ -41,6 +41,7 @@ def test_classes_and_ids_that_exist_only_in_the_caller(tmp_path, from_file):
 
 
 def test_workers_start_after_torch_and_threads_and_import_neither_it_nor_the_script(tmp_path):
+    pytest.importorskip("torch")
     code = """
         from concurrent.futures import ThreadPoolExecutor
         import torch
@@ -152,6 +153,7 @@ def parents(envs):
         ("import numpy; numpy.ones((300, 300)) @ numpy.ones((300, 300)); open(__file__).read()", True),
         ("import threading, time; threading.Thread(target=time.sleep, args=(99,), daemon=True).start()", False),
         ("import _thread, time; _thread.start_new_thread(time.sleep, (99,))", False),
+        ("import contextlib\nwith contextlib.suppress(ImportError): import pyarrow", True),
         ("DATA = open(__file__)", False),
         ("import socket; PAIR = socket.socketpair()", False),
     ],

@@ -1,10 +1,9 @@
-import os
 import pickle
-import signal
 from functools import partial
 
 import gymnasium
 import numpy as np
+import psutil
 import pytest
 
 import envkit
@@ -97,7 +96,7 @@ def test_a_failed_reset_is_tried_again(vec, isolated, tmp_path):
 
 def test_a_worker_lost_before_a_reset_keeps_its_seeds(vec, isolated):
     envs = vec([Faulty] * 2, isolated, workers=1, on_error="restart")
-    os.kill(envs.apply(pid)[0], signal.SIGKILL)
+    psutil.Process(envs.apply(pid)[0]).kill()
     envs.reset(seed=10)
     assert envs.np_random_seed == (10, 11)
 
@@ -106,7 +105,7 @@ def test_a_worker_lost_during_a_call_reports_at_the_next_step(vec, isolated):
     envs = vec([Faulty], isolated, on_error="restart")
     envs.reset()
     envs.step([0])
-    os.kill(envs.apply(pid)[0], signal.SIGKILL)
+    psutil.Process(envs.apply(pid)[0]).kill()
     assert envs.get_attr("gain") == (1,)
     envkit.restore(envs, envkit.snapshot(envs))
     _, _, _, truncated, infos = envs.step([0])
@@ -160,7 +159,7 @@ def test_a_call_after_a_restart_meets_an_env_that_was_reset_and_changes_no_resul
     for calls in (True, False):
         envs = vec([Masked] * 2, isolated, workers=1, on_error="restart", autoreset=mode)
         envs.reset(seed=0)
-        os.kill(envs.apply(pid)[0], signal.SIGKILL)
+        psutil.Process(envs.apply(pid)[0]).kill()
         runs.append([])
         for _ in range(4):
             assert not calls or len(envs.call("action_masks")) == len(envs.render()) == 2
@@ -196,6 +195,6 @@ def test_a_restart_keeps_frozen_statistics(vec, isolated, wrapper, restored):
         state, envs = envkit.snapshot(envs), vec([lambda: wrapper(Walk())], isolated, on_error="restart")
         worker = envs.apply(pid)[0]
         envkit.restore(envs, state)
-    os.kill(worker if restored else envs.apply(pid)[0], signal.SIGKILL)
+    psutil.Process(worker if restored else envs.apply(pid)[0]).kill()
     assert restarted(envs.step([1])[4]) == [0]
     assert_same(envs.apply(statistics), before)

@@ -73,7 +73,7 @@ class Channel:
         return bool(self.outbox or self._inbox)
 
     def is_readable(self) -> bool:
-        return bool(_poller([self.socket], [])(0))
+        return bool(make_poller([self.socket], [])(0))
 
     def close(self) -> None:
         self.ended = True
@@ -96,12 +96,12 @@ def wait(channels: Sequence[Channel], seconds: float | None, spin: float = 0.0, 
     The first `spin` seconds may be spent polling.
     """
     writers = [channel.socket for channel in channels if channel.outbox]
-    poll = _poller([*(channel.socket for channel in channels), *also], writers)
+    poll = make_poller([*(channel.socket for channel in channels), *also], writers)
     if not (spin and spinner.spin(lambda: poll(0), spin)):
         poll(None if seconds is None else seconds * 1000)
 
 
-def _poller(readers: list[Any], writers: list[socket.socket]) -> Callable[[float | None], Any]:
+def make_poller(readers: list[Any], writers: list[socket.socket]) -> Callable[[float | None], Any]:
     """A function that waits some milliseconds for one of the sockets, and returns whether one is ready."""
     if not hasattr(select, "poll"):
         return lambda ms: any(select.select(readers, writers, [], None if ms is None else ms / 1000))

@@ -1,7 +1,5 @@
 """The caller's handle on a process that it started, or that its template did."""
 
-from __future__ import annotations
-
 import contextlib
 import ctypes
 import errno
@@ -13,12 +11,13 @@ import socket
 import struct
 import subprocess
 import sys
-import tempfile
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import IO, Any, NamedTuple
+from tempfile import TemporaryFile
+from typing import IO, Any
 
+from envkit.system.resources import OPENMP_BINDING
 from envkit.vec.process import output
 
 STACK_SIGNAL = getattr(signal, "SIGWINCH", 0)  # Harmless until it has a handler, and no terminal sends it here.
@@ -35,18 +34,29 @@ _BOOT = (
     "from envkit.vec.process.template import main; main(*arguments)"
 )
 
-_live: weakref.WeakSet[Child] = weakref.WeakSet()
+_live = weakref.WeakSet["Child"]()
 
 
-class Command(NamedTuple):
-    """How to start an interpreter like this one, as it was when the envs were built."""
+class Command:
+    """How to start an interpreter like this one, as it is now."""
 
-    arguments: list[str]
-    variables: dict[str, str]
-    folder: str | None
-    path: list[str]
-    argv: list[str]
-    same_session: bool
+    def __init__(self, same_session: bool) -> None:
+        # With OpenMP's variables, every worker that imports torch would bind itself to the job's first CPU.
+        variables = {name: value for name, value in os.environ.items() if name not in OPENMP_BINDING}
+        flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
+        if sys.flags.ignore_environment:  # Those flags would hide the hash seed too.
+            flags = [{"-I": "-s"}.get(flag, flag) for flag in flags if flag != "-E"]
+            variables = {name: value for name, value in variables.items() if not name.startswith("PYTHON")}
+        if getattr(sys.__stdout__, "write_through", False):
+            flags.append("-u")
+        if not variables.get("PYTHONHASHSEED", "").isdigit():
+            variables["PYTHONHASHSEED"] = "0"
+        self.arguments, self.variables = [sys.executable, *flags, "-c", _BOOT], variables
+        if sys.platform == "win32":  # A virtual environment's python.exe has a child, which could not take the socket.
+            self.arguments[0], variables["__PYVENV_LAUNCHER__"] = vars(sys)["_base_executable"], sys.executable
+        self.path, self.argv, self.same_session, self.folder = list(map(str, sys.path)), sys.argv[:], same_session, None
+        with contextlib.suppress(FileNotFoundError):
+            self.folder = os.getcwd()
 
 
 class Child:
@@ -55,9 +65,7 @@ class Child:
     It has three links to the caller: a socket, a *lifeline* whose closing ends it however the caller went, and its
     notes (see `output`). Make the links first, and then give it a process in one of three ways.
 
-    Attributes:
-        connection: The caller's end of the socket.
-        last_output: After `kill`, the records that it never sent.
+    After `kill`, `last_output` has the records that it never sent.
     """
 
     pid: int
@@ -67,32 +75,25 @@ class Child:
         self._kept: list[output.Record] = []
         self._poll: Callable[[], int | None] | None = None
         self._end: Callable[[], object] = lambda: None
-        self._ending: str | None = None
+        self.ending: str | None = None  # How it ended, once it has been killed.
         with contextlib.ExitStack() as links:
             self.connection, self._far_connection = map(links.enter_context, socket.socketpair())
             read_end, write_end = os.pipe()
             self._far_lifeline = links.enter_context(open(read_end, "rb", 0))
             self._lifeline = links.enter_context(open(write_end, "wb"))
-            self._notes = links.enter_context(_nameless_file())
+            if hasattr(os, "memfd_create"):
+                self._notes: IO[bytes] = links.enter_context(open(os.memfd_create("notes"), "r+b", 0))
+            else:
+                self._notes = links.enter_context(TemporaryFile(buffering=0))
             self._links = links.pop_all()
         _live.add(self)
 
-    @property
-    def ended(self) -> bool:
-        """Whether it has been killed."""
-        return self._ending is not None
-
     def spawn(self, command: Command, variables: Mapping[str, str]) -> None:
         """Start a new interpreter, which runs `template.main`."""
-        arguments, variables = [*command.arguments, "-c", _BOOT], {**command.variables, **variables}
+        arguments, variables = command.arguments, {**command.variables, **variables}
         options: dict[str, Any] = {"stdin": self._far_lifeline, "env": variables, "cwd": command.folder}
         links: tuple[Any, Any]
         if sys.platform == "win32":
-            # A virtual environment's python.exe is a launcher, whose child could not take the shared socket.
-            arguments[0], variables["__PYVENV_LAUNCHER__"] = (
-                getattr(sys, "_base_executable", arguments[0]),
-                arguments[0],
-            )
             process = subprocess.Popen(arguments, creationflags=subprocess.CREATE_NEW_PROCESS_GROUP, **options)
             links, self._end = (self._far_connection.share(process.pid), self._notes.name), _put_in_job(process)
         else:
@@ -118,7 +119,7 @@ class Child:
             for descriptor in (connection, *others):
                 os.close(descriptor)
         self.adopt(process.pid or 0, lambda: process.exitcode)
-        self._links.callback(lambda: process.close() if self.ended and process.exitcode is not None else None)
+        self._links.callback(lambda: process.close() if self.ending and process.exitcode is not None else None)
 
     def far_ends(self) -> list[int]:
         return [self._far_connection.fileno(), self._far_lifeline.fileno(), self._notes.fileno()]
@@ -154,31 +155,31 @@ class Child:
 
     def kept(self) -> list[output.Record]:
         """What it has left in its notes for good."""
-        if self._ending is None:
+        if self.ending is None:
             self._kept = [each for each in output.parse(self._read_notes()) if each[0] in _KEPT]
         return self._kept
 
     def kill(self) -> str:
         """End it, with any process that its envs started, and say how it ended. This may be repeated."""
-        if self._ending is None:
+        if self.ending is None:
             if self._poll is not None and sys.platform != "win32":
                 for send_to in (os.killpg, os.kill) if self.exit_code() is None else (os.killpg,):
                     with contextlib.suppress(OSError):
                         send_to(self.pid, signal.SIGKILL)
             self._end()
-            ending = _describe_exit(self.exit_code(1.0))
+            code = self.exit_code(1.0)
             self.kept()
             self.last_output = [each for each in output.parse(self._read_notes()) if each[0] not in _KEPT]
-            self._ending = ending
+            self.ending = _describe_exit(code)
             self.disown()
-        return self._ending
+        return self.ending
 
     def disown(self) -> None:
         """Close this process's ends of the links."""
         _live.discard(self)
         with contextlib.suppress(OSError):
             self._links.close()
-        self._ending, self._poll = self._ending or "was ended", None
+        self.ending, self._poll = self.ending or "was ended", None
 
     def _read_notes(self) -> bytes:
         if sys.platform == "win32":
@@ -221,12 +222,6 @@ def explaining_descriptors() -> Iterator[None]:
             raise
         advice = "Each worker needs up to five descriptors. Use fewer workers, or raise the limit with `ulimit -n`"
         raise OSError(error.errno, f"{error.strerror} while starting workers. {advice}") from None
-
-
-def _nameless_file() -> IO[bytes]:
-    if hasattr(os, "memfd_create"):
-        return open(os.memfd_create("notes"), "r+b", 0)
-    return tempfile.TemporaryFile(buffering=0)
 
 
 def _put_in_job(process: Any) -> Callable[[], object]:

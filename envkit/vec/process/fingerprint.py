@@ -8,6 +8,7 @@ import ctypes
 import functools
 import hashlib
 import io
+import logging
 import marshal
 import math
 import os
@@ -28,7 +29,7 @@ _OWN: list[Name] = [("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("tor
 _OWN += [("os", "environ"), ("sys", "__stdout__"), ("sys", "__stderr__"), ("sys", "stdout"), ("sys", "stderr")]
 _SIZED = frozenset({str, bytes, tuple, frozenset})
 _FILE = io.IOBase.__mro__[1]  # The C class, which is quicker to test for.
-_PER_PROCESS = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet, Executor, ctypes.CDLL)
+_CACHES = (weakref.WeakKeyDictionary, weakref.WeakValueDictionary, weakref.WeakSet)
 _METHODS = (types.FunctionType, staticmethod, classmethod, property)
 
 
@@ -149,7 +150,7 @@ class Fingerprints:
             return kind, value.fget, value.fset, value.fdel
         if callable(value) and "__wrapped__" in getattr(value, "__dict__", ()):  # The rest is a library's cache.
             return home(kind), value.__wrapped__
-        if issubclass(kind, _PER_PROCESS):
+        if issubclass(kind, (*_CACHES, ctypes.CDLL, Executor, logging.Handler)):  # Each process has its own.
             return home(kind), vars(value).get("_name")
         if kind.__module__ == "multiprocessing.sharedctypes" and hasattr(value, "get_obj"):  # It has no pickle.
             return home(kind), bytes(value.get_obj())

@@ -5,15 +5,9 @@ from which workers are forked. If that is not safe, or not wanted, each worker i
 caller is never forked unless that is asked for, so it may hold threads or CUDA, and its script needs no guard.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
-import itertools
 import os
-import select
-import socket
-import subprocess
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
@@ -21,8 +15,9 @@ from numbers import Real
 from typing import Any
 
 from envkit.errors import EnvError, EnvTimeout
-from envkit.system.resources import OPENMP_BINDING, is_running, job_cpus
+from envkit.system.resources import is_running, job_cpus
 from envkit.vec.process import output, template
+from envkit.vec.process.channel import make_poller
 from envkit.vec.process.child import LOST, Child, Command, receive, send
 from envkit.vec.process.program import Code, Program
 from envkit.vec.process.template import Load, Main, Report, Work
@@ -32,7 +27,6 @@ START_METHODS = ("forkserver", "spawn", "fork")
 WorkerEnv = Mapping[str, Any] | Callable[[int], Mapping[str, Any]] | None
 _Variables = tuple[tuple[str, str], ...]
 _FORK_SECONDS = 10.0  # A template that takes longer to fork is given up.
-_tokens = itertools.count()
 
 
 class Launcher:
@@ -40,8 +34,6 @@ class Launcher:
 
     Args:
         shares: The envs of each worker, by its number.
-        start_method: One of `START_METHODS`. None is the first.
-        worker_env: Environment variables, or a function from a worker's number to them.
         same_session: Linux may schedule by session. In the caller's, a CPU passes between the two sooner. In its own,
             a worker that is woken gets its CPU back sooner from the caller's other threads, such as torch's.
         timeout: The seconds that the imports may take.
@@ -63,12 +55,12 @@ class Launcher:
         timeout: float | None = None,
         remote: bool = False,
     ) -> None:
-        self._method = start_method or "forkserver"
+        self._method = start_method or START_METHODS[0]
         if self._method == "fork" and not hasattr(os, "fork"):
             raise ValueError("start_method='fork' does not exist on this system. Use 'spawn'.")
         self._program, self._shares, self._timeout = program, shares, timeout
         self._variables = {number: variables_for(worker_env, number) for number in shares}
-        self._command, self._cpus = _command(same_session), job_cpus()
+        self._command, self._cpus = Command(same_session), job_cpus()
         self._templates: dict[_Variables, _Template] = {}
         self._ready: dict[int, Child] = {}  # Interpreters that have loaded the code, and are to be workers.
         self._workers: dict[int, Child] = {}
@@ -95,8 +87,7 @@ class Launcher:
         """What may be behind an error that an env raises in a worker, and not in the caller."""
         if self._method == "fork":
             return ""
-        self._gather_notes()
-        carried = list(self._kept["carried"])
+        carried = list(self._gather("carried"))
         listed = f" It took these from the caller: {', '.join(carried[:20])}{', ...' * (len(carried) > 20)}."
         return (
             " A worker imports your code afresh, so it lacks what the script left in installed packages, such as "
@@ -110,9 +101,8 @@ class Launcher:
             handles: File descriptors, which have other numbers in the worker, and names, which pass as they are.
         """
         factories = {index: self._program.factories[index] for index in self._shares[number]}
-        if again := number in self._workers:
-            self._gather_notes()
-        sources = self._kept["source"] if again and self._templates else {}
+        again = number in self._workers
+        sources = self._gather("source") if again and self._templates else {}
         work = Work(main, factories, list(handles), argument, self._cpus, sources)
         if self._method == "fork":
             if again:
@@ -121,8 +111,7 @@ class Launcher:
             child, variables = self._new_child(), dict(self._variables[number])
             child.fork(functools.partial(template.run_forked, self._code, variables, work))
         else:
-            ready: Child | None = self._ready.pop(number, None)
-            child = ready or self._fork_template(number) or self._spawn(number)
+            child = self._ready.pop(number) if number in self._ready else self._fork_or_spawn(number)
             send(child.connection, work, [handle for handle in handles if isinstance(handle, int)])
         self._workers[number] = child
         return child
@@ -179,7 +168,7 @@ class Launcher:
         failed = f"Env {index} failed while its worker imported your code:"
         with contextlib.suppress(EOFError):
             while child.exit_code() is None:
-                if _is_readable(child.connection, 0.1):
+                if make_poller([child.connection], [])(100):
                     if isinstance(message := receive(child.connection)[0], Report):
                         return message
                     send(child.connection, self._program.describer.describe(message))
@@ -191,30 +180,28 @@ class Launcher:
         raise EnvError(f"{failed} the worker {ending}.", index)
 
     def _new_child(self) -> Child:
-        self._children = [*(child for child in self._children if not child.ended), Child()]
+        self._children = [*(child for child in self._children if not child.ending), Child()]
         return self._children[-1]
 
-    def _fork_template(self, number: int) -> Child | None:
-        if (parent := self._templates.get(self._variables[number])) is None:
-            return None
-        if parent.fork(child := self._new_child()):
-            return child
-        child.kill()
-        del self._templates[self._variables[number]]
-        return None
-
-    def _spawn(self, number: int) -> Child:
-        """A worker that starts afresh, with the sources that the first ones read. Nothing waits for it."""
-        self._gather_notes()
-        child = self._new_child()
-        child.spawn(self._command, dict(self._variables[number]))
-        send(child.connection, Load(self._code, self._kept["source"], False, self._command.same_session, answer=False))
+    def _fork_or_spawn(self, number: int) -> Child:
+        """A new worker. Nothing waits for one that starts afresh."""
+        if parent := self._templates.get(variables := self._variables[number]):
+            if parent.fork(child := self._new_child()):
+                return child
+            child.kill()
+            self._gather("source")
+            del self._templates[variables]
+        (child := self._new_child()).spawn(self._command, dict(variables))
+        sources = self._gather("source")
+        send(child.connection, Load(self._code, sources, False, self._command.same_session, answer=False))
         return child
 
-    def _gather_notes(self) -> None:
+    def _gather(self, wanted: str) -> dict[str, Any]:
+        """What the processes so far have kept in their notes. The first word on each key holds."""
         for child in (*(each.child for each in self._templates.values()), *self._workers.values()):
             for kind, key, value in child.kept():
                 self._kept[kind].setdefault(key, value)
+        return self._kept[wanted]
 
 
 class _Template:
@@ -222,13 +209,14 @@ class _Template:
 
     def __init__(self, child: Child) -> None:
         self.child = child
+        self._requests = 0
         self._pids: dict[int, int] = {}
         self._codes: dict[int, int] = {}
         child.connection.settimeout(_FORK_SECONDS)
 
     def fork(self, worker: Child) -> bool:
         """Give `worker` a process. False if the template is lost."""
-        token = next(_tokens)  # After Ctrl-C, the answer to an earlier request may still come.
+        token = self._requests = self._requests + 1  # After Ctrl-C, the answer to an earlier request may still come.
         with contextlib.suppress(OSError):
             send(self.child.connection, token, worker.far_ends())
             while token not in self._pids and self._listen():
@@ -240,9 +228,9 @@ class _Template:
         return True
 
     def _exit_code(self, pid: int) -> int | None:
-        while pid not in self._codes and not self.child.ended and _is_readable(self.child.connection, 0):
+        while pid not in self._codes and not self.child.ending and make_poller([self.child.connection], [])(0):
             self._listen()
-        if pid not in self._codes and self.child.ended and not is_running(pid):
+        if pid not in self._codes and self.child.ending and not is_running(pid):
             return LOST
         return self._codes.get(pid)
 
@@ -260,14 +248,6 @@ class _Template:
         return True
 
 
-def _is_readable(connection: socket.socket, seconds: float) -> bool:
-    if sys.platform == "win32":
-        return bool(select.select([connection], [], [], seconds)[0])
-    poller = select.poll()
-    poller.register(connection, select.POLLIN)
-    return bool(poller.poll(seconds * 1000))
-
-
 def variables_for(worker_env: WorkerEnv, number: int) -> _Variables:
     given = worker_env(number) if callable(worker_env) else {} if worker_env is None else worker_env
     if not isinstance(given, Mapping):
@@ -276,24 +256,6 @@ def variables_for(worker_env: WorkerEnv, number: int) -> _Variables:
         if not isinstance(name, str) or not name or "=" in name or not isinstance(value, str | Real | os.PathLike):
             raise TypeError(f"worker_env must map names to text or numbers, not {name!r} to {value!r}.")
     return tuple(sorted((name, str(value)) for name, value in given.items()))
-
-
-def _command(same_session: bool) -> Command:
-    # With OpenMP's variables, every worker that imports torch would bind itself to the job's first CPU.
-    variables = {name: value for name, value in os.environ.items() if name not in OPENMP_BINDING}
-    flags: list[str] = subprocess._args_from_interpreter_flags()  # type: ignore[attr-defined]
-    if sys.flags.ignore_environment:  # Those flags would hide the hash seed too.
-        flags = [{"-I": "-s"}.get(flag, flag) for flag in flags if flag != "-E"]
-        variables = {name: value for name, value in variables.items() if not name.startswith("PYTHON")}
-    if getattr(sys.__stdout__, "write_through", False):
-        flags.append("-u")
-    if not variables.get("PYTHONHASHSEED", "").isdigit():
-        variables["PYTHONHASHSEED"] = "0"
-    try:
-        folder = os.getcwd()
-    except FileNotFoundError:
-        folder = None
-    return Command([sys.executable, *flags], variables, folder, list(map(str, sys.path)), sys.argv[:], same_session)
 
 
 def _fill_standard_streams() -> None:

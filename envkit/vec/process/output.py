@@ -4,8 +4,6 @@ Each record also goes into the worker's *notes*, a file that the caller holds, u
 said just before it crashed or hung is not lost.
 """
 
-from __future__ import annotations
-
 import binascii
 import collections
 import contextlib
@@ -91,12 +89,10 @@ class Listener(NamedTuple):
     Attributes:
         imported: The caller's modules. It has already heard what they say when they are imported.
         filters: Its warning filters, with each category by name, so that none has to be imported.
-        terminals: Whether its `stdout` and `stderr` are terminals.
     """
 
     imported: frozenset[str]
     filters: list[tuple[Any, ...]]
-    terminals: list[bool]
 
     def install(self) -> None:
         """Collect prints and log records from now on."""
@@ -181,7 +177,7 @@ class _Stream(io.RawIOBase):
         return self._number
 
     def isatty(self) -> bool:
-        return self._listener.terminals[self._number - 1]
+        return os.isatty(self._number)
 
 
 class _NoKeyboard(io.TextIOBase):

@@ -20,12 +20,7 @@ Factory = Callable[[], Any]
 
 
 class Code(NamedTuple):
-    """What the env functions depend on.
-
-    Attributes:
-        imports: The modules that they name.
-        early, only: See `Importer`.
-    """
+    """What the env functions depend on. They name the `imports`. For `early` and `only`, see `Importer`."""
 
     imports: list[str]
     modules: Modules
@@ -41,7 +36,18 @@ class Code(NamedTuple):
         self.settings.install()
         importer.ask = ask
         try:
-            self._import(importer)
+            registry.import_registry(self.registry)
+            with importer.importing():
+                for name in filter(self.settings.listener.imported.__contains__, self.imports):
+                    importlib.import_module(name)
+            self.settings.apply()  # The script has had the last word, after those imports.
+            registry.import_registry(self.registry)
+            for name in self.imports:  # The rest, which the caller would import when it built the env.
+                try:
+                    importlib.import_module(name)
+                except Exception as error:  # Any other is raised again when an env needs the module.
+                    if isinstance(error, WorkersDiffer):
+                        raise
         except WorkersDiffer as error:
             return importer.carried, str(error)
         except Exception:
@@ -50,30 +56,9 @@ class Code(NamedTuple):
             importer.ask = None
         return importer.carried, ""
 
-    def _import(self, importer: Importer) -> None:
-        registry.import_registry(self.registry)
-        with importer.importing():
-            for name in filter(self.settings.listener.imported.__contains__, self.imports):
-                importlib.import_module(name)
-        self.settings.apply()  # The script has had the last word, after those imports.
-        registry.import_registry(self.registry)
-        for name in self.imports:  # The rest, which the caller would import when it built the env.
-            try:
-                importlib.import_module(name)
-            except Exception as error:  # Any other is raised again when an env needs the module.
-                if isinstance(error, WorkersDiffer):
-                    raise
-
 
 class Program:
-    """The program as it is now. It can be pickled, unless it is for a `fork`, which inherits everything.
-
-    Args:
-        factories: The env functions by index.
-
-    Raises:
-        WorkersDiffer: One cannot be pickled.
-    """
+    """The env functions, by index, and their code as it is now. It can be pickled, unless it is for a `fork`."""
 
     def __init__(self, factories: Mapping[int, Factory], fork: bool = False) -> None:
         self.factories = dict(factories)

@@ -26,11 +26,8 @@ class Settings:
         if hasattr(torch := sys.modules.get("torch"), "get_default_dtype"):
             self._torch = _torch_settings(torch)
         filters: list[Any] = [each for each in warnings.filters if isinstance(each[2], type)]
-        self.listener = output.Listener(
-            frozenset(sys.modules),
-            [(action, text, output.class_name(kind), *rest) for action, text, kind, *rest in filters],
-            [bool(stream and getattr(stream, "isatty", bool)()) for stream in (sys.stdout, sys.stderr)],
-        )
+        named = [(action, text, output.class_name(kind), *rest) for action, text, kind, *rest in filters]
+        self.listener = output.Listener(frozenset(sys.modules), named)
 
     def install(self) -> None:
         """In a worker or its template: take these settings, and collect all output from now on."""
@@ -65,7 +62,7 @@ class Settings:
             if ours["precision"] != theirs["precision"]:
                 torch.set_float32_matmul_precision(theirs["precision"])
             if ours["deterministic"] != theirs["deterministic"]:
-                torch.use_deterministic_algorithms(theirs["deterministic"][0], warn_only=theirs["deterministic"][1])
+                torch.set_deterministic_debug_mode(theirs["deterministic"])
             if self._in_worker:
                 self.enter_worker()
 
@@ -82,16 +79,15 @@ class Settings:
                 logging.getLogger(above)
         if logger.name in self._loggers:
             for handler in logger.handlers:
-                if type(handler) is logging.FileHandler:
+                if isinstance(handler, logging.FileHandler):
                     handler.close()
             logger.level, logger.propagate, logger.disabled, handled = self._loggers[logger.name]
             logger.handlers = [output.CALLERS_HANDLERS] * handled
 
 
 def _loggers() -> list[logging.Logger]:
-    return [
-        each for each in (logging.root, *logging.root.manager.loggerDict.values()) if isinstance(each, logging.Logger)
-    ]
+    known = logging.root, *logging.root.manager.loggerDict.values()
+    return [each for each in known if isinstance(each, logging.Logger)]
 
 
 def _torch_settings(torch: Any) -> dict[str, Any]:
@@ -102,9 +98,6 @@ def _torch_settings(torch: Any) -> dict[str, Any]:
     return {
         "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
         "precision": precision,
-        "deterministic": (
-            torch.are_deterministic_algorithms_enabled(),
-            torch.is_deterministic_algorithms_warn_only_enabled(),
-        ),
+        "deterministic": torch.get_deterministic_debug_mode(),
         "threads": torch.get_num_threads(),
     }

@@ -16,6 +16,7 @@ import time
 import traceback
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
@@ -30,13 +31,7 @@ Main = Callable[[socket.socket, dict[int, Factory], list[Any], Any], object]
 
 
 class Load(NamedTuple):
-    """A new interpreter's first message.
-
-    Attributes:
-        sources: See `Importer`.
-        forks: Whether it is to be a template, if that is safe.
-        answer: Whether the caller waits for a `Report`.
-    """
+    """A new interpreter's first message. If it `forks`, it is to be a template. An `answer` is a `Report`."""
 
     code: Code
     sources: dict[str, bytes]
@@ -73,10 +68,8 @@ def main(link: Any, notes: Any, authkey: bytes | None) -> None:
     if authkey is not None:  # A Manager's proxies need it.
         multiprocessing.current_process().authkey = authkey
     if sys.platform == "win32":
-        connection, notes = (
-            socket.fromshare(link),
-            os.open(notes, os.O_RDWR | os.O_APPEND | os.O_TEMPORARY | os.O_BINARY),
-        )
+        connection = socket.fromshare(link)
+        notes = os.open(notes, os.O_RDWR | os.O_APPEND | os.O_TEMPORARY | os.O_BINARY)
     else:
         connection = socket.socket(fileno=link)
     _attach(connection, lifeline, notes)
@@ -152,12 +145,20 @@ def _can_fork(files: set[str]) -> bool:
         gc.collect()
     if threading.active_count() > 1 or _open_files() - files:
         return False
-    if len(os.listdir("/proc/self/task")) > 1:  # OpenBLAS has threads, but is made for this: it ends them at a fork.
+    if _has_threads():  # OpenBLAS has threads, but is made for this: it ends them at a fork.
         if not (pid := _fork()):
             os._exit(0)
         with contextlib.suppress(ChildProcessError):  # The caller may ignore SIGCHLD, which is inherited.
             os.waitpid(pid, 0)
-    return any(len(os.listdir("/proc/self/task")) == 1 or time.sleep(0.002) for _ in range(10))  # type: ignore[func-returns-value]
+        time.sleep(0.02 * _has_threads())  # One that has been joined is listed for a moment longer.
+    return not _has_threads()
+
+
+def _has_threads() -> bool:
+    """Other than jemalloc's, which pandas brings with pyarrow, and which jemalloc does without after a fork."""
+    with contextlib.suppress(OSError):
+        return sum(task.read_bytes() != b"jemalloc_bg_thd\n" for task in Path("/proc/self/task").glob("*/comm")) > 1
+    return True
 
 
 def _fork() -> int:

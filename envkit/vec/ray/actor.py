@@ -23,8 +23,8 @@ from envkit.vec.engine.backend import WorkerLost
 from envkit.vec.engine.commands import Activity, Request, Result
 from envkit.vec.engine.shard import ShardSpec
 from envkit.vec.memory.buffers import Buffers
-from envkit.vec.process import Launcher
 from envkit.vec.process.backend import ProcessBackend
+from envkit.vec.process.launcher import Launcher
 from envkit.vec.serialization import Packed, unpack
 
 HEARTBEAT_SECONDS = 0.1  # How often a busy actor says what its shard is doing.

@@ -25,8 +25,9 @@ from envkit.vec.engine.backend import Backend, Worker, WorkerLost
 from envkit.vec.engine.commands import Activity, Phase, Request, Result, name_envs
 from envkit.vec.engine.shard import Factory, ShardSpec
 from envkit.vec.memory.buffers import Buffers, BufferSpec
-from envkit.vec.process import Program, WorkerEnv, output
-from envkit.vec.process.launcher import variables_for
+from envkit.vec.process import output
+from envkit.vec.process.launcher import WorkerEnv, variables_for
+from envkit.vec.process.program import Program
 from envkit.vec.ray.actor import HEARTBEAT_SECONDS, EnvShard, Update, decode, encode
 from envkit.vec.ray.cluster import Cluster
 
