@@ -43,7 +43,12 @@ def test_each_row_of_a_batch_is_the_last_frames_of_its_own_episode(box, k, axis,
 
 @pytest.mark.parametrize(
     ("frame", "message"),
-    [([1], r"shape \(1,\)"), (1, r"shape \(\)"), ([300.7, 1], "uint8, cannot hold"), ([np.nan, 1], "uint8 cannot hold")],
+    [
+        ([1], r"shape \(1,\)"),
+        (1, r"shape \(\)"),
+        ([300.7, 1], "uint8, cannot hold"),
+        ([np.nan, 1], "uint8, cannot hold"),
+    ],
 )
 def test_a_frame_that_does_not_fit_is_refused_and_changes_nothing(frame, message):
     stacker = FrameStacker(spaces.Dict(eye=spaces.Box(0, 255, (2,), np.uint8)), 2)
