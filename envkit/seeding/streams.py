@@ -61,6 +61,14 @@ class Streams:
         shared: The other generators that are swapped, by name.
     """
 
+    # The state between calls, in the form that the cells have. It exists once the streams are active.
+    _python: bytes
+    _head: bytes
+    _gauss: float | None
+    _bits: np.random.BitGenerator
+    _numpy: Any
+    _torch: Any
+
     def __init__(self, seed: int | None = None, always: bool = False, number: int | None = None) -> None:
         self.first_seed, self._always, self._number = seed, always, number
         self.active = self._swaps = self._entered = False
@@ -162,9 +170,8 @@ class Streams:
                 self._in_turn(generators.reseed, each.generator, seed)
 
     def _start(self, numpy: SeedSequence, python: SeedSequence, torch: SeedSequence, entropy: SeedSequence) -> None:
-        """Make the state that is kept between calls, in the form that the cells have."""
         _install_hooks()
-        bits: np.random.BitGenerator = np.random.MT19937(numpy)
+        bits = np.random.MT19937(numpy)
         generators.reseed(spare := random.Random(0), python)
         self._torch_start: int | bytes = int(torch.generate_state(1)[0])  # A seed or a state.
         self._entropy = (generators.digest(entropy.generate_state(4)), 0)
