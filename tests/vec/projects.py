@@ -81,6 +81,5 @@ class Project:
 
     def forget(self):
         for name, module in list(sys.modules.items()):
-            places = [vars(module).get("__file__")] if hasattr(module, "__dict__") else []
-            if str(self.folder) in str(places) or name == "user_package":
+            if str(self.folder) in str(getattr(module, "__dict__", {}).get("__file__")) or name == "user_package":
                 del sys.modules[name]

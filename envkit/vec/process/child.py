@@ -232,7 +232,7 @@ def _put_in_job(process: Any) -> Callable[[], object]:
     assert sys.platform == "win32"
     kernel, pointer = ctypes.WinDLL("kernel32"), ctypes.c_void_p  # type: ignore[attr-defined]
     kernel.CreateJobObjectW.restype = pointer
-    job = pointer(kernel.CreateJobObjectW(None, None))
+    job = pointer(kernel.CreateJobObjectW(None, f"envkit-job-{process.pid}"))
     limits = (ctypes.c_uint32 * (36 if ctypes.sizeof(pointer) == 8 else 28))()  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
     limits[4] = 0x2000  # LimitFlags: JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
     kernel.SetInformationJobObject(job, 9, limits, ctypes.sizeof(limits))

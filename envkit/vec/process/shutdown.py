@@ -63,7 +63,10 @@ def _has_children() -> bool:
     me = os.getpid()
     if sys.platform == "win32":
         counts = (ctypes.c_uint32 * 12)()  # JOBOBJECT_BASIC_ACCOUNTING_INFORMATION
-        ctypes.WinDLL("kernel32").QueryInformationJobObject(None, 1, counts, ctypes.sizeof(counts), None)
+        kernel = ctypes.WinDLL("kernel32")
+        job = kernel.OpenJobObjectW(4, False, f"envkit-job-{me}")  # JOB_OBJECT_QUERY. A handle fits in an int.
+        kernel.QueryInformationJobObject(job, 1, counts, ctypes.sizeof(counts), None)
+        kernel.CloseHandle(job)
         return counts[10] > 1  # ActiveProcesses
     if sys.platform == "linux":
         for pid in map(int, filter(str.isdigit, os.listdir("/proc"))):
