@@ -161,7 +161,7 @@ class BaseVecEnv:
     @exclusive
     def render(self, indices: Indices = None) -> tuple[Any, ...]:
         """The frame of each env in `indices`."""
-        return self._ask(Command("call", self._indices(indices), ("render", ())))
+        return self._ask(self._method_call("render", (), {}, indices))
 
     def state(self) -> Any:
         """The global state of each multi-agent env, stacked, for a centralised critic."""
@@ -283,6 +283,8 @@ class BaseVecEnv:
         return tuple([unpack_from(index, values.get(index)) for index in indices])
 
     def _method_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], indices: Indices) -> Command:
+        if name == "render" and not (args or kwargs):  # It may import libraries. See `Command.slow`.
+            return Command("call", self._indices(indices), ("render", ()))
         arguments = pack((name, args, kwargs), "The arguments", share=True) if args or kwargs else (name,)
         return Command("call", self._indices(indices), ("call", arguments))
 

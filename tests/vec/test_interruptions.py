@@ -13,6 +13,7 @@ import pytest
 import envkit
 from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv, SubprocVecEnv
+from envkit.vec.process.launcher import Launcher
 from tests.vec.conftest import with_threads
 from tests.vec.envs import Faulty, Says, pid
 from tests.vec.projects import start, wait_for
@@ -216,3 +217,33 @@ def test_a_simulator_that_allows_one_instance(vec):
     with pytest.raises(envkit.EnvError, match=r"(?s)Env 1 .*already running.*workers=n"):
         SubprocVecEnv([only_one] * 2, workers=1)
     assert vec([only_one] * 2, "subproc", workers=2).reset()[0].shape == (2, 2)
+
+
+@pytest.mark.filterwarnings("ignore:Restarting")
+def test_a_replacement_whose_start_was_interrupted_steps_nothing(vec, monkeypatch):
+    started, start_worker = [], Launcher.start
+
+    def interrupted(*arguments):
+        started.append(start_worker(*arguments))
+        if len(started) == 1:
+            raise KeyboardInterrupt
+        return started[-1]
+
+    envs = vec([partial(Count, 99)], "subproc", on_error="restart")
+    envs.reset()
+    os.kill(envs.apply(pid)[0], signal.SIGKILL)
+    monkeypatch.setattr(Launcher, "start", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        envs.step([0])
+    envs.reset()
+    assert started[0].exit_code(5) is not None
+    assert [envs.step([0])[0].item() for _ in range(50)] == list(range(1, 51))
+
+
+def test_rendering_through_call_may_take_longer_than_the_timeout(vec):
+    class Imports(Count):
+        def render(self):
+            time.sleep(2)
+            return "frame"
+
+    assert vec([Imports], "subproc", timeout=1).call("render") == ("frame",)

@@ -134,9 +134,7 @@ def test_a_library_may_give_its_logger_a_class(tmp_path):
             SubprocVecEnv([Count], start_method=method).apply(__import__("__main__").shout)
         """,
     )
-    code = (
-        "shout = lambda env: __import__('user_game').LOG.shout('hey')\nimport user_main"
-    )
+    code = "shout = lambda env: __import__('user_game').LOG.shout('hey')\nimport user_main"
     assert start(code, tmp_path).communicate() == ("", "HEY\n" * (1 + hasattr(os, "fork")))
 
 

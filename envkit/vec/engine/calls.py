@@ -1,4 +1,4 @@
-"""The functions that a `Call` can run beside each env, and what a restart keeps of frozen normalisers."""
+"""The functions that a call can run beside each env, and what a restart keeps of frozen normalisers."""
 
 import difflib
 from collections.abc import Callable
@@ -32,8 +32,6 @@ def put(env: Any, name: str, value: Any) -> str | None:
 
 
 def call(env: Any, name: str, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
-    if name == "render" and not (args or kwargs):
-        return render(env)
     attribute = parallel.get_attribute(env, name)
     return attribute(*args, **kwargs or {}) if callable(attribute) else attribute
 

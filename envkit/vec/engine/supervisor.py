@@ -371,13 +371,8 @@ class Supervisor:
         if number not in self._behind and (flagged := [index for index in running if index not in asked]):
             commands.append(Command("step", flagged))
         spec = replace(self._shards[number], replacements=self._replacements(worker.indices))
-        replacement = self.backend.start(number, spec)
-        try:
-            self.workers[number] = replacement
-        finally:
-            if self.workers[number] is not replacement:  # After Ctrl-C. It would answer the flags of the next one.
-                replacement.kill()
-        self._redo(replacement, commands, failure)
+        self.workers[number] = self.backend.start(number, spec)
+        self._redo(self.workers[number], commands, failure)
 
     def _may_restart(self, worker: Worker, failure: Failure, lost: Sequence[int]) -> bool:
         if not failure.restartable:

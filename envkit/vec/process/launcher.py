@@ -101,19 +101,20 @@ class Launcher:
             handles: File descriptors, which have other numbers in the worker, and names, which pass as they are.
         """
         factories = {index: self._program.factories[index] for index in self._shares[number]}
-        again = number in self._workers
+        if again := number in self._workers:
+            self._workers[number].kill()  # If Ctrl-C cut its start short, it would step the same rows as the new one.
         sources = self._gather("source") if again and self._templates else {}
         work = Work(main, factories, list(handles), argument, self._cpus, sources)
         if self._method == "fork":
             if again:
                 message = "The new worker is a fork of this process as it is now, and sees changes that others do not."
                 warnings.warn(message, RuntimeWarning, stacklevel=1)
-            child, variables = self._new_child(), dict(self._variables[number])
-            child.fork(functools.partial(template.run_forked, self._code, variables, work))
+            self._workers[number] = child = self._new_child()
+            child.fork(functools.partial(template.run_forked, self._code, dict(self._variables[number]), work))
         else:
             child = self._ready.pop(number) if number in self._ready else self._fork_or_spawn(number)
+            self._workers[number] = child
             send(child.connection, work, [handle for handle in handles if isinstance(handle, int)])
-        self._workers[number] = child
         return child
 
     def close(self) -> None:
