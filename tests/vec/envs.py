@@ -42,7 +42,7 @@ def misbehave(how):
     if how == "abort":
         os.abort()
     if how == "kill":
-        os.kill(os.getpid(), signal.SIGKILL)
+        os.kill(os.getpid(), getattr(signal, "SIGKILL", signal.SIGTERM))
     if how == "hang":
         time.sleep(600)
     if how == "hang with the GIL":
