@@ -1,4 +1,4 @@
-"""What a vector env and a pool have in common: building, states, resets, attribute calls and closing."""
+"""What a vector env and a pool have in common: building, calls, taking results and closing."""
 
 import math
 import multiprocessing.util
@@ -6,7 +6,6 @@ import time
 import warnings
 import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from numbers import Integral
 from typing import Any, TypeVar
 
 import gymnasium
@@ -17,11 +16,10 @@ from envkit.checks import real_number, whole_number
 from envkit.errors import EnvError
 from envkit.logs.episodes import set_aside
 from envkit.multi import rows as parallel
-from envkit.outcomes.steppers import OPTIONS_BY_ROW
 from envkit.spaces import any_true
-from envkit.system.resources import usable_cpus
 from envkit.vec import gymnasium_api as api
 from envkit.vec import isolation
+from envkit.vec.arguments import Arguments, Indices, pack_options
 from envkit.vec.choice import MAX_ENVS, Choice, choose, divide, needs_workers
 from envkit.vec.engine import compatibility
 from envkit.vec.engine.closing import STUCK_SECONDS
@@ -29,18 +27,16 @@ from envkit.vec.engine.commands import Command
 from envkit.vec.engine.restarts import Restarts, Settings
 from envkit.vec.engine.shard import ShardSpec
 from envkit.vec.engine.supervisor import Supervisor
-from envkit.vec.gymnasium_api import ClosedError, OrderError, Seeds
+from envkit.vec.gymnasium_api import ClosedError, OrderError
 from envkit.vec.memory.buffers import BufferSpec
 from envkit.vec.memory.info_columns import unpack_from
 from envkit.vec.memory.states import HELD
 from envkit.vec.order import State, exclusive
 from envkit.vec.process.child import explaining_descriptors
 from envkit.vec.registry import WorkersDiffer
-from envkit.vec.serialization import Packed, pack
+from envkit.vec.serialization import pack
 
-Indices = int | Iterable[int] | None
 EnvFns = Iterable[Callable[[], Any]]
-ResetOptions = Mapping[str, Any] | Sequence[Mapping[str, Any] | None] | None
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, dict[str, Any]]
 _Self = TypeVar("_Self", bound="BaseVecEnv")
 
@@ -59,16 +55,15 @@ class BaseVecEnv:
         self._running: dict[int, Any] = {}
         self.env_fns = factories = list(env_fns)
         self._count = whole_number("len(env_fns)", len(factories), 1, MAX_ENVS)
-        self.num_envs = self._count
         if not all(map(callable, factories)):
             raise TypeError("env_fns must be functions that each build an env, such as `lambda: MyEnv()`, not envs.")
-        options, workers = api.translate(given, workers, usable_cpus)
+        options, workers = api.translate(given, workers)
         self._restarting = options.get("on_error") == "restart"
         self._set_mode(api.parse_autoreset(options.get("autoreset", "same_step")))
         self.observation_mode = options.get("observation_mode", "same")
         api.check_observation_mode(self.observation_mode)
-        seeds, defaults = self._seeds(options.get("seed")), options.get("reset_options")
-        defaults = [_pack_options(defaults(index) if callable(defaults) else defaults) for index in range(self._count)]
+        seeds, defaults = Arguments(self._count, self._count).seeds(options.get("seed")), options.get("reset_options")
+        defaults = [pack_options(defaults(index) if callable(defaults) else defaults) for index in range(self._count)]
         factories = isolation.isolating(factories, seeds, options.get("isolate_rng"), threads=backend == "thread")
         self._settings = Settings(seeds, defaults)
         may_stay = backend == "auto" and not (self._in_pool or needs_workers(options))
@@ -108,7 +103,9 @@ class BaseVecEnv:
             fn: It and its results must be picklable with cloudpickle.
             indices: One env's index, or several. None means all.
         """
-        return self._ask(Command("call", self._indices(indices), ("apply", pack((fn,), "The function", share=True))))
+        return self._ask(
+            Command("call", self._parse.indices(indices), ("apply", pack((fn,), "The function", share=True)))
+        )
 
     @exclusive
     def call(self, name: str, /, *args: Any, indices: Indices = None, **kwargs: Any) -> tuple[Any, ...]:
@@ -121,7 +118,7 @@ class BaseVecEnv:
     @exclusive
     def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
         """Copy the attribute `name` of the envs in `indices`, at any depth of wrappers. A method is not called."""
-        return self._ask(Command("call", self._indices(indices), ("get", (name,))))
+        return self._ask(Command("call", self._parse.indices(indices), ("get", (name,))))
 
     @exclusive
     def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
@@ -130,7 +127,7 @@ class BaseVecEnv:
         If `values` is a list or a tuple, it holds one value for each of those envs. If no layer has the attribute, it
         is set on the outermost, with a warning.
         """
-        chosen = self._indices(indices)
+        chosen = self._parse.indices(indices)
         what = f"The value of {name!r}"
         if not isinstance(values, list | tuple):
             each = dict.fromkeys(chosen, pack((values,), what, share=True))
@@ -153,7 +150,7 @@ class BaseVecEnv:
 
         None clears them. `reset(options=...)` replaces them for its own call.
         """
-        chosen, packed = self._indices(indices), _pack_options(options)
+        chosen, packed = self._parse.indices(indices), pack_options(options)
         self._ask(Command("set_options", chosen, (packed,)))
         for index in chosen:
             self._settings.options[index] = packed
@@ -247,6 +244,7 @@ class BaseVecEnv:
         compatibility.check_together(in_order, None if mode == "same" else space)
         supervisor.attach()
         self._spec, self.num_envs = spec, self._count * spec.rows_per_env
+        self._parse = Arguments(self._count, self.num_envs)
         self._differing_spaces = [env.observation_space for env in in_order] if mode == "different" else None
         self.agents = first.agents and first.agents * self._count
         self.single_observation_space, self.single_action_space = space, first.action_space
@@ -284,9 +282,9 @@ class BaseVecEnv:
 
     def _method_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], indices: Indices) -> Command:
         if name == "render" and not (args or kwargs):  # It may import libraries. See `Command.slow`.
-            return Command("call", self._indices(indices), ("render", ()))
+            return Command("call", self._parse.indices(indices), ("render", ()))
         arguments = pack((name, args, kwargs), "The arguments", share=True) if args or kwargs else (name,)
-        return Command("call", self._indices(indices), ("call", arguments))
+        return Command("call", self._parse.indices(indices), ("call", arguments))
 
     def _take(self, envs: Any, rows: np.ndarray | None, ended: np.ndarray | None) -> dict[str, Any]:
         """Take these envs' results. Gives the infos of `rows` or of all, with the last steps of those that `ended`."""
@@ -323,63 +321,6 @@ class BaseVecEnv:
             infos = set_aside(infos, key, batched=True)
         return infos
 
-    def _indices(self, indices: Indices) -> Sequence[int]:
-        if indices is None:
-            return range(self._count)
-        chosen = [indices] if isinstance(indices, Integral) else list(indices)  # type: ignore[arg-type]
-        return [whole_number("An env index", index, 0, self._count - 1) for index in chosen]
-
-    def _seeds(self, seed: Any) -> list[int | None]:
-        if seed is None:
-            return [None] * self._count
-        if not isinstance(seed, list | tuple | range | np.ndarray):
-            first = whole_number("seed", seed, 0)
-            return list(range(first, first + self._count))
-        return [
-            None if entry is None else whole_number("seed", entry, 0) for entry in self._for_each_env("seeds", seed)
-        ]
-
-    def _for_each_env(self, name: str, values: Any) -> Any:
-        if len(values) == self.num_envs:  # One for each row. An env with several agents takes its first row's.
-            return values[:: self.num_envs // self._count]
-        if len(values) != self._count:
-            raise ValueError(f"A list of {name} needs one for each of the {self._count} envs, but has {len(values)}.")
-        return values
-
-    def _masked(self, name: str, mask: Any) -> np.ndarray:
-        """The envs that a mask of rows marks."""
-        array = np.asarray(mask)
-        if array.shape != (self.num_envs,):
-            raise ValueError(f"{name} must have the shape ({self.num_envs},), but it has the shape {array.shape}.")
-        if array.dtype != np.bool_:
-            raise TypeError(f"{name} must be an array of bools, but its dtype is {array.dtype}.")
-        array = array.reshape(self._count, -1)
-        if self.agents is not None and (partly := np.flatnonzero(array.any(1) != array.all(1))).size:
-            raise ValueError(
-                f"{name} marks only some of the agents of env {partly[0]}. They share one env, so mark all or none."
-            )
-        return array[:, 0].nonzero()[0]
-
-    def _parse_reset(self, seed: Seeds, options: ResetOptions) -> Command:
-        self._check_open()
-        seeds, indices = self._seeds(seed), self._indices(None)
-        fallback: Packed = None
-        own: dict[int, Packed]
-        given: Any = {OPTIONS_BY_ROW: options} if isinstance(options, list | tuple) else options
-        if given is not None and "reset_mask" in given:
-            given = dict(given)
-            indices = self._masked("options['reset_mask']", given.pop("reset_mask")).tolist()
-            if not indices:
-                raise ValueError("options['reset_mask'] must be True for at least one env.")
-            if not given:  # Gymnasium passes the empty dict on, but it must not hide an env's default options.
-                given, fallback = None, ({},)
-        if isinstance(given, Mapping) and OPTIONS_BY_ROW in given:
-            each = self._for_each_env("reset options", given[OPTIONS_BY_ROW])
-            own = {index: None if each[index] is None else _pack_options(each[index]) or ({},) for index in indices}
-        else:
-            own = dict.fromkeys(indices, None if given is None else pack((given,), "options", share=True))
-        return Command("reset", indices, own={index: (seeds[index], own[index], fallback) for index in indices})
-
     def _refuse_ended(self, envs: np.ndarray | None) -> None:
         """Without autoreset, raise if one of these envs, or of all, has ended."""
         flags = self._supervisor.buffers.flags[:, :: self._spec.rows_per_env]
@@ -396,12 +337,3 @@ def _difference(error: BaseException | None) -> WorkersDiffer | None:
     while error is not None and not isinstance(error, WorkersDiffer):
         error = error.__cause__
     return error
-
-
-def _pack_options(options: Any) -> Packed:
-    """In a tuple, as snapshots store them."""
-    if not isinstance(options, Mapping | None):
-        raise TypeError(f"Reset options must be a dict or None, not {options!r:.80}.")
-    if options and "reset_mask" in options:
-        raise ValueError("'reset_mask' cannot be one env's reset option. Give reset() a dict that holds it.")
-    return pack((dict(options),), "The reset options", share=True) if options else None

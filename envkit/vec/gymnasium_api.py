@@ -10,6 +10,7 @@ from gymnasium.vector import AutoresetMode
 
 from envkit.checks import one_of, positive_number, switch, whole_number
 from envkit.errors import EnvTimeout
+from envkit.system.resources import usable_cpus
 
 Seeds = int | Sequence[int | None] | None
 ResetOptions = Mapping[str, Any] | Callable[[int], Mapping[str, Any] | None] | None
@@ -83,13 +84,13 @@ class WaitTimeout(multiprocessing.TimeoutError, EnvTimeout):
     __init__ = EnvTimeout.__init__
 
 
-def translate(options: Mapping[str, Any], workers: int | None, cpus: Callable[[], int]) -> tuple[Any, int | None]:
+def translate(options: Mapping[str, Any], workers: int | None) -> tuple[Any, int | None]:
     """The options under envkit's names, and the number of workers."""
     if unknown := options.keys() - Options.__annotations__.keys():
-        if of_envs := sorted(unknown & {"debug"}):
+        if "debug" in unknown:
             raise TypeError(
-                f"{of_envs[0]} applies as an env is built. Give it to make_vec, which takes a list of functions too, "
-                f"or have each function return envkit.make_env(..., {of_envs[0]}=True)."
+                "debug applies as an env is built. Give it to make_vec, which takes a list of functions too, "
+                "or have each function return envkit.make_env(..., debug=True)."
             )
         known = ", ".join(sorted(Options.__annotations__))
         raise TypeError(f"A vector env has no argument {min(unknown)!r}. It has backend, copy, workers, {known}.")
@@ -109,7 +110,7 @@ def translate(options: Mapping[str, Any], workers: int | None, cpus: Callable[[]
     ours["timeout"] = None if timeout in (None, math.inf) else positive_number("timeout", timeout)
     if (most := ours.pop("max_concurrency", None)) is not None:
         try:
-            workers = min(workers or cpus(), whole_number("max_concurrency", most))
+            workers = min(workers or usable_cpus(), whole_number("max_concurrency", most))
         except TypeError as problem:
             raise ValueError(*problem.args) from None
     return ours, workers

@@ -10,7 +10,8 @@ from gymnasium.vector.utils import batch_space
 
 from envkit.checks import switch, whole_number
 from envkit.spaces import any_true
-from envkit.vec.base import BaseVecEnv, EnvFns, ResetOptions, Step
+from envkit.vec.arguments import ResetOptions
+from envkit.vec.base import BaseVecEnv, EnvFns, Step
 from envkit.vec.choice import divide
 from envkit.vec.engine.commands import name_envs
 from envkit.vec.engine.supervisor import DeadlinePassed
@@ -80,7 +81,8 @@ class Pool(BaseVecEnv):
         `seed` and `options` are as for `VecEnv.reset`. `recv` returns a reset as a step with a reward of 0 and False
         flags.
         """
-        command, supervisor = self._parse_reset(seed, options), self._supervisor
+        self._check_open()
+        command, supervisor = self._parse.reset(seed, options), self._supervisor
         if len(command.indices) < self.num_envs:
             ids = self._held_ids(command.indices)
             self._state = _BROKEN
@@ -205,7 +207,7 @@ class Pool(BaseVecEnv):
         ids = env_ids
         plain = type(ids) is np.ndarray and ids.ndim == 1 and ids.dtype == np.int64
         if not plain or len(self._everyone.intersection(ids.tolist())) < len(ids):
-            ids = np.array(self._indices(ids.tolist() if hasattr(ids, "tolist") else ids), int)
+            ids = np.array(self._parse.indices(ids.tolist() if hasattr(ids, "tolist") else ids), int)
             if len(set(ids.tolist())) < len(ids):
                 raise ValueError(f"env_ids names an env twice: {ids.tolist()}.")
         if (states := self._supervisor.states.array[ids]).tobytes().count(HELD) < len(ids):

@@ -12,7 +12,6 @@ from queue import Empty, SimpleQueue
 from envkit.vec.engine.backend import Backend, Worker
 from envkit.vec.engine.commands import Activity, Command, Phase, Request, Result
 from envkit.vec.engine.shard import COUNT, INDEX, PHASE, Factory, Link, Shard, ShardSpec
-from envkit.vec.memory.buffers import Buffers, BufferSpec
 from envkit.vec.memory.states import DONE, GO, Envs, States
 
 
@@ -81,10 +80,6 @@ class ThreadBackend(Backend):
         worker = ThreadWorker(shard, self)
         self._inboxes[shard.indices[0]] = worker.inbox
         return worker
-
-    def allocate(self, spec: BufferSpec, size: int) -> Buffers:
-        self.buffers = super().allocate(spec, size)
-        return self.buffers
 
     def flag(self, envs: Envs) -> None:
         self.states.set(envs, GO)

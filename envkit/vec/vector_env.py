@@ -18,7 +18,8 @@ from envkit.errors import SnapshotError
 from envkit.outcomes.record import Moves
 from envkit.preprocessing.freezing import TrainingSwitch
 from envkit.spaces import any_true
-from envkit.vec.base import BaseVecEnv, EnvFns, ResetOptions, Step
+from envkit.vec.arguments import ResetOptions
+from envkit.vec.base import BaseVecEnv, EnvFns, Step
 from envkit.vec.engine.commands import Command
 from envkit.vec.engine.supervisor import DeadlinePassed
 from envkit.vec.gymnasium_api import NoCallError, Options, OrderError, PendingCallError, Seeds, WaitTimeout
@@ -269,7 +270,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
     def _prepare_step(self, actions: Any, mask: Any) -> None:
         """The same as above with a mask, several agents, or another autoreset mode."""
         supervisor = self._supervisor
-        buffers, envs = supervisor.buffers, None if mask is None else self._masked("mask", mask)
+        buffers, envs = supervisor.buffers, None if mask is None else self._parse.masked("mask", mask)
         if self._manual:
             self._refuse_ended(envs)
         buffers.actions.write(actions, None if mask is None else np.flatnonzero(mask))
@@ -298,7 +299,8 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         return observations, rewards, terminated, truncated, infos
 
     def _start_reset(self, seed: Seeds, options: ResetOptions) -> None:
-        command, supervisor = self._parse_reset(seed, options), self._supervisor
+        self._check_open()
+        command, supervisor = self._parse.reset(seed, options), self._supervisor
         everyone = len(command.indices) == self._count
         if self._state is State.NEW and not everyone:
             raise OrderError("Reset every env before resetting only some.")

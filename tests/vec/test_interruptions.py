@@ -13,6 +13,7 @@ import pytest
 import envkit
 from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv, SubprocVecEnv
+from envkit.vec.engine.shard import Shard
 from envkit.vec.process.launcher import Launcher
 from tests.vec.conftest import with_threads
 from tests.vec.envs import Faulty, Says, pid
@@ -247,3 +248,15 @@ def test_rendering_through_call_may_take_longer_than_the_timeout(vec):
             return "frame"
 
     assert vec([Imports], "subproc", timeout=1).call("render") == ("frame",)
+
+
+def test_an_error_whose_report_was_interrupted_is_not_raised_by_the_next_reset(vec, monkeypatch):
+    def interrupted(*_):
+        raise KeyboardInterrupt
+
+    envs = vec([partial(Faulty, "raise", 1)], "dummy")
+    envs.reset()
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr(Shard, "_answer", interrupted)
+        envs.step([0])
+    assert envs.reset()[0].tolist() == [[0]]

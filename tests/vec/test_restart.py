@@ -198,3 +198,17 @@ def test_a_restart_keeps_frozen_statistics(vec, isolated, wrapper, restored):
     psutil.Process(worker if restored else envs.apply(pid)[0]).kill()
     assert restarted(envs.step([1])[4]) == [0]
     assert_same(envs.apply(statistics), before)
+
+
+def test_no_env_gets_a_call_twice_when_a_later_one_fails_to_be_rebuilt(vec, isolated, tmp_path):
+    class Counts(Faulty):
+        def increment(self):
+            self.gain += 1
+            return self.gain
+
+    (built := tmp_path / "built").touch()
+    envs = vec([Counts, partial(Counts, "raise", "init", built)], isolated, workers=1, on_error="restart")
+    envs.reset()
+    built.unlink()
+    psutil.Process(envs.apply(pid)[0]).kill()
+    assert envs.call("increment") == (2, 2) and built.exists()

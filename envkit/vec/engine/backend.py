@@ -81,12 +81,13 @@ class Backend(ABC):
 
     Attributes:
         states: The envs' states, if the shards can see them. Then `flag` and `join` do steps, with no message.
-            Otherwise a `Step` names the envs that are to go, and its `Result` those that are done.
+            Otherwise a `Command` names the envs that are to go, and its `Result` those that are done.
         lends: Whether it pays to have shards fill slabs. See `lending`.
         shares_objects: Whether every shard has the caller's own `Buffers`, and so the actions that are no arrays.
         hint: Advice to go with an env's error, if that comes before any step has worked.
     """
 
+    buffers: Buffers
     states: States | None = None
     lends = shares_objects = survives_fork = False
     hint = ""
@@ -97,7 +98,8 @@ class Backend(ABC):
 
     def allocate(self, spec: BufferSpec, size: int) -> Buffers:
         """The caller's buffers, zeroed. Called once, before any shard attaches."""
-        return Buffers(spec, np.zeros(size, np.uint8))
+        self.buffers = Buffers(spec, np.zeros(size, np.uint8))
+        return self.buffers
 
     def flag(self, envs: Envs) -> None:
         """Set these envs' states to GO, and wake their shards."""

@@ -5,6 +5,11 @@ from pathlib import Path
 
 _ROUNDS, _ENOUGH = 10, 8
 _LEAST_SECONDS = 0.001  # Threads do not pay for a step that waits less than this.
+MOSTLY_WAITS = (
+    "These envs spend most of a step waiting, and those that share a process wait one after another. With "
+    "backend='thread' they all wait at once. If they are not thread-safe, give each a process with workers=n, here "
+    "backend='subproc', workers={n}."
+)
 
 
 class IdleMeter:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from envkit.vec.engine.backend import Backend, Worker
 from envkit.vec.engine.commands import Activity, Command, Phase, Request, Result
 from envkit.vec.engine.shard import Factory, Link, Shard, ShardSpec
-from envkit.vec.memory.buffers import Buffers, BufferSpec
+from envkit.vec.memory.buffers import Buffers
 from envkit.vec.memory.states import DONE, GO, SENT, Envs, States
 from envkit.vec.serialization import Packed
 
@@ -65,12 +65,8 @@ class LocalBackend(Backend):
         self._all_go = bytes([GO]) * len(factories)
 
     def start(self, number: int, shard: ShardSpec) -> Worker:
-        self.worker = LocalWorker(shard, self._factories, lambda spec: self._buffers, self.states)
+        self.worker = LocalWorker(shard, self._factories, lambda spec: self.buffers, self.states)
         return self.worker
-
-    def allocate(self, spec: BufferSpec, size: int) -> Buffers:
-        self._buffers = super().allocate(spec, size)
-        return self._buffers
 
     def flag(self, envs: Envs) -> None:
         self.states.set(envs, GO)

@@ -282,7 +282,9 @@ class Shard:
             for (objects,) in (own or {}).values():
                 self._buffers.actions.objects.update(objects)
             (self._loops or self._choose_loops())[0](self, indices, None)
-        elif job != "catch_up":  # Its answer alone shows that all which an error or Ctrl-C left behind is over.
+        elif job == "catch_up":  # Its answer shows that all which an error or Ctrl-C left behind is over.
+            self._news.clear()
+        else:
             self._loops, method = (), getattr(self, f"_{job}")  # It may seed or replace an env.
             for index in indices:
                 self._activity[INDEX] = index
@@ -394,18 +396,16 @@ class Shard:
                 frame.clear()  # A kept error must not keep the shared memory alive.
                 len(frame.f_locals)  # Before Python 3.13, this refreshes the frame's own copy of them.
         if from_outside:
-            self._news.clear()
             raise error
         self._news.setdefault("failure", Failure.raised(self._activity[INDEX], Phase(self._activity[PHASE]), error))
 
     def _answer(self, ticket: int, command: Command) -> None:
         result, indices = Result(ticket, **self._news), command.indices
         self._news.clear()
-        moves, failure = command.moves, result.failure
-        if failure is not None:
-            stop = indices.index(failure.index) if moves and failure.index in indices else 0
+        if (failure := result.failure) is not None:
+            stop = indices.index(failure.index) if failure.index in indices else 0
             result.undone, indices = command.only(indices[stop:]), indices[:stop]
-        if moves:
+        if command.moves:
             result.done = indices
         self._activity[PHASE] = _IDLE
         self._link.send(result)

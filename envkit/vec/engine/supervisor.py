@@ -15,11 +15,12 @@ import numpy as np
 from gymnasium.vector import AutoresetMode
 
 from envkit.checks import real_number
-from envkit.errors import LogError
 from envkit.system.resources import usable_memory
+from envkit.vec.engine import blame
 from envkit.vec.engine.backend import Backend, Worker, WorkerLost
 from envkit.vec.engine.closing import STUCK_SECONDS, close_workers
-from envkit.vec.engine.commands import Command, Failure, Phase, Replacement, Request, Result, name_envs
+from envkit.vec.engine.commands import Command, Failure, Phase, Replacement, Request, Result
+from envkit.vec.engine.idleness import MOSTLY_WAITS
 from envkit.vec.engine.restarts import RestartPolicy, Settings
 from envkit.vec.engine.shard import ShardSpec
 from envkit.vec.gymnasium_api import ClosedError
@@ -30,12 +31,6 @@ from envkit.vec.serialization import Packed, pack
 
 START_SECONDS = 60.0  # Added to `timeout` for work that may import libraries: building, snapshots and rendering.
 _GRACE_SECONDS = 0.5  # After a failure, the wait for others, so that the lowest index is raised on every back end.
-_ONE_INSTANCE = " If its simulator allows only one instance in a process, use backend='subproc' with workers=n."
-_MOSTLY_WAITS = (
-    "These envs spend most of a step waiting, and those that share a process wait one after another. With "
-    "backend='thread' they all wait at once. If they are not thread-safe, give each a process with workers=n, here "
-    "backend='subproc', workers={n}."
-)
 
 
 class DeadlinePassed(Exception):
@@ -213,7 +208,8 @@ class Supervisor:
     def check_alive(self) -> None:
         """Raise if a worker has been lost for good."""
         if self._fatal is not None:
-            raise self._fatal.as_error(" Its envs are gone: close this and make a new one, or use on_error='restart'.")
+            advice = "" if self.restarts else ", or use on_error='restart'"
+            raise self._fatal.as_error(f" Its envs are gone: close this and make a new one{advice}.")
         if not self.backend.survives_fork and os.getpid() != self._pid:
             raise RuntimeError("These envs belong to the process that made them. Make new ones after a fork.")
 
@@ -282,7 +278,8 @@ class Supervisor:
                     if self._fatal or any(failure.phase is not Phase.CALL for failure in self._failures):
                         give_up = min(give_up, time.monotonic() + _GRACE_SECONDS)  # After a mere call, all finish.
                     if not busy or (stepping and self._in_pool) or time.monotonic() > give_up:
-                        raise self._error()
+                        failures, self._failures = self._failures, []
+                        raise blame.first_error(failures)
                 if self._timeout is not None and self._end_stuck(busy, self._timeout):
                     continue
                 if not busy or states.enough():
@@ -295,7 +292,7 @@ class Supervisor:
                     raise DeadlinePassed
                 if now > speak_up:
                     speak_up = math.inf
-                    _say_who_is_behind(busy)
+                    blame.warn_of_behind(busy)
                 self.backend.wait(busy, min(0.005 if self._failures else self._poll_seconds, self._deadline - now))
         finally:
             while self._output:
@@ -307,7 +304,7 @@ class Supervisor:
             try:
                 result = worker.poll()
             except WorkerLost as lost:
-                self._lose(number, self._blame(worker, f"its worker {lost}."))
+                self._lose(number, blame.lost(worker, self.states, f"its worker {lost}."))
                 continue
             if result is None:
                 return bool(requests) or self._is_stepping(worker)
@@ -339,9 +336,8 @@ class Supervisor:
         if (failure := result.failure) is not None:  # The worker is sound, and has not touched the envs after that one.
             assert result.undone is not None
             if failure.phase is not Phase.CALL and self._may_restart(worker, failure, [failure.index]):
-                self._send(
-                    worker, Command("rebuild", [failure.index], (self._replacements([failure.index])[failure.index],))
-                )
+                replacement = self._replacements([failure.index])[failure.index]
+                self._send(worker, Command("rebuild", [failure.index], (replacement,)))
                 self._redo(worker, [result.undone], failure)
             else:
                 self._failures.append(failure)
@@ -349,7 +345,7 @@ class Supervisor:
                     self.states.set(result.undone.indices, HELD)
         if result.mostly_waits and not self._advised:
             self._advised = True
-            warnings.warn(_MOSTLY_WAITS.format(n=len(self._owners)), RuntimeWarning, stacklevel=1)
+            warnings.warn(MOSTLY_WAITS.format(n=len(self._owners)), RuntimeWarning, stacklevel=1)
 
     def _lose(self, number: int, failure: Failure) -> None:
         """A worker died or hung, and all of its envs are lost."""
@@ -378,7 +374,7 @@ class Supervisor:
         if not failure.restartable:
             return False
         if not self._steps and failure.phase in (Phase.BUILD, Phase.RESET) and failure.index != worker.indices[0]:
-            failure.summary += _ONE_INSTANCE
+            failure.summary += blame.ONE_INSTANCE
         if self._steps <= 1 and failure.error is not None and self.backend.hint:
             failure.summary += f" {self.backend.hint.strip()}"
         return self.restarts is not None and self.restarts.allow(failure, lost)
@@ -408,37 +404,7 @@ class Supervisor:
             slow = phase is Phase.BUILD or not count or (bool(worker.requests) and worker.requests[0].command.slow)
             limit = timeout + START_SECONDS * slow
             if worker.watch(2 * self._poll_seconds) > limit:
-                failure = self._blame(worker, f"it did not return within the timeout of {limit:g} s.")
+                failure = blame.lost(worker, self.states, f"it did not return within the timeout of {limit:g} s.")
                 self._lose(self.workers.index(worker), replace(failure, timed_out=True, details=worker.stack()))
                 return True
         return False
-
-    def _blame(self, worker: Worker, what: str) -> Failure:
-        index, phase, _ = worker.activity()
-        if phase:
-            return Failure(index, phase, f"failed in {phase.describe()}: {what}")
-        waiting = worker.requests[0].command.indices if worker.requests else self.states.running(worker.indices)
-        index = (waiting or worker.indices)[0]
-        return Failure(index, Phase.IDLE, f"failed: {what} That worker held {name_envs(worker.indices)}.")
-
-    def _error(self) -> BaseException:
-        failure = min(self._failures, key=lambda failure: failure.index)
-        self._failures = []
-        original = failure.original()
-        if isinstance(original, Exception if failure.phase is Phase.CALL else LogError):
-            original.__cause__ = replace(failure, error=None).as_error()
-            return original  # With its own type, so that `except AttributeError` works.
-        return failure.as_error()
-
-
-def _say_who_is_behind(workers: Sequence[Worker]) -> None:
-    doing = [
-        f"env {index} is still in {phase.describe()}" for index, phase, _ in (w.activity() for w in workers) if phase
-    ]
-    if doing:
-        warnings.warn(
-            f"Waiting for work that an error or an interrupt cut short: {', '.join(doing)}. If it is stuck, interrupt "
-            "again and close() the envs. timeout= ends stuck workers.",
-            RuntimeWarning,
-            stacklevel=1,
-        )

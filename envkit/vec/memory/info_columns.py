@@ -143,7 +143,7 @@ class InfoColumns:
             nonlocal offset
             if isinstance(part, dict):
                 return _Field(key, f"_{key}", dict, [field(*item) for item in part.items()])
-            kind = _TYPES[part] if isinstance(part, str) else np.array
+            kind: Any = _TYPES[part] if isinstance(part, str) else np.array
             dtype, shape = part if kind is np.array else (kind, ())
             start, offset = offset, offset + np.dtype(dtype).itemsize * math.prod(shape)
             column = self.table[:, start:offset].view(dtype).reshape(len(self.table), *shape)

@@ -119,7 +119,7 @@ class ProcessBackend(Backend):
 
     def start(self, number: int, shard: ShardSpec) -> Worker:
         if self._in_caller and number == 0:
-            self._local = LocalWorker(shard, self._in_caller, lambda spec: self._buffers, self.states)
+            self._local = LocalWorker(shard, self._in_caller, lambda spec: self.buffers, self.states)
             return self._local
         activity = self._control.activities[number]
         activity[PHASE] = activity[COUNT] = self._control.asleep[number] = 0
@@ -131,8 +131,8 @@ class ProcessBackend(Backend):
         return self._remote[number]
 
     def allocate(self, spec: BufferSpec, size: int) -> Buffers:
-        self._buffers = Buffers(spec, self._block.allocate(size, reserve=self._alone))
-        return self._buffers
+        self.buffers = Buffers(spec, self._block.allocate(size, reserve=self._alone))
+        return self.buffers
 
     def flag(self, envs: Envs) -> None:
         self.note_caller_back()
@@ -187,5 +187,5 @@ class ProcessBackend(Backend):
 
     def close(self) -> None:
         self._release()
-        for name in ("_buffers", "_control", "_end", "_local", "states"):
+        for name in ("buffers", "_control", "_end", "_local", "states"):
             setattr(self, name, None)

@@ -24,7 +24,6 @@ from envkit.logs.relay import LogCall, Receiver
 from envkit.vec.engine.backend import Backend, Worker, WorkerLost
 from envkit.vec.engine.commands import Activity, Phase, Request, Result, name_envs
 from envkit.vec.engine.shard import Factory, ShardSpec
-from envkit.vec.memory.buffers import Buffers, BufferSpec
 from envkit.vec.process import output
 from envkit.vec.process.launcher import WorkerEnv, variables_for
 from envkit.vec.process.program import Program
@@ -161,7 +160,6 @@ class RayBackend(Backend):
     ) -> None:
         self.cluster = Cluster(ray_options)
         self.logs = Receiver()
-        self.buffers: Buffers
         self._program, self._worker_env = pickle.dumps(Program(dict(enumerate(factories)))), worker_env
         self._path = [os.path.abspath(entry) for entry in sys.path]
         self._variables = {0: dict(variables_for(worker_env, 0))}
@@ -177,10 +175,6 @@ class RayBackend(Backend):
             self._program = self.cluster.ray.put(self._program)  # Once for each node, not for each actor.
         kind = _actor_class(self.cluster.ray).options(**self.cluster.options_for(number), enable_task_events=False)
         return RayWorker(shard.indices, kind.remote(self._program, shard, self._variables[number], self._path), self)
-
-    def allocate(self, spec: BufferSpec, size: int) -> Buffers:
-        self.buffers = super().allocate(spec, size)
-        return self.buffers
 
     def wait(self, workers: Sequence[Any], seconds: float) -> None:
         if workers and all(worker.calls for worker in workers):
