@@ -20,7 +20,7 @@ from envkit.spaces import any_true
 from envkit.vec import gymnasium_api as api
 from envkit.vec import isolation
 from envkit.vec.arguments import Arguments, Indices, pack_options
-from envkit.vec.choice import MAX_ENVS, Choice, choose, divide, needs_workers
+from envkit.vec.choice import MAX_ENVS, Choice, choose, needs_workers
 from envkit.vec.engine import compatibility
 from envkit.vec.engine.closing import STUCK_SECONDS
 from envkit.vec.engine.commands import Command
@@ -47,7 +47,7 @@ class BaseVecEnv:
     closed = False
     env_ids: tuple[str, ...]
     restarts: Restarts | None = None
-    _in_pool = False
+    _in_pool = _interleaved = False
     _finalizer: Any = None
     _close_seconds: float | None = None
 
@@ -69,13 +69,13 @@ class BaseVecEnv:
         may_stay = backend == "auto" and not (self._in_pool or needs_workers(options))
         try:
             with explaining_descriptors():
-                self._start(choose(backend, factories, workers, options, self._divide, may_stay), options)
+                self._start(choose(backend, factories, workers, options, self._interleaved, may_stay), options)
         except (WorkersDiffer, EnvError) as error:
             if not (may_stay and (difference := _difference(error))):
                 raise
             ignored = f"workers={workers} is ignored, and all" if workers else "All"
             warnings.warn(f"{ignored} envs run in this process. {difference}", stacklevel=3)
-            self._start(choose("dummy", factories, workers, options, self._divide, may_stay), options)
+            self._start(choose("dummy", factories, workers, options, self._interleaved, may_stay), options)
         self._state = State.NEW
 
     @property
@@ -195,9 +195,6 @@ class BaseVecEnv:
 
     def __reduce__(self) -> Any:
         raise TypeError(f"A {type(self).__name__} cannot be pickled or copied. To save its state, use envkit.snapshot.")
-
-    def _divide(self, n: int, workers: int) -> list[range]:
-        return divide(n, workers)
 
     def _set_mode(self, mode: AutoresetMode) -> None:
         self.autoreset_mode = mode

@@ -1,7 +1,7 @@
 """From `backend=` and `workers=` to a back end and each worker's share of the envs."""
 
 import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from envkit.checks import one_of, whole_number
@@ -29,8 +29,11 @@ class Choice(NamedTuple):
     shares: list[range]
 
 
-def divide(n: int, workers: int) -> list[range]:
+def divide(n: int, workers: int, interleaved: bool = False) -> list[range]:
     """Split `n` envs into runs whose lengths differ by at most one. The first is never the longer."""
+    workers = min(workers, n)
+    if interleaved:  # So that every worker has a part of whichever group of an ordered pool is out.
+        return [range(number, n, workers) for number in range(workers)]
     edges = [n * worker // workers for worker in range(workers + 1)]
     return [range(start, stop) for start, stop in itertools.pairwise(edges)]
 
@@ -47,7 +50,7 @@ def choose(
     factories: Sequence[Factory],
     workers: int | None,
     options: Options,
-    split: Callable[[int, int], list[range]],
+    interleaved: bool,
     may_stay: bool,
 ) -> Choice:
     """Set up a back end. Unless the envs `may_stay` in the caller, "auto" puts them all in workers.
@@ -65,8 +68,8 @@ def choose(
         from envkit.vec.ray.backend import RayBackend
 
         actors = RayBackend(factories, options.get("ray_options"), variables)
-        return Choice(name, actors, split(n, min(workers or actors.cluster.capacity(), n)))
-    shares = split(n, min(workers or usable_cpus(), n))
+        return Choice(name, actors, divide(n, workers or actors.cluster.capacity(), interleaved))
+    shares = divide(n, workers or usable_cpus(), interleaved)
     if name == "auto":
         builtin = all(isinstance(factory, EnvFactory) and factory.is_builtin() for factory in factories)
         name = "mixed" if may_stay and (builtin or len(shares) == 1) else "subproc"

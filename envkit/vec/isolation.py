@@ -1,8 +1,6 @@
 """Building an env so that it draws from no generator that another env, or the caller, draws from too."""
 
 import functools
-import os
-import secrets
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +15,7 @@ from envkit.seeding import Streams, generators
 from envkit.seeding.attributes import copy_spaces, held_envs, values
 from envkit.seeding.search import own_generators, search, shared
 from envkit.seeding.streams import call_in_batch, first_branch
+from envkit.vec.registry import this_process
 from envkit.wrappers.isolate_rng import IsolateInVector, IsolateRNG
 
 Env = gymnasium.Env[Any, Any]
@@ -25,11 +24,6 @@ _QUIET_MODULES = (
     *(f"envkit.{package}." for package in ("atari", "introspection", "make", "outcomes", "preprocessing", "wrappers")),
     *("ale_py.", "gymnasium.", "contextlib", "numpy._core._ufunc_config"),  # The last two decorate with np.errstate.
 )
-_THIS_RUN = secrets.token_hex(8)
-
-
-def _this_process() -> tuple[str, int]:
-    return _THIS_RUN, os.getpid()
 
 
 @dataclass(frozen=True)
@@ -51,7 +45,7 @@ class Isolation:
     own: frozenset[int]
     in_vector: bool = True
     from_factory: bool = False
-    _caller: tuple[str, int] = field(default_factory=_this_process)
+    _caller: tuple[str, int] = field(default_factory=this_process)
 
     def build(self, build: Callable[[], Env], sources: Any, originals: Any) -> Env:
         """Return `build()`, which is made of `sources`. Those are `originals`, or copies of them."""
@@ -79,7 +73,7 @@ class Isolation:
 
     def _separate_copies(self, found: Iterable[Any], originals: Any) -> None:
         """Envs share what is in the caller. A copy would repeat it, so it starts on a stream of its own."""
-        kept = {id(item.value) for item in search([originals], True)} if self._caller == _this_process() else set()
+        kept = {id(item.value) for item in search([originals], True)} if self._caller == this_process() else set()
         for generator in found:
             if id(generator) not in kept:
                 generators.reseed(generator, first_branch(generators.origin(generator), self.seed, self.number))

@@ -12,7 +12,6 @@ from envkit.checks import switch, whole_number
 from envkit.spaces import any_true
 from envkit.vec.arguments import ResetOptions
 from envkit.vec.base import BaseVecEnv, EnvFns, Step
-from envkit.vec.choice import divide
 from envkit.vec.engine.commands import name_envs
 from envkit.vec.engine.supervisor import DeadlinePassed
 from envkit.vec.gymnasium_api import Options, OrderError, Seeds
@@ -58,7 +57,7 @@ class Pool(BaseVecEnv):
     ) -> None:
         factories = list(env_fns)
         self.batch_size = whole_number("batch_size", batch_size, 1, len(factories) or None)
-        self.ordered = switch("ordered", ordered)
+        self.ordered = self._interleaved = switch("ordered", ordered)
         if self.ordered and len(factories) % self.batch_size:
             raise ValueError(f"With ordered=True, batch_size must divide n={len(factories)}, but it is {batch_size}.")
         super().__init__(factories, workers, backend, options)
@@ -175,10 +174,6 @@ class Pool(BaseVecEnv):
     def _note_sent(self, ids: np.ndarray) -> None:
         if not self.ordered:
             self._out = np.concatenate((self._out, ids))
-
-    def _divide(self, n: int, workers: int) -> list[range]:
-        """If ordered, every worker has a part of every group, so that all of them work on whichever group is out."""
-        return [range(number, n, workers) for number in range(workers)] if self.ordered else divide(n, workers)
 
     def _before_call(self) -> None:
         """Let the steps under way finish, so that a call's failure is never mistaken for theirs."""

@@ -81,10 +81,14 @@ class _NotingPickler(serialization.Pickler):
                 self.env_modules |= {name for name in homes if not name.startswith(_OURS)}
 
 
+def this_process() -> tuple[str, int]:
+    return _THIS_RUN, os.getpid()
+
+
 def identity(env: gymnasium.Env[Any, Any], factory: Any = None) -> tuple[str, int, int]:
     """Names an env object across processes. One that `factory` only carried here keeps its first name."""
     carried = factory.captured.items() if isinstance(factory, PickledFactory) else ()
-    return next((name for name, copy in carried if copy is env.unwrapped), (_THIS_RUN, os.getpid(), id(env.unwrapped)))
+    return next((name for name, copy in carried if copy is env.unwrapped), (*this_process(), id(env.unwrapped)))
 
 
 def portable_spec(spec: EnvSpec) -> EnvSpec:
