@@ -22,7 +22,7 @@ from envkit.vec import VecEnv
 
 
 def make_envs(run_dir: str | os.PathLike[str], n: int = 1, **options: Any) -> VecEnv:
-    """Build envs like those that a run trained on, with its wrappers and without its normalisation.
+    """Build `n` envs like those that the run in `run_dir` trained on, with its wrappers and without its normalisation.
 
     This imports the modules and calls the wrappers that the run's `run.json` names, so trust that file as you would
     a script. `options` are arguments of `make_vec`, and replace the run's own. The default back end is "dummy".

@@ -87,7 +87,7 @@ class Normalizer:
         self._learned_only_resets = False
 
     def adopt(self, moments: Mapping[str, Moments]) -> None:
-        """Use these very objects, in place of those of the same names."""
+        """Use the very objects in `moments`, in place of those of the same names."""
         _check_shapes("These statistics", statistics.to_arrays({**self.moments, **moments}), self.statistics)
         self.moments.update(moments)
         self._learned_only_resets = False

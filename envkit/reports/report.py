@@ -28,7 +28,7 @@ FORMATS = (".md", ".tex", ".csv", ".txt", ".json", *PICTURES)
 
 
 class Report:
-    """What `make_report` returns, and only it builds. Printing it gives the tables, and Jupyter shows them.
+    """What `make_report` builds from its `scores` and `seed`. Printing it gives the tables, and Jupyter shows them.
 
     Attributes:
         aggregates: For each method, what `envkit.logs.aggregate` gives, over the tasks that have reference scores and
@@ -63,14 +63,14 @@ class Report:
         return {"methods": methods, "aggregated_tasks": scores.shared, "last": scores.last, "notes": self.notes}
 
     def plot(self, figure: str = "all") -> "Figure":
-        """Return a matplotlib figure of the "curves", the aggregates' "intervals", the "profiles", or "all"."""
+        """Return a matplotlib `figure` of the "curves", the aggregates' "intervals", the "profiles", or "all"."""
         require("matplotlib", "plot")
         from envkit.reports.pictures import draw
 
         return draw(self._scores, self.aggregates, self.notes, one_of("figure", figure, FIGURES))
 
     def save(self, path: str | os.PathLike[str], figure: str = "all") -> None:
-        """Write `.md`, `.tex`, `.csv`, `.txt`, `.json`, or a picture of `figure` (`.png`, `.pdf`, `.svg`), whole."""
+        """Write `path` whole: `.md`, `.tex`, `.csv`, `.txt`, `.json`, or a `figure` as `.png`, `.pdf` or `.svg`."""
         if (suffix := output_format(path, FORMATS)) in PICTURES:
             return save_figure(self.plot(figure), path)
         with atomic_write(path) as file:

@@ -29,7 +29,7 @@ def collect(
 ) -> Trajectories:
     """Reset `envs` and record episodes of `policy`, as the agent sees them. All of it is held in memory.
 
-    The arguments are those of `evaluate`, and normalisers are frozen as they are there. Where the env makes each life
+    `seed`, `options`, `progress` and the rest are as for `evaluate`, and normalisers are frozen. Where each life is
     an episode, a trajectory is one life: `episodes` counts lives, and an entry of `seeds` gives all lives of its game.
     An episode that reaches `max_episode_steps` is marked as truncated. With several agents, a trajectory holds the
     steps in which one agent acted. Text is kept in arrays of `str` objects.

@@ -18,7 +18,7 @@ Results = dict[str, Any]  # Those of one call, by name.
 
 
 class ContractError(AssertionError):
-    """A wrapper, a vector env or a snapshot failed a check. `check` is its name, as `skip=` takes it."""
+    """A failed check. `message` says what differs, and `check` is its name, as `skip=` takes it."""
 
     def __init__(self, message: str, check: str | None = None) -> None:
         super().__init__(message)

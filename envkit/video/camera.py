@@ -66,8 +66,8 @@ class Film(VideoFile):
     """A video file of what `camera` sees. Call `before_step` and `after_step` around each step."""
 
     def __init__(self, camera: Camera, path: str | os.PathLike[str]) -> None:
-        super().__init__(path, camera.fps)
         self._camera, self.before_step, self.has_steps = camera, camera.before_step, False
+        super().__init__(path, camera.fps)
 
     def shoot(self) -> None:
         """Add what the env shows now, as after a reset."""

@@ -112,7 +112,7 @@ class Monitor(Wrapper):
         return self._writer.position()
 
     def rewind_log(self, position: Position) -> None:
-        """Take the log back to a `log_position()`, as `restore` does. None keeps every row, as part of this run."""
+        """Take the log back to a `position` from `log_position`. None keeps every row, as part of this run."""
         self._writer.rewind(position)
 
     def envkit_snapshot(self) -> tuple[Any, ...]:

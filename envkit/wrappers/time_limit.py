@@ -16,7 +16,7 @@ from envkit.wrappers.remove_time_limit import RemoveTimeLimit
 
 
 class TimeLimit(Wrapper, gymnasium.wrappers.TimeLimit):
-    """Truncates an episode at the first step that reaches either limit.
+    """Truncates an episode at the first step that reaches `max_episode_steps` or `max_episode_seconds`.
 
     An episode that terminates on that very step has both flags set, as in Gymnasium. A wrapper can only
     shorten episodes, so this warns when a shorter step limit lies inside it. A run with a limit in seconds, by the

@@ -10,7 +10,7 @@ LARGEST_SIDE = 4096
 
 
 class WarpFrame(Wrapper, gymnasium.ObservationWrapper):
-    """Turns RGB into OpenCV's grey, then resizes by area averaging.
+    """Turns RGB into OpenCV's grey, then resizes to `width` and `height` by area averaging.
 
     Grey frames have the shape (height, width), and colour frames (height, width, 3). The env must observe uint8
     pictures of shape (H, W, 3), (H, W, 1) or (H, W). `grayscale=False` keeps any colours.

@@ -84,7 +84,7 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         return self._moves
 
     def outcome(self, *result: Any) -> Outcome:
-        """The record of the five values that `after_step` was given, or of `after_reset`'s observations and infos."""
+        """The record of a `result`: the five values that `after_step` was given, or `after_reset`'s first two."""
         return Outcome(self._decoder, result, self._moves)
 
     def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
