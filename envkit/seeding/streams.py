@@ -146,7 +146,7 @@ class Streams:
     def set_state(self, state: dict[str, Any]) -> None:
         """Go on from what `get_state` returned."""
         self._activate()
-        if "entropy" not in state:  # Release 0.2 stored only these two.
+        if "entropy" not in state:  # Release 0.1 stored only these two.
             (spare := random.Random(0)).setstate(state["python"])
             state = {**self.get_state(), **state, "python": generators.get_state(spare), "drawn": True}
         self._in_turn(self._write, state)

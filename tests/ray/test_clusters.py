@@ -1,6 +1,5 @@
 """Each test runs a child pytest in a network namespace, which is the only place where Ray starts."""
 
-import os
 import secrets
 import subprocess
 
