@@ -9,6 +9,8 @@ from collections import deque
 from collections.abc import Sequence
 from queue import Empty, SimpleQueue
 
+import numpy as np
+
 from envkit.vec.engine.backend import Backend, Worker
 from envkit.vec.engine.commands import Activity, Command, Phase, Request, Result
 from envkit.vec.engine.shard import COUNT, INDEX, PHASE, Factory, Link, Shard, ShardSpec
@@ -28,9 +30,10 @@ class ThreadWorker(Worker):
         self._backend, self._activity = backend, [spec.indices[0], 0, 0]
         self._results: deque[Result] = deque()
         link = Link(self._activity, lambda _: backend.buffers, self._answer, backend.states, backend.finish)
-        self._thread = threading.Thread(  # The context holds settings such as np.seterr's.
+        # The env follows the caller's settings. Before NumPy 2, the context does not hold those of np.seterr.
+        self._thread = threading.Thread(
             target=contextvars.copy_context().run,
-            args=(self._serve, Shard(spec, backend.factories, link)),
+            args=(np.errstate(**np.geterr())(self._serve), Shard(spec, backend.factories, link)),
             name=f"envkit-env-{spec.indices[0]}",
             daemon=True,
         )

@@ -68,6 +68,8 @@ def test_spaces_that_differ_are_refused_with_both_ids(backend):
 
 
 def test_both_ids_are_named_when_a_space_takes_several_lines():
+    import Box2D  # noqa: F401 (without it, the error is another)
+
     with pytest.raises((ValueError, RuntimeError), match=r"(?s)\n.*'CartPole-v1'.*'LunarLander-v3'"):
         envkit.make_vec(["CartPole-v1", "LunarLander-v3"], 2, backend="dummy")
 

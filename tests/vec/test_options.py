@@ -95,6 +95,9 @@ def test_set_attr_of_an_unknown_name(vec, backend):
 def test_a_vector_reward(size, monitor):
     with envkit.make_vec(partial(Says, reward=np.ones(size)), monitor=monitor) as envs:
         envs.reset()
+        if size == 1 and np.lib.NumpyVersion(np.__version__) < "2.4.0":  # Those take it for its number.
+            assert envs.step([0])[1].tolist() == [1]
+            return
         with pytest.raises(envkit.EnvError, match=r"one number.*shape.*LinearReward"):
             envs.step([0])
 
