@@ -50,7 +50,7 @@ jobs:
       - uses: actions/setup-python@v5
         with:
           python-version: ${{ matrix.python }}
-      - run: pip install -e ".[plot,video,classic,minatar,testing,dm-env,bench]" pytest pytest-timeout pytest-xdist "setuptools>=77.0.3"
+      - run: pip install -e ".[plot,video,classic,minatar,testing,dm-env,bench]" pytest pytest-timeout pytest-xdist dm-tree "setuptools>=77.0.3"
       - run: pip install --no-deps dopamine-rl==4.1.2
       - run: envkit run Breakout -n 8
       - run: .ci/core -n 2
