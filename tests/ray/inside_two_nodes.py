@@ -239,7 +239,9 @@ def test_breakout_on_both_nodes_and_losing_one(joined, tmp_path):
         assert_same(envs.reset(), twin.reset())
         for _ in range(50):
             actions = twin.action_space.sample()
-            assert_same(envs.step(actions), twin.step(actions))
+            (*ours, infos), (*theirs, twin_infos) = envs.step(actions), twin.step(actions)
+            assert_same([*ours, infos.get("final_obs")], [*theirs, twin_infos.get("final_obs")])
+            assert envkit.finished_episodes(infos) == envkit.finished_episodes(twin_infos)
         assert rows(folder) == rows(tmp_path) and all(len(lines) == 3 for _, lines in rows(folder).values())
         # On the far node the folder is an empty disk, and stays so.
         assert envs.apply(lambda env: os.listdir(folder.parent), np.flatnonzero(far)) == ([], [])
