@@ -105,7 +105,7 @@ def node(env):
 def rows(folder):
     """Each log's name, env id and lines, without the times."""
     found = {}
-    for path in folder.iterdir():
+    for path in folder.glob("*.monitor.csv"):
         header, *lines = path.read_text().splitlines()
         found[path.name] = header.partition('"env_id"')[2], [line.rpartition(",")[0] for line in lines]
     return found
@@ -265,7 +265,7 @@ def test_breakout_on_both_nodes_and_losing_one(joined, tmp_path):
         assert envs.apply(node) == ("near",) * 4
         for _ in range(20):
             envs.step(actions)
-        assert all(len(lines) == 5 for _, lines in rows(folder).values())
+        assert [len(lines) for _, lines in rows(folder).values()] == [5] * 4
 
         with pytest.raises(envkit.EnvError, match="Env 0 failed: its worker was lost with its Ray actor or node"):
             raising.step([0])
