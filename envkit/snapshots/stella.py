@@ -49,13 +49,16 @@ class Probe:
     the hidden parts as it found them. That includes the last action only if `sticky`, since keeping it takes time.
     """
 
+    _is_gnu: bool | None = None
+
     def __init__(self, ale: Any, data: bytes | None = None, sticky: bool = True) -> None:
         self._keep = _STICK if sticky else None
         self._ale, data = ale, data or serialized(ale.cloneState())
         ale_state.known_outline(data)
         # The console's own generator is slow to parse, and no program here draws from it. GNU's C++ accepts none.
-        optional = twister.has_position(ale_state.console_generator(data))
-        self._state = ale_state.with_console_generator(data, b"" if optional else _STICK)
+        if Probe._is_gnu is None:  # Not by `data`, which may come from another system.
+            Probe._is_gnu = twister.has_position(ale_state.console_generator(serialized(ale.cloneState())))
+        self._state = ale_state.with_console_generator(data, b"" if Probe._is_gnu else _STICK)
         self._cycles, self._cpu, self._ram, self._tia = (
             after(self._state, name) for name in (b"System", b"M6502Low", b"M6532", b"TIA")
         )

@@ -198,11 +198,13 @@ def test_keys_that_keep_changing_take_no_more_and_more_memory():
     with DummyVecEnv(fns, isolate_rng=False) as envs:
         envs.reset()
         tracemalloc.start()
-        for _ in range(1500):
-            envs.step([0, 0])
-        grown = tracemalloc.get_traced_memory()[0]
+        held = []
+        for _ in range(4):  # In the first round, caches of a fixed size fill.
+            for _ in range(600):
+                envs.step([0, 0])
+            held.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
-    assert grown < 150_000
+    assert np.diff(held).min() < 600 * 50
 
 
 @pytest.mark.parametrize("layouts", [2, 40])
