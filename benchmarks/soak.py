@@ -1,4 +1,4 @@
-"""Step for ten minutes while killing our own workers at random, then check for leaks and audit the logs. Needs Linux.
+"""Step for ten minutes while killing our own workers at random, then check for leaks and audit the logs.
 
     python benchmarks/soak.py [--id CartPole-v1] [--minutes 10] [--start-method spawn]
 
@@ -11,7 +11,6 @@ import argparse
 import contextlib
 import os
 import random
-import signal
 import statistics
 import tempfile
 import threading
@@ -33,13 +32,15 @@ def kill_at_random(stop: threading.Event, kills: list[int], template: set[int]) 
         workers = [each for each in psutil.Process().children(recursive=True) if each.pid not in template]
         with contextlib.suppress(psutil.NoSuchProcess, IndexError):
             victim = chance.choice(workers)
-            victim.send_signal(signal.SIGKILL)
+            victim.kill()
             kills.append(victim.pid)
 
 
 def usage() -> tuple[float, int, int]:
     """The caller's own memory in MiB, its descriptors, and its children."""
     me = psutil.Process()
+    if psutil.WINDOWS:  # Wine cannot tell which pages are the process's own.
+        return me.memory_info().rss / 2**20, me.num_handles(), len(me.children(recursive=True))
     return me.memory_full_info().uss / 2**20, me.num_fds(), len(me.children(recursive=True))
 
 
