@@ -44,9 +44,10 @@ def members(node):
         case ast.ClassDef():
             yield node.name
             yield from (name for child in node.body for name in members(child))
-        case ast.FunctionDef() if node.name == "__init__" or not node.name.startswith("_"):
-            yield node.name
-            yield from (each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg))
+        case ast.FunctionDef():
+            if node.name == "__init__" or not node.name.startswith("_"):
+                yield node.name
+                yield from (each.arg for each in ast.walk(node.args) if isinstance(each, ast.arg))
             stores = [
                 each for each in ast.walk(node) if isinstance(each, ast.Attribute) and type(each.ctx) is ast.Store
             ]
