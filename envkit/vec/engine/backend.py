@@ -75,6 +75,11 @@ class Worker(ABC):
         self._watched = seen, now, seconds
         return seconds
 
+    def watch_if_busy(self, longest_gap: float) -> None:
+        """Keep that clock going while the caller is away. An idle shard may only be waiting for the caller."""
+        if self.activity().phase:
+            self.watch(longest_gap)
+
 
 class Backend(ABC):
     """Starts workers, gives them memory, wakes them and waits for them.

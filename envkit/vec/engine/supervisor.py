@@ -391,11 +391,10 @@ class Supervisor:
             self._send(worker, command)
 
     def _keep_watch(self) -> None:
-        """Time a pool's envs while the caller is away. An idle worker may only be waiting for the caller."""
+        """Time a pool's envs while the caller is away."""
         while not self._closed.wait(self._poll_seconds):
             for worker in self.workers:
-                if worker.activity().phase:
-                    worker.watch(2 * self._poll_seconds)
+                worker.watch_if_busy(2 * self._poll_seconds)
 
     def _end_stuck(self, busy: Sequence[Worker], timeout: float) -> bool:
         """End a worker that has been on one step, reset or call of one env for too long."""

@@ -131,8 +131,7 @@ class EnvShard:
         return encode(Update(worker.activity(), pid=os.getpid(), log_calls=calls, **news, **self._ending))
 
     def _keep_watch(self) -> None:
-        """Time a pool's envs while the caller is away. An idle shard may only be waiting for the caller."""
+        """Time a pool's envs while the caller is away."""
         while not self._ending:
             time.sleep(HEARTBEAT_SECONDS)
-            if self._worker.activity().phase:
-                self._worker.watch(2 * HEARTBEAT_SECONDS)
+            self._worker.watch_if_busy(2 * HEARTBEAT_SECONDS)
