@@ -62,3 +62,9 @@ def signature(function: Callable[..., Any]) -> inspect.Signature:
 
         return inspect.signature(function, annotation_format=Format.FORWARDREF)
     return inspect.signature(function)
+
+
+def takes(function: Any, name: str, or_any: bool = False) -> bool:
+    """Whether `function` is one with a parameter of this name, or with `or_any`, one with `**kwargs`."""
+    parameters = signature(function).parameters.values() if callable(function) else ()
+    return any(each.name == name or (or_any and each.kind is each.VAR_KEYWORD) for each in parameters)

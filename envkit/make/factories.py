@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, overload
 from gymnasium.envs.registration import EnvSpec
 
 from envkit.atari import AtariConfig
-from envkit.checks import one_of, signature, switch, whole_number
+from envkit.checks import signature, switch, whole_number
 from envkit.make.ids import EnvIds, is_list
 from envkit.make.options import ByRank, Folder, VecOptions, check_names, with_advice
 from envkit.make.recipe import Env, Recipe, recipes
@@ -18,7 +18,7 @@ from envkit.make.wrapper_entries import WrapperEntry
 from envkit.multi.rows import ParallelRows, declared_name, is_pettingzoo
 from envkit.system.resources import usable_cpus
 from envkit.vec import Pool, VecEnv, VecNormalize
-from envkit.vec.choice import BACKENDS, MAX_ENVS
+from envkit.vec.choice import MAX_ENVS
 from envkit.vec.gymnasium_api import RunOptions
 from envkit.wrappers.first_seed import FirstSeed
 from envkit.wrappers.reset_options import ResetOptions
@@ -82,7 +82,7 @@ def make_env(
             "make_env returns a gymnasium.Env, which has one agent. Give a PettingZoo parallel env to make_vec, which "
             "has a row for each agent, or play one agent with envkit.multi.AgainstOpponents."
         )
-    return FirstSeed(env if reset_options is None else ResetOptions(env, recipe.reset_options), recipe.isolation.seed)
+    return FirstSeed(env if reset_options is None else ResetOptions(env, recipe.reset_options), recipe.seed)
 
 
 @overload
@@ -169,10 +169,8 @@ def make_pool(
             "A pool cannot share statistics between envs, because results would then depend on timing. "
             "Give each env its own with wrappers=[envkit.wrappers.Normalize]."
         )
-    whole_number("batch_size", batch_size, 1, whole_number("n", n, 1, MAX_ENVS))
-    ordered = switch("ordered", ordered)
     env_fns = _vector_recipes(id, n, seed, log_dir, options)
-    options.pop("copy", None)  # A pool's results are always fresh.
+    switch("copy", options.pop("copy", True))  # A pool's results are always fresh.
     return _start(Pool, env_fns, options, None, batch_size=batch_size, ordered=ordered)
 
 
@@ -184,8 +182,6 @@ def _normalize_settings(normalize: Any) -> Mapping[str, Any] | None:
 
 
 def _vector_recipes(id: EnvIds, n: int, seed: int | None, log_dir: Folder, options: Any) -> list[Recipe]:
-    one_of("backend", options.get("backend", "auto"), BACKENDS)
-    switch("copy", options.get("copy", True))
     start_rank = options.get("start_rank")
     first = 0 if start_rank is None else whole_number("start_rank", start_rank, 0)
     ranks = range(first, first + whole_number("n", n, 1, MAX_ENVS))
@@ -204,7 +200,7 @@ def _start(kind: Callable[..., Any], env_fns: list[Recipe], options: Any, normal
     if options.get("reset_options") is not None:
         more["reset_options"] = [dict(recipe.reset_options or {}) for recipe in env_fns].__getitem__
     try:
-        envs = kind(env_fns, seed=[recipe.isolation.seed for recipe in env_fns], **more)
+        envs = kind(env_fns, seed=[recipe.seed for recipe in env_fns], **more)
     except Exception as error:
         _name_tasks(error, env_fns)
         raise

@@ -4,6 +4,7 @@ import difflib
 import functools
 import re
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -38,6 +39,8 @@ class Task(NamedTuple):
 
     source: Source
     name: str
+    place: int
+    one_of_several: bool
 
 
 def is_list(id: EnvIds) -> bool:
@@ -50,10 +53,11 @@ def tasks(id: EnvIds) -> list[Task]:
     ids: list[Any] = list(id) if is_list(id) else [id]  # type: ignore[arg-type]
     if not ids:
         raise ValueError("id is an empty list. Give at least one env's id.")
-    found = [Task(resolve(entry), _name(entry)) for entry in ids]
-    for place, (entry, task) in enumerate(zip(ids, list(found), strict=True)):
-        if callable(entry) and any(other is not entry and _name(other) == task.name for other in ids):
-            found[place] = task._replace(name=f"{task.name}-{ids.index(entry)}")
+    found = []
+    for place, entry in enumerate(ids):
+        clashes = callable(entry) and any(other is not entry and _name(other) == _name(entry) for other in ids)
+        name = f"{_name(entry)}-{ids.index(entry)}" if clashes else _name(entry)
+        found.append(Task(resolve(entry), name, place, is_list(id)))
     return found
 
 
@@ -98,14 +102,10 @@ def _registered(id: str) -> EnvSpec:
     registry = gymnasium.registry
     if name.lower().startswith("minatar/") and not any(spec.namespace == "MinAtar" for spec in registry.values()):
         require("minatar.gym", "minatar").register_envs()
-    if name not in registry and name:
-        try:
-            namespace, stem, version = parse_env_id(name)
-        except gymnasium.error.Error:
-            pass
-        else:
-            if version is None:  # As in Gymnasium, no version means the latest.
-                name = get_env_id(namespace, stem, find_highest_version(namespace, stem))
+    with suppress(gymnasium.error.Error):  # The id may be malformed.
+        namespace, stem, version = parse_env_id(name)
+        if version is None and name not in registry:  # As in Gymnasium, no version means the latest.
+            name = get_env_id(namespace, stem, find_highest_version(namespace, stem))
     if name not in registry:
         if name in (old := old_gym.registry()):
             return old_gym.as_spec(old[name])

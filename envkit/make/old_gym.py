@@ -4,13 +4,12 @@ import dataclasses
 import functools
 import inspect
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import gymnasium
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from envkit.checks import signature
+from envkit.checks import takes
 from envkit.extras import require
 from envkit.vec.registry import portable_spec
 
@@ -19,7 +18,7 @@ def build(entry_point: Any, /, **kwargs: Any) -> Any:
     """The env that an entry point builds, converted if it is one of `gym`'s or its `reset` takes no seed."""
     creator = loaded(entry_point)
     render_mode = kwargs.get("render_mode")
-    if _is_old_class(creator) and not takes(creator, "render_mode") and renders_by_mode(creator):
+    if _is_old_class(creator) and not takes(creator, "render_mode") and takes(getattr(creator, "render", None), "mode"):
         kwargs.pop("render_mode", None)  # Such an env is told the mode in each call of `render`.
     env = creator(**kwargs)
     has_spaces = not isinstance(env, gymnasium.Wrapper) and hasattr(getattr(env, "action_space", None), "sample")
@@ -59,17 +58,6 @@ def as_spec(old: Any) -> EnvSpec:
         old.id, old.entry_point, old.reward_threshold, old.nondeterministic, old.max_episode_steps, kwargs=dict(kwargs)
     )
     return dataclasses.replace(spec, entry_point=functools.partial(build, portable_spec(spec).entry_point))
-
-
-def takes(function: Callable[..., Any], name: str, or_any: bool = False) -> bool:
-    """Whether `function` has a parameter of this name, or with `or_any`, has `**kwargs`."""
-    parameters = signature(function).parameters
-    return name in parameters or (or_any and any(each.kind is each.VAR_KEYWORD for each in parameters.values()))
-
-
-def renders_by_mode(env: Any) -> bool:
-    """Whether an old env, or its class, has the `render(mode)` of Gym 0.25 and before."""
-    return hasattr(env, "render") and takes(env.render, "mode")
 
 
 def _is_old_class(kind: Any) -> bool:

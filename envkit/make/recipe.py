@@ -1,15 +1,18 @@
 """Everything that one env is built from, checked in the caller and small enough to send to a worker."""
 
+import copy
 import functools
 import inspect
 import os
+import warnings
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
+from gymnasium.wrappers import PassiveEnvChecker, RecordEpisodeStatistics
 
 from envkit import atari as games
 from envkit.checks import switch, whole_number
@@ -17,48 +20,48 @@ from envkit.introspection.layers import layers
 from envkit.logs.writer import LogWriter, checked_keywords
 from envkit.make import old_gym
 from envkit.make.debug import LayerChecker
-from envkit.make.ids import EnvIds, Source, is_list, require_family, tasks
+from envkit.make.ids import EnvIds, Task, require_family, tasks
 from envkit.make.options import EnvOptions, Folder
-from envkit.make.wrapper_entries import parse_wrappers, warn_of_second_monitor
+from envkit.make.wrapper_entries import Wrapping, parse_wrappers
 from envkit.multi.rows import ParallelRows, as_env, declared_name, is_pettingzoo, possible_agents
 from envkit.seeding.search import own_generators
 from envkit.vec.engine.backend import EnvFactory
 from envkit.vec.isolation import Isolation, checked_mode, is_quiet
 from envkit.vec.serialization import IMMUTABLE, copy_argument
 from envkit.wrappers.monitor import Monitor, OuterEnds
-from envkit.wrappers.time_limit import replace_time_limit
+from envkit.wrappers.time_limit import limit, replace_time_limit
 
 Env = gymnasium.Env[Any, Any]
 _BUILTIN_MODULES = ("gymnasium.", "ale_py.", "envkit.wrappers.")
 
 
-@dataclass(frozen=True)
 class Recipe(EnvFactory):
-    """Call it to build the env. Whoever holds the env gives its first reset `isolation.seed` and `reset_options`.
+    """Call it to build the env. Whoever holds the env gives its first reset `seed` and `reset_options`."""
 
-    Attributes:
-        name: The id as it was given, or the callable's name.
-        task: The place of its id in the list of ids.
-        one_of_several: Whether the ids were a list.
-    """
+    isolation: Isolation  # It depends on the other recipes of the run.
 
-    source: Source
-    name: str
-    rank: int
-    task: int
-    one_of_several: bool
-    kwargs: Mapping[str, Any]
-    atari: str | games.AtariConfig
-    max_episode_steps: int | None
-    render_mode: str | None
-    monitor: bool
-    log_path: str | None
-    info_keywords: tuple[str, ...]
-    wrappers: tuple[Callable[[Any], Any], ...]
-    reset_options: Mapping[str, Any] | None
-    action_seed: int | None
-    isolation: Isolation
-    debug: bool
+    def __init__(
+        self, task: Task, rank: int, seed: int | None, folder: str | None, wrappers: list[Wrapping], options: EnvOptions
+    ) -> None:
+        self.source, self.name, self.task, self.one_of_several = task
+        self.rank = rank
+        self.seed, self.action_seed = seeds_for(seed, rank)
+        self.kwargs = _of_rank("env_kwargs", options, rank) or {}
+        self.reset_options = _of_rank("reset_options", options, rank)
+        self.wrappers = tuple(wrap for wrap, only in wrappers if only is None or rank in only)
+        self.render_mode = options.get("render_mode")
+        self.debug = switch("debug", options.get("debug", False))
+        steps = options.get("max_episode_steps")
+        self.max_episode_steps = None if steps is None else limit("max_episode_steps", steps)
+        self.atari = options.get("atari", "deepmind")
+        if (config := games.config.as_config(self.atari)).full_action_space is None and self.one_of_several:
+            self.atari = replace(config, full_action_space=True)
+        self.monitor = switch("monitor", options.get("monitor", True))
+        self.info_keywords = tuple(options["info_keywords"])
+        self.log_path = folder and os.path.join(folder, f"{rank}.monitor.csv")
+        if not self.monitor and (self.log_path or self.info_keywords):
+            needy = "log_dir" if self.log_path else "info_keywords"
+            raise ValueError(f"{needy} needs monitor=True: it is Monitor that reports episodes and writes the logs.")
 
     def __call__(self) -> Env:
         ours = self._with_copied_arguments() if self.isolation.in_vector else self
@@ -70,9 +73,11 @@ class Recipe(EnvFactory):
 
     def _with_copied_arguments(self) -> "Recipe":
         """An env in the caller is built from copies, as it would be in a worker."""
-        source = copy_argument(self.source) if callable(self.source) else self.source
-        kwargs = {key: copy_argument(value) for key, value in self.kwargs.items()}
-        return replace(self, source=source, kwargs=kwargs, wrappers=copy_argument(self.wrappers))
+        ours = copy.copy(self)
+        ours.source = copy_argument(self.source) if callable(self.source) else self.source
+        ours.kwargs = {key: copy_argument(value) for key, value in self.kwargs.items()}
+        ours.wrappers = copy_argument(self.wrappers)
+        return ours
 
     def _sources(self) -> tuple[Any, ...]:
         """All that the env is made of. Its module is imported here, so that the import draws none of its numbers."""
@@ -101,6 +106,12 @@ class Recipe(EnvFactory):
         for wrapper in self.wrappers:
             if not isinstance(env := wrapper(env), gymnasium.Env):
                 raise TypeError(f"{wrapper!r} must return a gymnasium.Env, but it returned {env!r:.80}.")
+            if self.monitor and isinstance(env, RecordEpisodeStatistics) and env._stats_key == "episode":
+                warnings.warn(  # It would fail a bare assertion.
+                    "RecordEpisodeStatistics will fail when an episode ends, because Monitor already writes "
+                    "info['episode']. Leave it out of wrappers, or pass monitor=False.",
+                    stacklevel=1,
+                )
         if self.monitor and self.wrappers:
             env = OuterEnds(env)
         if self.action_seed is not None:
@@ -167,79 +178,32 @@ def recipes(
     id: EnvIds, seed: int | None, ranks: Sequence[int], log_dir: Folder, options: EnvOptions, in_vector: bool = False
 ) -> list[Recipe]:
     """One recipe for each rank. Raises for a bad argument before anything is built or created."""
-    if seed is not None:
-        seed = whole_number("seed", seed, 0)
-    limit = options.get("max_episode_steps")
-    if limit is not None and not (limit := whole_number("max_episode_steps", limit, -1)):
-        raise ValueError("max_episode_steps must be at least 1, or -1 for no limit, but max_episode_steps=0 was given.")
-    monitor, debug = switch("monitor", options.get("monitor", True)), switch("debug", options.get("debug", False))
     mode = checked_mode(options.get("isolate_rng"), threads=options.get("backend") == "thread")
-    keywords = checked_keywords(options.get("info_keywords") or ())
-    if not monitor and (log_dir is not None or keywords):
-        needy = "info_keywords" if log_dir is None else "log_dir"
-        raise ValueError(f"{needy} needs monitor=True: it is Monitor that reports episodes and writes the logs.")
-    atari = options.get("atari", "deepmind")
-    config = games.config.as_config(atari)
-    if is_list(id) and config.full_action_space is None:
-        atari = replace(config, full_action_space=True)
-    chosen, wrappings = tasks(id), parse_wrappers(options.get("wrappers", ()))
-    if monitor:
-        warn_of_second_monitor(wrappings)
-    kwargs, reset_options = (_by_rank(name, options.get(name), ranks) for name in ("env_kwargs", "reset_options"))
+    options = {**options, "info_keywords": checked_keywords(options.get("info_keywords") or ())}
+    found, wrappers = tasks(id), parse_wrappers(options.get("wrappers", ()))
+    folder = None if log_dir is None else os.path.abspath(os.path.expanduser(log_dir))
+    made = [Recipe(found[rank % len(found)], rank, seed, folder, wrappers, options) for rank in ranks]
     if in_vector:  # Only a function of the rank can give each env a generator of its own.
-        own = own_generators(kwargs if callable(options.get("env_kwargs")) else [None] * len(ranks))
+        roots: list[Any] = [recipe.kwargs if callable(options.get("env_kwargs")) else None for recipe in made]
     else:
-        own = own_generators([(id, kwargs, wrappings)]) * len(ranks)
-    folder = None if log_dir is None else _made_folder(log_dir)
-    found = []
-    for place, rank in enumerate(ranks):
-        reset_seed, action_seed = seeds_for(seed, rank)
-        recipe = Recipe(
-            *chosen[rank % len(chosen)],
-            rank=rank,
-            task=rank % len(chosen),
-            one_of_several=is_list(id),
-            kwargs=kwargs[place] or {},
-            atari=atari,
-            max_episode_steps=limit,
-            render_mode=options.get("render_mode"),
-            monitor=monitor,
-            log_path=folder and os.path.join(folder, f"{rank}.monitor.csv"),
-            info_keywords=keywords,
-            wrappers=tuple(wrap for wrap, only in wrappings if only is None or rank in only),
-            reset_options=reset_options[place],
-            action_seed=action_seed,
-            isolation=Isolation(mode, reset_seed, rank, own[place], in_vector, from_factory=True),
-            debug=debug,
-        )
-        found.append(recipe)
-    return found
+        roots = [(id, recipe.kwargs, recipe.wrappers) for recipe in made]
+    for recipe, own in zip(made, own_generators(roots), strict=True):
+        recipe.isolation = Isolation(mode, recipe.seed, recipe.rank, own, in_vector, from_factory=True)
+    return made
 
 
 def seeds_for(seed: int | None, rank: int) -> tuple[int | None, int | None]:
     """The seeds of the first reset and of the action space. They have 32 bits, the most that some envs take."""
     if seed is None:
         return None, None
-    reset_seed, action_seed = np.random.SeedSequence(seed, spawn_key=(rank,)).generate_state(2).tolist()
-    return reset_seed, action_seed
+    return tuple(np.random.SeedSequence(whole_number("seed", seed, 0), spawn_key=(rank,)).generate_state(2).tolist())
 
 
-def _by_rank(name: str, given: Any, ranks: Sequence[int]) -> list[Mapping[str, Any] | None]:
-    values = [given(rank) if callable(given) else given for rank in ranks]
-    for value in values:
-        if not isinstance(value, Mapping | None):
-            raise TypeError(f"{name} must be a dict or a function from rank to dict, but it gave {value!r:.80}.")
-    return values
-
-
-def _made_folder(log_dir: str | os.PathLike[str]) -> str:
-    folder = os.path.abspath(os.path.expanduser(log_dir))
-    try:
-        os.makedirs(folder, exist_ok=True)
-    except OSError as error:
-        reason = f"log_dir must be a folder that can be written ({error.strerror})"
-        raise OSError(error.errno, reason, os.fspath(log_dir)) from None
-    return folder
+def _of_rank(name: str, options: Any, rank: int) -> Mapping[str, Any] | None:
+    value = given(rank) if callable(given := options.get(name)) else given
+    if not isinstance(value, Mapping | None):
+        raise TypeError(f"{name} must be a dict or a function from rank to dict, but it gave {value!r:.80}.")
+    return value
 
 
 def _is_builtin(value: Any) -> bool:
@@ -254,7 +218,7 @@ def _is_builtin(value: Any) -> bool:
 def _skip_failing_checker(env: Env) -> None:
     """On Python 3.14, Gymnasium's checker raises if an annotation of `reset` is imported only for type checkers."""
     for layer in layers(env):
-        if isinstance(layer, gymnasium.wrappers.PassiveEnvChecker):
+        if isinstance(layer, PassiveEnvChecker):
             try:
                 inspect.signature(layer.env.reset)
             except NameError:

@@ -8,7 +8,7 @@ import gymnasium
 from gymnasium.utils.step_api_compatibility import convert_to_terminated_truncated_step_api
 from shimmy import GymV21CompatibilityV0
 
-from envkit.make.old_gym import renders_by_mode, takes
+from envkit.checks import takes
 
 _FROM_GYM_MAKE = ("TimeLimit", "OrderEnforcing", "PassiveEnvChecker", "StepAPICompatibility")
 
@@ -69,7 +69,7 @@ class OldGymEnv(GymV21CompatibilityV0):
         return convert_to_terminated_truncated_step_api((*result, dict(info)))  # type: ignore[arg-type]
 
     def render(self) -> Any:
-        return super().render() if renders_by_mode(self._bare()) else self.gym_env.render()
+        return super().render() if takes(self._bare().render, "mode") else self.gym_env.render()
 
     def close(self) -> None:
         if hasattr(self.gym_env, "close"):
@@ -101,5 +101,5 @@ class OldGymEnv(GymV21CompatibilityV0):
 
     def _show(self) -> None:
         """Shimmy would draw a picture at every step in the other modes too."""
-        if self.render_mode == "human" and renders_by_mode(self._bare()):
+        if self.render_mode == "human" and takes(getattr(self._bare(), "render", None), "mode"):
             self.render()

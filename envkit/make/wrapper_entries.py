@@ -1,11 +1,10 @@
 """The entries of `wrappers=`: callables, names, and the dicts that a config file can hold."""
 
 import functools
-import warnings
 from collections.abc import Callable, Iterable, Mapping
 from difflib import get_close_matches
 from importlib import import_module
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium
 
@@ -13,32 +12,15 @@ from envkit import wrappers as ours
 from envkit.checks import whole_number
 
 WrapperEntry = Callable[[Any], Any] | str | Mapping[str, Any]
-
-
-class Wrapping(NamedTuple):
-    """A function that wraps an env, and the ranks that get it. None means all."""
-
-    wrap: Callable[[Any], Any]
-    ranks: frozenset[int] | None = None
+# A function that wraps an env, and the ranks that get it. None means all.
+Wrapping = tuple[Callable[[Any], Any], frozenset[int] | None]
 
 
 def parse_wrappers(entries: Iterable[WrapperEntry]) -> list[Wrapping]:
     """Check each entry, and import the classes that are given by name."""
     if callable(entries) or isinstance(entries, str | Mapping) or not isinstance(entries, Iterable):
         raise TypeError(f"wrappers must be a list. For one wrapper, write wrappers=[{entries!r}].")
-    return [Wrapping(entry) if callable(entry) else _parse(entry) for entry in entries]
-
-
-def warn_of_second_monitor(wrappings: Iterable[Wrapping]) -> None:
-    """Gymnasium's monitor fails a bare assertion at the end of an episode that Monitor has already reported."""
-    for wrap, _ in wrappings:
-        kind, arguments = (wrap.func, wrap.keywords) if isinstance(wrap, functools.partial) else (wrap, {})
-        if kind is gymnasium.wrappers.RecordEpisodeStatistics and arguments.get("stats_key", "episode") == "episode":
-            warnings.warn(
-                "RecordEpisodeStatistics will fail when an episode ends, because Monitor already writes "
-                "info['episode']. Leave it out of wrappers, or pass monitor=False.",
-                stacklevel=1,
-            )
+    return [(entry, None) if callable(entry) else _parse(entry) for entry in entries]
 
 
 def _parse(entry: Any) -> Wrapping:
@@ -57,10 +39,10 @@ def _parse(entry: Any) -> Wrapping:
         )
     wrap = functools.partial(_named(kind) if isinstance(kind, str) else kind, **(arguments or {}))
     if ranks is None:
-        return Wrapping(wrap)
+        return wrap, None
     if isinstance(ranks, str) or not isinstance(ranks, Iterable):
         raise TypeError(f"A wrapper's 'ranks' must be a list of ranks, such as [0], not {ranks!r}.")
-    return Wrapping(wrap, frozenset(whole_number("Each of a wrapper's 'ranks'", rank, 0) for rank in ranks))
+    return wrap, frozenset(whole_number("Each of a wrapper's 'ranks'", rank, 0) for rank in ranks)
 
 
 def _named(name: str) -> Any:

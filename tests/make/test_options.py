@@ -174,3 +174,17 @@ def test_info_keywords_need_a_monitor():
 def test_the_typed_options_are_the_real_arguments():
     parameters = inspect.signature(envkit.make_env).parameters.values()
     assert {each.name for each in parameters if each.kind is each.KEYWORD_ONLY} == set(EnvOptions.__annotations__)
+
+
+def test_options_that_are_iterators_serve_every_env():
+    options = {"wrappers": iter([{"ScaleReward": {"scale": 3}}]), "info_keywords": iter(["is_success"])}
+    with envkit.make_vec(Level, 2, backend="dummy", env_kwargs={"length": 1}, **options) as envs:
+        envs.reset()
+        _, rewards, _, _, infos = envs.step([0, 0])
+    assert rewards.tolist() == [3, 3] and infos["final_info"]["episode"]["is_success"].tolist() == [True, True]
+
+
+def test_a_file_in_place_of_the_log_folder_is_named(backend, tmp_path):
+    (tmp_path / "runs").touch()
+    with pytest.raises(envkit.LogError, match=r"Cannot write the Monitor log.*runs"):
+        envkit.make_vec(Count, 2, log_dir=tmp_path / "runs", backend=backend, workers=2)
