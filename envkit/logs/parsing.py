@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
@@ -21,7 +22,6 @@ _NO_LOGS = {
     **dict.fromkeys((".xlsx", ".xls", ".ods"), "a workbook; save it as CSV"),
     **dict.fromkeys((".zip", ".gz"), "an archive; unpack it"),
 }
-_AS_ZEROS = bytes.maketrans(b"123456789.E", b"0000000000e")
 
 
 class Log(NamedTuple):
@@ -96,26 +96,16 @@ def _as_written(rows: bytes, heading: tables.Heading) -> dict[str, np.ndarray] |
     if heading.delimiter != "," or heading.padded or not all(heading.names) or not rows.strip() or b"\0" in rows:
         return None
     first = zip(heading.names, tables.split(rows[:9999].splitlines()[0].decode("latin-1"), ","), strict=False)
-    kinds = {name: float if name in COLUMNS else type(decode_cell(cell)) for name, cell in first}
-    for guess in (kinds, dict.fromkeys(COLUMNS, float)):  # An extra column may not go on as it begins.
-        with suppress(ValueError):
-            table = _parse(rows, {name: guess.get(name, str) for name in heading.names})
+    numeric = {name: kind for name, cell in first if (kind := type(decode_cell(cell))) in (int, float)}
+    for kinds in (numeric | _TYPES, dict.fromkeys(COLUMNS, float)):  # A column may not go on as it begins.
+        fields = [(name, kinds.get(name, object)) for name in heading.names]
+        with suppress(ValueError, Warning), warnings.catch_warnings():
+            warnings.simplefilter("error")  # An older NumPy only warns as it cuts 7.5 to an integer.
+            table = np.loadtxt(io.BytesIO(rows), fields, None, ",", ndmin=1, encoding="utf-8", quotechar='"')
             if (_is_length(table["l"]) & np.isfinite(table["t"])).all():
-                return {name: cells.astype(_TYPES.get(name, cells.dtype)) for name, cells in table.items()}
+                numbers = {name: table[name].astype(_TYPES.get(name, kind)) for name, kind in kinds.items()}
+                return {name: numbers[name] if name in kinds else _extra(table[name], ".") for name in heading.names}
     return None
-
-
-def _parse(rows: bytes, kinds: dict[str, type]) -> dict[str, np.ndarray]:
-    """NumPy is exact. pandas is faster on a long table, but exact only to 15 digits and with exponents like e-05."""
-    digits = (re.sub(rb"e-0\d\b", b"0000", part).translate(_AS_ZEROS) for part in (rows[:1000], rows))
-    if len(rows) > 100_000 and str not in kinds.values() and not any(b"0" * 16 in d or b"0e" in d for d in digits):
-        frame = require("pandas", "logs").read_csv(io.BytesIO(rows), header=None, na_filter=False, low_memory=False)
-        found = {name: frame[column].to_numpy() for name, column in zip(kinds, frame, strict=True)}
-        if all(found[name].dtype.kind in ("b" if kind is bool else "if") for name, kind in kinds.items()):
-            return found
-    fields = [(name, float if kind is float else object) for name, kind in kinds.items()]
-    table = np.loadtxt(io.BytesIO(rows), fields, None, ",", ndmin=1, encoding="utf-8", quotechar='"')
-    return {name: table[name] if kind is float else _extra(table[name], ".") for name, kind in kinds.items()}
 
 
 def _is_length(value: Any) -> Any:
