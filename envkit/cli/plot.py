@@ -2,8 +2,7 @@
 
 import argparse
 
-from envkit.logs.curves import BANDS
-from envkit.logs.plotting import GROUPINGS, X_AXES, output_format, plot_results, save_figure
+from envkit.logs.plotting import BANDS, GROUPINGS, X_AXES, output_format, plot_results, save_figure
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -6,13 +6,15 @@ import textwrap
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 from matplotlib import colormaps, ticker
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure, FigureBase
 from matplotlib.lines import Line2D
 
-from envkit.logs.curves import BANDS, Curve, mean_and_band
 from envkit.logs.runs import Run
+
+_BANDS = {"std": "mean ± s.d.", "sem": "mean ± s.e.", "range": "mean and range"}
 
 
 class NotebookFigure(Figure):
@@ -35,9 +37,9 @@ class Panels:
     """Learning curves: a panel for each task, and a style for each method. `width` and `height` are in inches."""
 
     def __init__(self, runs: Sequence[Run], methods: Sequence[str], band: str) -> None:
-        self.curves: dict[str, dict[str, list[Curve]]] = {}
+        self.curves: dict[str, dict[str, list[Run]]] = {}
         for run in sorted(runs, key=lambda run: run.task):
-            self.curves.setdefault(run.task, {}).setdefault(run.method, []).append(run.curve)
+            self.curves.setdefault(run.task, {}).setdefault(run.method, []).append(run)
         self._band, tasks = band, len(self.curves)
         # Beyond ten methods, colours follow the legend's order, and neighbours differ in dashes.
         self.styles: dict[str, dict[str, Any]] = {method: {"color": f"C{i}"} for i, method in enumerate(methods)}
@@ -54,7 +56,7 @@ class Panels:
         for method, name in zip(self.styles, names, strict=True):
             counts = sorted({len(panel[method]) for panel in self.curves.values() if method in panel})
             runs = f"{counts[0]} to {counts[-1]}" if len(counts) > 1 else counts[0]
-            labels.append(name if counts == [1] else f"{name} ({runs} runs, {BANDS[self._band]})")
+            labels.append(name if counts == [1] else f"{name} ({runs} runs, {_BANDS[self._band]})")
         return labels
 
     def legend(self, labels: Sequence[str], width: float) -> tuple[dict[str, Any], float]:
@@ -71,8 +73,8 @@ class Panels:
         grid, small = figure.add_gridspec(self._rows, self._columns), len(self.curves) > 3
         for number, (task, panel) in enumerate(self.curves.items()):
             axes = figure.add_subplot(grid[number])
-            for method, curves in panel.items():
-                self._draw_method(axes, curves, self.styles[method])
+            for method, runs in panel.items():
+                self._draw_method(axes, runs, self.styles[method])
             axes.set_title(literal(task, int(11 * self.width / self._columns)), size="medium" if small else "large")
             axes.locator_params(nbins=4 if small else "auto")
             axes.tick_params(labelsize="small" if small else "medium")
@@ -84,20 +86,26 @@ class Panels:
         y = "Return" if window == 1 else f"Return (mean of the last {window} episodes)"
         (axes.set_ylabel if len(self.curves) == 1 else figure.supylabel)(y, fontsize="medium")
 
-    def _draw_method(self, axes: Axes, curves: Sequence[Curve], style: dict[str, Any]) -> None:
-        for start in [x for curve in curves for x in curve.starts]:
+    def _draw_method(self, axes: Axes, runs: Sequence[Run], style: dict[str, Any]) -> None:
+        for start in [x for run in runs for x in run.starts]:
             axes.axvline(start, color=style["color"], linestyle=":", linewidth=1)
             axes.text(start, 0.99, " new start", transform=axes.get_xaxis_transform(), va="top", size=7)
-        if len(curves) == 1:
-            x, returns, smooth, _ = curves[0]
+        if len(runs) == 1:
+            (run,) = runs
             if len(self.styles) == 1:
-                axes.scatter(x, returns, s=8, alpha=0.2, linewidths=0, color=style["color"])
-            axes.plot(x, smooth, marker="o" if len(x) < 20 else None, markersize=4, **style)
+                axes.scatter(run.x, run.returns, s=8, alpha=0.2, linewidths=0, color=style["color"])
+            axes.plot(run.x, run.curve, marker="o" if len(run.x) < 20 else None, markersize=4, **style)
             return
-        for x, _, smooth, _ in curves:  # Faintly, so that a run that outlasts the mean is still seen.
-            alpha = 0.35 if len(curves) <= 10 else 0.15
-            axes.plot(x, smooth, marker="." if len(x) == 1 else None, linewidth=0.6, alpha=alpha, **style)
-        draw_band(axes, *mean_and_band(curves, self._band), style=style)
+        for run in runs:  # Faintly, so that a run that outlasts the mean is still seen.
+            alpha = 0.35 if len(runs) <= 10 else 0.15
+            axes.plot(run.x, run.curve, marker="." if len(run.x) == 1 else None, linewidth=0.6, alpha=alpha, **style)
+        # The mean spans the stretch that all the runs cover. Further on, it would jump.
+        first, last = max(run.x[0] for run in runs), min(run.x[-1] for run in runs)
+        x = np.linspace(first, last, 1000 if first <= last else 0)
+        y = np.array([np.interp(x, run.x, run.curve) for run in runs])
+        mean, spread = y.mean(axis=0), y.std(axis=0, ddof=1) / (np.sqrt(len(y)) if self._band == "sem" else 1)
+        low, high = (y.min(axis=0), y.max(axis=0)) if self._band == "range" else (mean - spread, mean + spread)
+        draw_band(axes, x, mean, low, high, style)
 
 
 def draw_band(axes: Axes, x: Any, middle: Any, low: Any, high: Any, style: dict[str, Any]) -> None:

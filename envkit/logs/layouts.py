@@ -1,14 +1,17 @@
-"""Which method and which task each run belongs to: from a pattern such as `{method}/{task}/{seed}`, or as is usual."""
+"""Which folders of a tree are runs, and of which method and task: from a pattern, or as is usual."""
 
 import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
 from pathlib import Path
 
+from envkit.logs.reader import EVALUATION, find_runs
+from envkit.logs.runs import Folders, Run, some
+
+Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 Parts = tuple[str, ...]
 
 _FIELD = re.compile(r"(\{method\}|\{task\}|\{seed\}|\*)")
@@ -23,17 +26,6 @@ _SEEDS = {
     _ID: rf"^(?:version[-_= ]?\d+|{_DATE}|(?!\d+$)[\da-f]{{8}}(?:-?[\da-f]{{4}})*)$",
     _NUMBER: r"^\d+$",
 }
-
-
-@dataclass
-class Place:
-    """Where a run is, and which of the caller's paths it was found under. `name_runs` sets its method and task."""
-
-    path: Path
-    given: Path
-    env_id: str | None
-    method: str = ""
-    task: str = ""
 
 
 class Layout:
@@ -58,8 +50,58 @@ class Layout:
         return None
 
 
+def training_folders(paths: Paths, layout: Layout | None, notes: list[str]) -> Folders:
+    """Return each run under `paths` once. `notes` names the other logs."""
+    listed = [Path(os.path.expanduser(p)) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    if not listed:
+        raise ValueError("paths is empty. Give at least one log or folder.")
+    found, left_out = dict[Path, tuple[Path, tuple[Path, list[Path]]]](), dict[Path, str]()
+    for given in listed:
+        for path, files in _training_runs(given, layout, left_out).items():
+            found.setdefault(path.resolve(), (path, (given, files)))
+    for why in dict.fromkeys(left_out.values()):
+        if names := [path for path in left_out if left_out[path] == why and path.resolve() not in found]:
+            notes.append(f"{why} are left out: {some(names)}.")
+    return dict(found.values())
+
+
+def _training_runs(given: Path, layout: Layout | None, left_out: dict[Path, str]) -> dict[Path, list[Path]]:
+    """Return the runs under `given` with their logs, and add the other logs to `left_out`, each with the reason."""
+    runs = find_runs(given)
+
+    def leave_out(paths: Iterable[Path], why: str) -> None:
+        """Each path is a run or a log. If they are all that there is, they are what the caller asked for."""
+        nonlocal runs
+        gone = dict.fromkeys(paths, why)
+        kept = {path: [file for file in files if file not in gone] for path, files in runs.items() if path not in gone}
+        if any(kept.values()):
+            runs = {path: files for path, files in kept.items() if files}
+            left_out.update(gone)
+
+    def depth(path: Path) -> int:
+        return len(path.relative_to(given).parts)
+
+    if layout is not None:
+        fitting = min(layout.depth, max(map(depth, runs)))  # `given` may lie inside the pattern.
+        if len(unfit := [path for path in runs if depth(path) != fitting or not layout.read(path)]) == len(runs):
+            raise ValueError(f"No folder of logs in {given} fits the layout {layout.pattern!r}. One is {min(runs)}.")
+        leave_out(unfit, "Logs that do not fit the layout")
+    else:  # A name such as `eval-freq-10` may be a method's, unless it stands in or beside a training run.
+        named = [(path, word) for path in runs if path != given and (word := EVALUATION.search(path.name))]
+        held_out = [p for p, word in named if word[0] == p.name or runs.keys() & {*p.parents, p.parent / "train"}]
+        leave_out(held_out, "Evaluation logs")
+    leave_out([file for files in runs.values() for file in files if EVALUATION.search(file.name)], "Evaluation logs")
+    outer = {path: min(found) for path in runs if (found := runs.keys() & path.parents)}
+    if len(set(outer.values())) < len(outer):
+        inner, usual = max(outer, key=depth), ("{method}", "{method}/{seed}", "{method}/{task}/{seed}")
+        patterns = ["{method}/" * (n - 3) + usual[min(n, 3) - 1] for n in map(depth, (inner, outer[inner])) if n]
+        raise _choose_layout(f"There are logs in {outer[inner]}, and in several folders below it", patterns)
+    leave_out(outer, "Logs in a folder inside another run's folder")
+    return runs
+
+
 def name_runs(
-    runs: Sequence[Place], layout: Layout | None, group: str, is_task: Callable[[str], object] = lambda _: False
+    runs: Sequence[Run], layout: Layout | None, group: str, is_task: Callable[[str], object] = lambda _: False
 ) -> list[str]:
     """Set each run's `task` and `method`, and return notes. `is_task` knows a task's folder, for logs without an id."""
     root = _shared_start([_absolute(run.given) for run in runs])
@@ -88,7 +130,7 @@ def name_runs(
     return notes
 
 
-def _find_tasks(runs: Sequence[Place], root: Parts, below: list[Parts], is_task: Callable[[str], object]) -> str:
+def _find_tasks(runs: Sequence[Run], root: Parts, below: list[Parts], is_task: Callable[[str], object]) -> str:
     """A log without an id takes the task that its path names, or else the GAME of METHOD/GAME/SEED. Return one such."""
     env_ids, guessed = sorted({run.env_id for run in runs if run.env_id}), ""
     for run, parts in zip(runs, below, strict=True):
@@ -99,7 +141,7 @@ def _find_tasks(runs: Sequence[Place], root: Parts, below: list[Parts], is_task:
     return guessed
 
 
-def _nicknames(runs: Sequence[Place], below: list[Parts]) -> dict[str, str]:
+def _nicknames(runs: Sequence[Run], below: list[Parts]) -> dict[str, str]:
     """Find folders such as `cheetah` in METHOD/GAME/SEED: a name that all the runs of one task have, and no others."""
     unnamed = [(r.task, _names(p)) for r, p in zip(runs, below, strict=True) if None not in _without_task(p, r.task)]
     pairs = {(task, names[-1] if names[1:] else "") for task, names in unnamed}
@@ -140,7 +182,7 @@ def _names(parts: Sequence[str | None]) -> Parts:
     return tuple(rest for _, rest in map(_seed, parts) if rest)
 
 
-def _without_seeds(runs: Sequence[Place], marked: list[tuple[str | None, ...]]) -> list[Parts]:
+def _without_seeds(runs: Sequence[Run], marked: list[tuple[str | None, ...]]) -> list[Parts]:
     """Take the surest seed out of each path, and ids. Other numbers stay, unless they could as well be the seed."""
     keys, tails, rivals = [], set(), defaultdict(list)
     for run, parts in zip(runs, marked, strict=True):
@@ -171,16 +213,16 @@ def _without_seeds(runs: Sequence[Place], marked: list[tuple[str | None, ...]]) 
     return [key[: len(key) - tail] for key in keys]
 
 
-def _unclear(run: Place) -> ValueError:
+def _unclear(run: Run) -> ValueError:
     parts = run.path.relative_to(run.given).parts or run.path.parts[-3:]
     fields = ["{task}" if _without_task((part,), run.task) == (None,) else "{method}" for part in parts]
     seeds = [index for index, part in enumerate(parts) if _seed(part)[0]]
     choices = [[index] for index in seeds[::-1]] + [seeds]
     patterns = ("/".join("{seed}" if i in chosen else field for i, field in enumerate(fields)) for chosen in choices)
-    return choose_layout(f"In {run.path}, more than one folder could be the seed", patterns)
+    return _choose_layout(f"In {run.path}, more than one folder could be the seed", patterns)
 
 
-def choose_layout(doubt: str, patterns: Iterable[str]) -> ValueError:
+def _choose_layout(doubt: str, patterns: Iterable[str]) -> ValueError:
     """The error for a tree that can be read in two ways."""
     listed = " or ".join(f'"{pattern}"' for pattern in dict.fromkeys(patterns))
     return ValueError(f"{doubt}. Choose with --layout (or layout=): {listed}.")

@@ -9,13 +9,13 @@ import numpy as np
 
 from envkit.checks import one_of, whole_number
 from envkit.extras import require
-from envkit.logs.curves import BANDS, learning_curve
 from envkit.system.files import atomic_write
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 X_AXES = ("steps", "episodes", "time")
+BANDS = ("std", "sem", "range")
 GROUPINGS = ("seeds", "path", "all", "none")
 PICTURES = (".png", ".svg", ".pdf", ".jpg", ".jpeg", ".webp")
 
@@ -49,25 +49,25 @@ def plot_results(
     """
     require("matplotlib", "plot")
     from envkit.logs.figures import NotebookFigure, Panels, literal  # Every worker imports this package.
-    from envkit.logs.layouts import Layout, name_runs
+    from envkit.logs.layouts import Layout, name_runs, training_folders
     from envkit.logs.runs import methods_of, read_runs, x_label
 
-    x, band, group = one_of("x", x, X_AXES), one_of("band", band, (*BANDS,)), one_of("group", group, GROUPINGS)
+    x, band, group = one_of("x", x, X_AXES), one_of("band", band, BANDS), one_of("group", group, GROUPINGS)
     window = None if window is None else whole_number("window", window)
     notes, pattern = list[str](), None if layout is None else Layout(layout)
-    loaded = list(read_runs(paths, pattern, notes, x, progress=None, last_start=False))
-    name_runs([run for run, *_ in loaded], pattern, group)
-    loaded = [episodes for episodes in loaded if len(episodes[1])]
-    runs = [run for run, *_ in loaded]
+    runs = list(read_runs(training_folders(paths, pattern, notes), notes, x, progress=None, last_start=False))
+    name_runs(runs, pattern, group)
+    runs = [run for run in runs if len(run.returns)]
     label, unit = x_label(runs, notes) if x == "steps" else x.capitalize(), 1
     for note in notes:
         warnings.warn(note, stacklevel=2)
     if x == "time":
-        hours = max(times[-1] for _, times, _, _ in loaded) / 3600
+        hours = max(run.x[-1] for run in runs) / 3600
         label, unit = ("Hours", 3600) if hours >= 3 else ("Minutes", 60) if hours >= 0.05 else ("Seconds", 1)
-    window = window or min(int(np.median([len(returns) for _, _, returns, _ in loaded]) ** 0.5), 100)
-    for run, positions, returns, start in loaded:
-        run.curve = learning_curve(positions / unit, returns, start, window, 3000)
+    window = window or min(int(np.median([len(run.returns) for run in runs]) ** 0.5), 100)
+    for run in runs:
+        run.x, run.starts = run.x / unit, run.starts / unit
+        run.smooth(window, 3000)
 
     methods = methods_of(runs) if labels is None else [*dict.fromkeys(run.method for run in runs)]
     names = methods if labels is None else [labels] if isinstance(labels, str) else labels

@@ -1,8 +1,8 @@
 """Finding Monitor logs, and loading them into one table."""
 
 import os
+import re
 import warnings
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -18,15 +18,18 @@ if TYPE_CHECKING:
 
 Columns = dict[str, np.ndarray]
 
+EVALUATION = re.compile(r"(?<![a-z])(eval[a-z]*|test|val|valid|validation)([-_](logs?|env))?(?![a-z])", re.IGNORECASE)
+REPEATS = "Logs without a rank that may repeat the episodes of the envs' own beside them are left out"
+
 
 class Folder(NamedTuple):
-    """A run's logs with each one's env id, and their episodes in time order."""
+    """A run's logs, and their episodes in time order."""
 
     logs: list[Log]
-    env_ids: list[str | None]
     columns: Columns
     log: np.ndarray  # Each episode's index into `logs`.
     start: np.ndarray
+    left_out: list[Path]
 
 
 def load_results(path: str | os.PathLike[str], recursive: bool = False) -> "pandas.DataFrame":
@@ -54,8 +57,11 @@ def load_results(path: str | os.PathLike[str], recursive: bool = False) -> "pand
     if not recursive and root not in found:
         advice = f"Pass recursive=True, or load one run at a time, such as {next(iter(found))}"
         raise FileNotFoundError(f"{root} holds no Monitor logs itself. {advice}.")
-    runs = [read_run(files, lambda note: warnings.warn(note, stacklevel=5)) for files in found.values()]
-    logs, ids = [log for run in runs for log in run.logs], [env_id for run in runs for env_id in run.env_ids]
+    runs = [read_folder(files) for files in found.values()]
+    for file in (file for run in runs for file in run.left_out):
+        warnings.warn(f"{REPEATS}: {file}. To load it, give its own path.", stacklevel=2)
+    logs = [log for run in runs for log in run.logs]
+    ids = [log.header["env_id"] for log in logs]
     firsts = np.cumsum([0, *(len(run.logs) for run in runs)]).tolist()
     sources = np.concatenate([run.log + first for run, first in zip(runs, firsts, strict=False)])
 
@@ -84,19 +90,15 @@ def load_results(path: str | os.PathLike[str], recursive: bool = False) -> "pand
     return results
 
 
-def read_run(files: list[Path], note: Callable[[str], object]) -> Folder:
+def read_folder(files: list[Path]) -> Folder:
     """Merge one folder's logs. A log that names no env takes the run's only one."""
     logs = [log for file in files for log in read_log(file)]
-    ranks = [log for log in logs if log.path.name[0].isdigit()]
-    for file in [file for file in files if ranks and not file.name[0].isdigit()]:  # A vector monitor's, perhaps.
-        pair = [log for log in logs if log.path == file], ranks
-        ours, theirs = (np.sort([np.concatenate([log.columns[n] for log in each]) for n in "rl"]) for each in pair)
-        if ours.size and ours.shape == theirs.shape and np.allclose(ours, theirs, 1e-4):
-            note(f"{file} repeats the episodes of the logs beside it, and is left out.")
-            logs = [log for log in logs if log.path != file]
+    left_out = _vector_logs(logs)
+    logs = [log for log in logs if log.path not in left_out]
     ids = [str(log.header.get("env_id") or None) for log in logs]
     named = set(ids) - {"None"}  # Stable-Baselines3 writes that for an env without an id.
-    env_ids = [env_id if env_id in named else min(named) if len(named) == 1 else None for env_id in ids]
+    for log, env_id in zip(logs, ids, strict=True):
+        log.header["env_id"] = env_id if env_id in named else min(named) if len(named) == 1 else None
 
     t_start = _first_start(logs) or 0
     begins = [log.header.get("t_start", t_start) for log in logs]
@@ -111,7 +113,18 @@ def read_run(files: list[Path], note: Callable[[str], object]) -> Folder:
     order = np.argsort(table["t"], kind="stable")
     table = {name: column[order] for name, column in table.items()}
     source = np.repeat(np.arange(len(logs), dtype=np.int32), [*map(len, times)])[order]
-    return Folder(logs, env_ids, table, source, np.searchsorted(np.array(later) - t_start, table["t"], "right"))
+    return Folder(logs, table, source, np.searchsorted(np.array(later) - t_start, table["t"], "right"), left_out)
+
+
+def _vector_logs(logs: list[Log]) -> list[Path]:
+    """Find a vector monitor's logs beside the envs' own, by its usual name or by the lengths. Returns may be shaped."""
+    ranked = {log.path for log in logs if re.match(r"\d+[-.]", log.path.name) and len(log.columns["l"])}
+    others = {log.path for log in logs if not (log.path.name[0].isdigit() or EVALUATION.search(log.path.name))}
+
+    def lengths(files: set[Path]) -> np.ndarray:
+        return np.sort(np.concatenate([log.columns["l"] for log in logs if log.path in files]))
+
+    return [f for f in sorted(others) if ranked and (f.name == SUFFIX or np.array_equal(lengths({f}), lengths(ranked)))]
 
 
 def _stack(tables: list[Columns]) -> Columns:

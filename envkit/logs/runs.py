@@ -1,8 +1,7 @@
-"""Reading a tree of logs for a plot or a report, one run at a time."""
+"""Reading the runs of a plot or a report, one at a time."""
 
-import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -10,48 +9,52 @@ from typing import Any
 import numpy as np
 from tqdm import tqdm
 
-from envkit.logs.curves import Curve
-from envkit.logs.format import SUFFIX, VERSION_KEY
-from envkit.logs.layouts import Layout, Place, choose_layout
-from envkit.logs.reader import find_runs, read_run
+from envkit.extras import require
+from envkit.logs.format import VERSION_KEY
+from envkit.logs.reader import REPEATS, read_folder
 
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
-
-_EVALUATION = re.compile(r"(?<![a-z])(eval[a-z]*|test|val|valid|validation)([-_](logs?|env))?(?![a-z])", re.IGNORECASE)
+Folders = Mapping[Path, tuple[Path, list[Path]]]  # Which of the caller's paths each was found under, and its logs.
 
 
-@dataclass(kw_only=True)
-class Run(Place):
-    """The episodes of one env in one folder of logs. Whoever reads it sets the fields from `curve` on."""
+@dataclass
+class Run:
+    """The episodes of one env in one folder of logs. `name_runs` sets its method and task, and a report its score."""
 
+    path: Path
+    given: Path
     header: dict[str, Any]  # That of its newest log.
+    x: np.ndarray
+    returns: np.ndarray
+    starts: np.ndarray  # The x at which each later start in its folder began.
     steps: int
     unlogged: int  # About how many steps it may have taken beyond those: one longest episode for each log.
     torn: bool
-    curve: Curve = field(init=False)
+    curve: np.ndarray = field(init=False)
+    method: str = ""
+    task: str = ""
     score: float = 0.0  # The mean return of its last `episodes`.
     episodes: int = 0
     unfinished: str = ""  # Why it looks so.
 
+    @property
+    def env_id(self) -> str | None:
+        return self.header["env_id"]
 
-def read_runs(
-    paths: Paths, layout: Layout | None, notes: list[str], x: str, progress: bool | None, last_start: bool
-) -> Iterator[tuple[Run, np.ndarray, np.ndarray, np.ndarray]]:
-    """Yield each run once, with its episodes' `x`, return and start. What is left out is said in `notes`."""
-    listed = [Path(os.path.expanduser(p)) for p in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
-    if not listed:
-        raise ValueError("paths is empty. Give at least one log or folder.")
-    found, left_out = dict[Path, tuple[Path, Path, list[Path]]](), dict[Path, str]()
-    for given in listed:
-        for path, files in _training_runs(given, layout, left_out).items():
-            found.setdefault(path.resolve(), (path, given, files))
-    for why in dict.fromkeys(left_out.values()):
-        if names := [str(path) for path in left_out if left_out[path] == why and path.resolve() not in found]:
-            notes.append(f"{why} are left out: {some(names)}.")
+    def smooth(self, window: int, points: int) -> None:
+        """Set `curve` to the mean of the last `window` episodes of the same start. Keep `points`, evenly spread."""
+        parts = map(require("pandas", "logs").Series, np.split(self.returns, self.x.searchsorted(self.starts)))
+        curve = np.concatenate([part.rolling(min(window, len(part)), min_periods=0).mean() for part in parts])
+        kept = np.linspace(0, len(curve) - 1, min(len(curve), points)).round().astype(int)
+        self.x, self.returns, self.curve = self.x[kept], self.returns[kept], curve[kept]
 
-    any_episode, rerun, hidden = False, [], None if progress is None else not progress
-    for path, given, files in tqdm(found.values(), "Reading logs", unit="run", leave=False, disable=hidden):
-        logs, ids, columns, source, start = read_run(files, notes.append)
+
+def read_runs(folders: Folders, notes: list[str], x: str, progress: bool | None, last_start: bool) -> Iterator[Run]:
+    """Yield each run, less the episodes whose return is not finite. What is left out is said in `notes`."""
+    any_episode, repeats, rerun, hidden = False, [], [], None if progress is None else not progress
+    for path, (given, files) in tqdm(folders.items(), "Reading logs", unit="run", leave=False, disable=hidden):
+        logs, columns, source, start, left_out = read_folder(files)
+        ids = [log.header["env_id"] for log in logs]
+        repeats += left_out
         for env_id in dict.fromkeys(ids):
             own = np.array([each == env_id for each in ids])[source]
             if last_start and (earlier := own & (start < start[own].max(initial=0))).any():
@@ -67,51 +70,15 @@ def read_runs(
             any_episode |= bool(finite.any())
             header, torn = logs[source[own][-1] if len(r) else ids.index(env_id)].header, any(log.torn for log in logs)
             unlogged = min(len(files), ids.count(env_id)) * int(lengths.max(initial=0))
-            run = Run(path, given, env_id, header=header, steps=int(lengths.sum()), unlogged=unlogged, torn=torn)
-            positions = t if x == "time" else lengths.cumsum() if x == "steps" else np.arange(len(r)) + 1
-            yield run, positions[finite], r[finite], start[own][finite]
+            positions = (t if x == "time" else lengths.cumsum() if x == "steps" else np.arange(len(r)) + 1)[finite]
+            starts = positions[np.flatnonzero(np.diff(start[own][finite])) + 1]
+            yield Run(path, given, header, positions, r[finite], starts, int(lengths.sum()), unlogged, torn)
+    if repeats:
+        notes.append(f"{REPEATS}: {some(repeats)}.")
     if rerun:
         notes.append(f"Where a folder was started more than once, the last start alone is scored: {some(rerun)}.")
     if not any_episode:
-        raise ValueError(f"There is no finished episode with a finite return in {', '.join(map(str, listed))}.")
-
-
-def _training_runs(given: Path, layout: Layout | None, left_out: dict[Path, str]) -> dict[Path, list[Path]]:
-    """Return the runs under `given` with their logs, and add the other logs to `left_out`, each with the reason."""
-    runs = find_runs(given)
-
-    def leave_out(paths: Iterable[Path], why: str) -> None:
-        """Each path is a run or a log. If they are all that there is, they are what the caller asked for."""
-        nonlocal runs
-        gone = dict.fromkeys(paths, why)
-        kept = {path: [file for file in files if file not in gone] for path, files in runs.items() if path not in gone}
-        if any(kept.values()):
-            runs = {path: files for path, files in kept.items() if files}
-            left_out.update(gone)
-
-    def depth(path: Path) -> int:
-        return len(path.relative_to(given).parts)
-
-    if layout is not None:
-        fitting = min(layout.depth, max(map(depth, runs)))  # `given` may lie inside the pattern.
-        if len(unfit := [path for path in runs if depth(path) != fitting or not layout.read(path)]) == len(runs):
-            raise ValueError(f"No folder of logs in {given} fits the layout {layout.pattern!r}. One is {min(runs)}.")
-        leave_out(unfit, "Logs that do not fit the layout")
-    else:  # A name such as `eval-freq-10` may be a method's, unless it stands in or beside a training run.
-        named = [(path, word) for path in runs if path != given and (word := _EVALUATION.search(path.name))]
-        held_out = [p for p, word in named if word[0] == p.name or runs.keys() & {*p.parents, p.parent / "train"}]
-        leave_out(held_out, "Evaluation logs")
-    leave_out([file for files in runs.values() for file in files if _EVALUATION.search(file.name)], "Evaluation logs")
-    # Beside each env's own log, this one is a vector monitor's or an evaluation env's.
-    beside = [path / SUFFIX for path, files in runs.items() if {path / SUFFIX, path / f"0.{SUFFIX}"} <= set(files)]
-    leave_out(beside, "Logs without a rank beside the envs' own")
-    outer = {path: min(found) for path in runs if (found := runs.keys() & path.parents)}
-    if len(set(outer.values())) < len(outer):
-        inner, usual = max(outer, key=depth), ("{method}", "{method}/{seed}", "{method}/{task}/{seed}")
-        patterns = ["{method}/" * (n - 3) + usual[min(n, 3) - 1] for n in map(depth, (inner, outer[inner])) if n]
-        raise choose_layout(f"There are logs in {outer[inner]}, and in several folders below it", patterns)
-    leave_out(outer, "Logs in a folder inside another run's folder")
-    return runs
+        raise ValueError(f"There is no finished episode with a finite return in {some([*folders])}.")
 
 
 def x_label(runs: Sequence[Run], notes: list[str]) -> str:
@@ -126,9 +93,9 @@ def x_label(runs: Sequence[Run], notes: list[str]) -> str:
     return "Steps or frames" if len(units) > 1 else min(units).capitalize()
 
 
-def some(names: Sequence[str], most: int = 8) -> str:
+def some(names: Sequence[object], most: int = 8) -> str:
     """List the first few names."""
-    return ", ".join(names[:most]) + (f" and {len(names) - most} more" if len(names) > most else "")
+    return ", ".join(map(str, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 
 def methods_of(runs: Iterable[Run]) -> list[str]:

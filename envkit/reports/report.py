@@ -11,10 +11,9 @@ import numpy as np
 from envkit.checks import one_of, whole_number
 from envkit.extras import require
 from envkit.logs.aggregates import aggregate_tasks
-from envkit.logs.curves import learning_curve
-from envkit.logs.layouts import Layout, name_runs
+from envkit.logs.layouts import Layout, Paths, name_runs, training_folders
 from envkit.logs.plotting import PICTURES, output_format, save_figure
-from envkit.logs.runs import Paths, read_runs
+from envkit.logs.runs import read_runs
 from envkit.reports import caveats, formats
 from envkit.reports.reference import Reference, game_named, load_reference, own_scale
 from envkit.reports.scores import Scores
@@ -125,11 +124,11 @@ def make_report(
     require("scipy", "logs")
     own, pattern = load_reference(reference), None if layout is None else Layout(layout)
     runs, notes = [], list[str]()
-    for run, steps, returns, start in read_runs(paths, pattern, notes, "steps", progress, last_start=True):
+    for run in read_runs(training_folders(paths, pattern, notes), notes, "steps", progress, last_start=True):
         runs.append(run)
-        if len(returns):
-            run.score, run.episodes = float(returns[-last:].mean()), min(last, len(returns))
-            run.curve = learning_curve(steps, returns, start, last, 1000)
+        if len(run.returns):
+            run.score, run.episodes = float(run.returns[-last:].mean()), min(last, len(run.returns))
+            run.smooth(last, 1000)
     notes += name_runs(runs, pattern, "seeds", lambda n: game_named(n) or own_scale(n, own) or re.search(r"-v\d+$", n))
     scores = Scores(runs, own, last, notes)
     return Report(scores, [*caveats.describe(scores, reference is not None), *notes], seed)

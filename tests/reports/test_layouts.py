@@ -111,15 +111,35 @@ def test_a_log_above_several_runs_is_a_question(tmp_path):
         make_report(tree(tmp_path, [".", "a/Pong/0", "a/Pong/1"]))
 
 
-def test_a_vector_monitors_log_beside_the_envs_own_counts_once(tmp_path):
+@pytest.mark.parametrize(
+    ("name", "rows"),
+    [
+        ("all.monitor.csv", "1.10000002,10,1\n3,10,1\n1.10000002,10,2\n3,10,2\n"),
+        ("all.monitor.csv", "500,10,1\n" * 4),
+        ("monitor.csv", "500,5,1\n" * 7),
+    ],
+    ids=["the same", "shaped", "shaped lives"],
+)
+def test_a_vector_monitors_log_beside_the_envs_own_counts_once(tmp_path, name, rows):
     write_log(tmp_path / "0.monitor.csv", 1.1)
     write_log(tmp_path / "1.monitor.csv", 3)
-    (tmp_path / "monitor.csv").write_text("r,l,t\n1.10000002,10,1\n3,10,1\n1.10000002,10,2\n3,10,2\n")
-    with pytest.warns(UserWarning, match="repeats the episodes"):
-        assert len(load_results(tmp_path)) == 4
-    write_log(tmp_path / "monitor.csv", 500)  # As if it stood outside a wrapper that scales rewards.
+    (tmp_path / name).write_text(f"r,l,t\n{rows}")
+    with pytest.warns(UserWarning, match=f"left out: .*{name}"):
+        assert sorted(load_results(tmp_path)["r"]) == [1.1, 1.1, 3, 3]
+    assert len(load_results(tmp_path / name)) == rows.count("\n")
     report = make_report(tmp_path)
     assert list(scores(report).values()) == [2.05] and "without a rank" in report.notes[-1]
+
+
+@pytest.mark.filterwarnings("error")
+def test_other_logs_without_a_rank_are_loaded(tmp_path):
+    write_log(tmp_path / "a/0.monitor.csv", 1)
+    write_log(tmp_path / "a/eval.monitor.csv", 2)
+    (tmp_path / "a/extra.monitor.csv").write_text("r,l,t\n3,7,3\n")
+    assert sorted(load_results(tmp_path / "a")["r"]) == [1, 1, 2, 2, 3]
+    write_log(tmp_path / "b/monitor.csv", 4)
+    (tmp_path / "b/0.monitor.csv").touch()
+    assert load_results(tmp_path / "b")["r"].tolist() == [4, 4]
 
 
 @pytest.mark.parametrize("folders", [("0/logs", "1/logs", "0/eval"), ("0", "1", "eval_logs")])
