@@ -311,7 +311,7 @@ def kernel() -> None:
     """In one process, because that is where the kernel can be hidden."""
 
     def without(game: str) -> Contender:
-        with mock.patch("envkit.atari.kernel.installed_kernel", return_value=None):
+        with mock.patch("envkit.atari.screens.installed_kernel", return_value=None):
             return ours(game, 8, backend="dummy")()
 
     with table("Game", "With the kernel, against NumPy") as row:

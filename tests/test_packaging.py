@@ -54,8 +54,8 @@ def test_the_wheel_runs_the_main_job_outside_the_checkout(compiled, source, tmp_
     zipfile.ZipFile(wheel).extractall(site)
     assert (site / "envkit" / "py.typed").exists()
     code = (
-        "import envkit.atari.kernel, envkit.cli; print(envkit.__file__);"
-        "print('kernel:', envkit.atari.kernel.installed_kernel() is not None);"
+        "import envkit.atari.screens, envkit.cli; print(envkit.__file__);"
+        "print('kernel:', envkit.atari.screens.installed_kernel() is not None);"
         "raise SystemExit(envkit.cli.main('run Breakout -n 2 --steps 100'.split()))"
     )
     result = run("-c", code, cwd=tmp_path, PYTHONPATH=str(site))

@@ -6,11 +6,10 @@ from typing import Any, SupportsFloat
 import numpy as np
 from gymnasium import spaces
 
-from envkit.atari.kernel import shrinker_for
-from envkit.atari.screens import grey_table
+from envkit.atari.screens import grey_table, shrinker_for
 from envkit.atari.starts import remember_load, seed_console, starts_for
 from envkit.snapshots.ale_screens import forget_screens
-from envkit.snapshots.ale_state import cartridge, serialized
+from envkit.snapshots.ale_settings import since_load
 from envkit.wrappers._base import Wrapper
 from envkit.wrappers._console import button
 
@@ -37,7 +36,7 @@ class FusedFrames(Wrapper):
         table = grey_table(env.ale, env._game, grayscale)
         self._shrinker = shrinker_for(table, env.ale.getScreenDims(), (height, width))
         remember_load(env)
-        self._parts, self._cartridge = _CONSOLE_PARTS(env), _cartridge(env.ale)
+        self._parts, self._cartridge = _CONSOLE_PARTS(env), _cartridge(env)
         self._frame_number = env.ale.getFrameNumber()  # As this layer left it.
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
@@ -106,13 +105,13 @@ class FusedFrames(Wrapper):
 
     def _refuse_changes(self) -> None:
         console = self._console
-        if (self.env, _CONSOLE_PARTS(console), _cartridge(console.ale)) != (console, self._parts, self._cartridge):
+        if (self.env, _CONSOLE_PARTS(console), _cartridge(console)) != (console, self._parts, self._cartridge):
             raise RuntimeError(
                 "The cartridge, the palette, the frame skip or a method of this Atari env was changed, which the fused "
                 "path cannot follow. Build it with envkit.atari.build(envkit.atari.find_game(id), fused=False)."
             )
 
 
-def _cartridge(ale: Any) -> tuple[bytes, str]:
+def _cartridge(console: Any) -> tuple[bytes, str]:
     """What the table of greys depends on."""
-    return cartridge(serialized(ale.cloneState())), ale.getString("palette")
+    return since_load(console)["cartridge"], console.ale.getString("palette")

@@ -1,4 +1,4 @@
-/* The compiled twin of screens.Shrinker, for 210x160 screens and 84x84 frames. kernel.py loads and checks it.
+/* The compiled twin of screens.Shrinker, for 210x160 screens and 84x84 frames. screens.py loads and checks it.
  *
  * An average that falls exactly on a half is rounded by its float error. So this adds up the same float32 products
  * in the same order as OpenCV's INTER_AREA, and must be built without fast or fused arithmetic.

@@ -1,11 +1,14 @@
 """From two raw screens to one pooled, grey, resized frame, redoing only the tiles that changed.
 
+`setup.py` builds `kernel.c`, a compiled twin of that, where the install finds a C compiler.
 OpenCV starts no threads for frames this small, so its global settings are left alone.
 """
 
 import threading
+from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from importlib import import_module
+from typing import Any
 
 import numpy as np
 
@@ -13,6 +16,10 @@ from envkit.errors import SnapshotError
 from envkit.extras import opencv
 from envkit.snapshots.stella import Probe
 
+Size = tuple[int, int]  # Rows and columns.
+Kernel = Callable[..., None]
+
+_SCREEN, _FRAME, _TILES = (210, 160), (84, 84), (42, 4)  # The usual sizes. A tile of 5x40 makes 2x21 of the frame.
 _TABLES: dict[tuple[str, str], np.ndarray] = {}  # At most 64 KiB for each game played in this process.
 
 
@@ -50,62 +57,41 @@ def _palette(ale: Any, screen: Any) -> np.ndarray:
     return np.array(colours)
 
 
-class _Tiling(NamedTuple):
-    """Equal tiles of a screen that resize on their own, one above another, to just what the whole screen gives."""
+@cache
+def _tiling(screen: Size, frame: Size, down: int, across: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """Return the tile of each 8-pixel word of two screens, each tile's strips in them, and its places in the frame.
 
-    strip: int  # A tile's width on the screen.
-    result: tuple[int, int]  # Its rows and columns in the frame.
-    owner: np.ndarray  # The tile of each 8-pixel word of two screens.
-    strips: np.ndarray  # For each screen and tile, its rows in two screens that are reshaped to a tile's width.
-    pixels: np.ndarray  # For each tile, its places in the flat frame.
+    A strip is a row of a tile. They are listed by screen, then by tile.
+    """
+    tiles, height = np.arange(down * across).reshape(down, 1, across, 1), screen[0] // down
+    owner = np.broadcast_to(tiles, (2, down, height, across, screen[1] // across // 8))
+    strips = np.arange(2 * screen[0] * across).reshape(2, down, height, across).swapaxes(2, 3)
+    pixels = np.arange(frame[0] * frame[1]).reshape(down, -1, across, frame[1] // across).swapaxes(1, 2)
+    return owner.ravel(), strips.reshape(2, tiles.size, -1), pixels.reshape(tiles.size, -1)
 
 
 @cache
-def _tiling(screen: tuple[int, int], frame: tuple[int, int]) -> _Tiling:
-    """Cut 210x160 into tiles of 5x40, each of which makes 2x21 of an 84x84 frame. Other sizes stay in one piece."""
-    if (screen, frame) == ((210, 160), (84, 84)):
-        tiling, cv2 = _cut(screen, frame, 42, 4), opencv()
-        # Rounding is up to the OpenCV build. In noise, many averages fall on a half and would show a difference.
-        noise = np.random.default_rng(0).integers(256, size=(8, *screen), dtype=np.uint8)
-        stacks = noise.reshape(8, -1, 40)[:, tiling.strips[0].ravel()]
-        wholes = (cv2.resize(picture, (84, 84), interpolation=cv2.INTER_AREA) for picture in noise)
-        parts = (cv2.resize(stack, (21, 336), interpolation=cv2.INTER_AREA) for stack in stacks)
-        if all(np.array_equal(a.take(tiling.pixels.ravel()), b.ravel()) for a, b in zip(wholes, parts, strict=True)):
-            return tiling
-    return _cut(screen, frame, 1, 1)
-
-
-def _cut(screen: tuple[int, int], frame: tuple[int, int], down: int, across: int) -> _Tiling:
-    size, result = ((rows // down, columns // across) for rows, columns in (screen, frame))
-    tiles = np.arange(down * across).reshape(down, 1, across, 1)
-    owner = np.broadcast_to(tiles, (2, down, size[0], across, size[1] // 8)).ravel()
-    strips = np.arange(2 * screen[0] * across).reshape(2, down, size[0], across).swapaxes(2, 3)
-    pixels = np.arange(frame[0] * frame[1]).reshape(down, result[0], across, result[1]).swapaxes(1, 2)
-    return _Tiling(size[1], result, owner, strips.reshape(2, tiles.size, -1), pixels.reshape(tiles.size, -1))
-
-
 class _Scratch(threading.local):
     """The two newest screens. A thread's envs share them, which keeps them in the CPU's cache."""
 
-    def __init__(self, screen: tuple[int, int]) -> None:
+    def __init__(self, screen: Size) -> None:
         self.memory, pair = aligned(2 * screen[0] * screen[1])
         self.screens = tuple(each.data for each in pair.reshape(2, *screen))
         self.arrays = pair, pair.view(np.uint64), aligned(pair.size // 8)[1].view(bool)
 
 
-_scratch = cache(_Scratch)
-
-
 class Shrinker:
     """Turns pairs of raw screens into frames. It remembers the last pair only to save work.
 
-    `table` is from `grey_table`, and the sizes are rows and columns. Fill the two `scratch.screens` with palette
-    indices, in either order, just before each call of `shrink`.
+    `table` is from `grey_table`. Fill the two `scratch.screens` with palette indices, in either order, just before
+    each call of `shrink`.
     """
 
-    def __init__(self, table: np.ndarray, screen: tuple[int, int], frame: tuple[int, int]) -> None:
-        self.scratch = _scratch(screen)
-        self._cv2, self._table, self._tiling = opencv(), table, _tiling(screen, frame)
+    def __init__(self, table: np.ndarray, screen: Size, frame: Size, tiles: Size, kernel: Kernel | None = None) -> None:
+        self.scratch, self._tiling = _Scratch(screen), _tiling(screen, frame, *tiles)
+        self._widths = screen[1] // tiles[1], frame[1] // tiles[1]  # A tile's, before and after.
+        self._cv2, self._table, self._kernel = opencv(), table, kernel
+        self._greys = _for_pairs(table.tobytes()) if kernel else None
         self._last_memory, last = aligned(2 * screen[0] * screen[1])
         self._frame_memory, self._flat = aligned(frame[0] * frame[1])
         self._last, self._frame = last.view(np.uint64), self._flat.reshape(frame)
@@ -113,24 +99,64 @@ class Shrinker:
 
     def shrink(self) -> np.ndarray:
         """Return the frame for the two screens, as a fresh array."""
+        if self._kernel:
+            self._kernel(self.scratch.memory, self._last_memory, self._greys, self._frame_memory)
+            return self._frame.copy()
         pair, words, differs = self.scratch.arrays
         changed = np.not_equal(words, self._last, differs).nonzero()[0]
         if len(changed):
-            cv2, (strip, (rows, columns), owner, strips, pixels) = self._cv2, self._tiling
+            cv2, (owner, strips, pixels), (before, after) = self._cv2, self._tiling, self._widths
             tiles = np.bincount(owner[changed]).nonzero()[0]
             # The changed tiles of one screen, one above another, and then those of the other screen.
-            both = pair.reshape(-1, strip).take(strips.take(tiles, 1).ravel(), 0)
+            both = pair.reshape(-1, before).take(strips.take(tiles, 1).ravel(), 0)
             half = len(both) // 2
             if len(self._table) == 256:
                 both = cv2.LUT(both, self._table)
                 grey = np.maximum(both[:half], both[half:])
             else:
                 grey = self._table.take(cv2.merge((both[:half], both[half:])).view(np.uint16)[..., 0])
-            small = cv2.resize(grey, (columns, rows * len(tiles)), None, 0, 0, cv2.INTER_AREA)
-            self._flat[pixels.take(tiles, 0).ravel()] = small.ravel()
+            places = pixels.take(tiles, 0).ravel()
+            self._flat[places] = cv2.resize(grey, (after, len(places) // after), None, 0, 0, cv2.INTER_AREA).ravel()
             where = changed if len(changed) < 500 else ...  # Beyond that, copying all is quicker than picking.
             self._last[where] = words[where]
         return self._frame.copy()
+
+
+def shrinker_for(table: np.ndarray, screen: Size, frame: Size) -> Shrinker:
+    """Return the quickest exact shrinker. Unusual sizes stay in one piece."""
+    if (screen, frame) == (_SCREEN, _FRAME) and is_exact(kernel := installed_kernel()):
+        return Shrinker(table, screen, frame, _TILES, kernel)
+    return Shrinker(table, screen, frame, (1, 1))
+
+
+@cache
+def installed_kernel() -> Kernel | None:
+    """Return the kernel that came with this install, if there is one and it is exact here."""
+    try:
+        kernel = import_module("envkit.atari._kernel").shrink
+        return kernel if is_exact(kernel) else None
+    except (ImportError, TypeError):  # The second comes from a build of another commit's source.
+        return None
+
+
+@cache
+def is_exact(kernel: Kernel | None) -> bool:
+    """Whether tiles, redone by `kernel` or else by NumPy, round as a whole picture does in this build of OpenCV."""
+    cv2, shrinker = opencv(), Shrinker(np.arange(256, dtype=np.uint8), _SCREEN, _FRAME, _TILES, kernel)
+    # In noise, one average in 200 falls on a half.
+    for picture in np.random.default_rng(0).integers(256, size=(16, *_SCREEN), dtype=np.uint8):
+        for screen in shrinker.scratch.screens:
+            np.asarray(screen)[:] = picture
+        if not np.array_equal(shrinker.shrink(), cv2.resize(picture, _FRAME, interpolation=cv2.INTER_AREA)):
+            return False
+    return True
+
+
+@cache
+def _for_pairs(table: bytes) -> bytearray:
+    greys, (memory, pairs) = np.frombuffer(table, np.uint8), aligned(256 * 256)
+    pairs[:] = np.maximum.outer(greys, greys).ravel() if len(greys) == 256 else greys
+    return memory
 
 
 def aligned(size: int) -> tuple[bytearray, np.ndarray]:

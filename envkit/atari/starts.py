@@ -1,6 +1,6 @@
 """Shortcuts to a game's start: not loading a cartridge twice, and restoring a start that is always the same."""
 
-import atexit
+from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
@@ -9,7 +9,7 @@ import numpy as np
 
 from envkit.errors import SnapshotError
 from envkit.snapshots import ale_screens, ale_settings, ale_state, twister
-from envkit.snapshots.ale_state import comparable, console_generator, deserialized, serialized
+from envkit.snapshots.ale_state import State
 from envkit.snapshots.stella import Probe
 
 # A reset keeps the console's RAM and draws a random timer. These cartridges start the same whatever both hold, in
@@ -31,26 +31,23 @@ class _Load(NamedTuple):
     """The console just after its cartridge was loaded, which takes as long as some hundred steps."""
 
     choices: tuple[Any, ...]
-    state: bytes  # Without the sticky-action generator.
-    draws: int  # How many numbers the load drew from that.
-    mid_frame: bool
+    state: State
+    draws: int  # How many numbers the load drew from the generator of sticky actions.
 
 
 def remember_load(console: Any) -> None:
     """Keep the state of an `AtariEnv` that has just loaded its cartridge, if any other seed would give it too."""
-    ale, choices = console.ale, _choices(console)
-    ale_settings.since_load(console)["in force"] = ale_settings.reported(ale)
+    ale, choices, notes = console.ale, _choices(console), ale_settings.since_load(console)
+    notes["in force"] = ale_settings.reported(ale)
     if choices is None or ale.game_over():
         return
-    try:
-        probe = Probe(ale)
-    except SnapshotError:
-        return
-    state, generator = ale_state.without_generator(serialized(ale.cloneState(include_rng=True)))
-    draws = twister.draws_between(twister.seeded(ale.getInt("random_seed")), generator or b"")
-    # The seed reaches a load only through sticky actions, and only in the few games that act while they load.
-    if draws == 0 or (draws and not ale.getFloat(ale_settings.STICKY)):
-        ale_settings.since_load(console)["load"] = _Load(choices, state, draws, probe.mid_frame)
+    with suppress(SnapshotError):  # Such states cannot be edited.
+        ale_state.layout(ale, notes["cartridge"])
+        state = ale_state.clone(ale, sticky=True)
+        draws = twister.draws_between(twister.seeded(ale.getInt("random_seed")), state.sticky)
+        # The seed reaches a load only through sticky actions, and only in the few games that act while they load.
+        if draws == 0 or (draws and not ale.getFloat(ale_settings.STICKY)):
+            notes["load"] = _Load(choices, state, draws)
 
 
 def seed_console(console: Any, seed: int) -> tuple[int, int]:
@@ -63,11 +60,11 @@ def seed_console(console: Any, seed: int) -> tuple[int, int]:
         remember_load(console)
         return seeds
     generator = twister.seeded(ale.getInt("random_seed"))
-    state = ale_state.with_generator(load.state, twister.advanced(generator, load.draws) if load.draws else generator)
+    state = load.state._replace(sticky=twister.advanced(generator, load.draws) if load.draws else generator)
     probe = Probe.ready(ale, state)
-    if load.mid_frame:  # Of what a state leaves out, only this outlasts a reset.
+    if Probe(ale, state).mid_frame:  # Of what a state leaves out, only this outlasts a reset.
         probe.hang_frame(np.empty(0))
-    ale.restoreState(deserialized(state))
+    ale_state.restore(ale, state)
     return seeds
 
 
@@ -95,35 +92,35 @@ class Starts:
 
     def __init__(self, variant: tuple[int, int]) -> None:
         self._variant = variant
-        self._states: list[tuple[Any, float]] = []  # With the score so far, by the number of no-ops.
+        self._states: list[tuple[State, float]] = []  # With the score so far, by the number of no-ops.
         self._confirmed: set[str] = set()
         self._refuted = False
 
     def begin(self, ale: Any, noops: int, after: str) -> tuple[int, float]:
         """Reset the game `after` a "load" or "play". Return how many of the `noops` are behind it, and their score."""
-        now, done = ale.cloneState(), min(noops - REPAINT, len(self._states) - 1)
-        self._refuted |= _variant(now) != self._variant  # Someone has called setMode or setDifficulty.
+        now, done = ale_state.clone(ale), min(noops - REPAINT, len(self._states) - 1)
+        self._refuted |= (now.mode, now.difficulty) != self._variant  # Someone has called setMode or setDifficulty.
         # A reset draws one number. These games ignore it, but a mode that is chosen later may not ignore the next.
-        generator = twister.advanced(console_generator(serialized(now)))
+        generator = twister.advanced(now.console)
         if self._confirmed & {after, "play"} and not self._refuted and done >= 0:
             state, score = self._states[done]
-            data = ale_state.with_frame_number(serialized(state), now.getFrameNumber() + state.getEpisodeFrameNumber())
-            ale.restoreState(deserialized(ale_state.with_console_generator(data, generator)))
+            frames = (now.frame_number + state.episode_frame_number) % 2**32
+            ale_state.restore(ale, state._replace(frame_number=frames, console=generator))
             return done, score
         ale.reset_game()
-        real = serialized(ale.cloneState())
+        real = ale_state.clone(ale)
         if not self._states:
             self.record(ale, 0, 0.0)
-        elif comparable(real) != comparable(serialized(self._states[0][0])):
+        elif real.comparable() != self._states[0][0]:
             self._refuted = True
-        elif generator.startswith(console_generator(real)):
+        elif generator.startswith(real.console):
             self._confirmed.add(after)
         return 0, 0.0
 
     def record(self, ale: Any, noops: int, score: float) -> None:
         """Keep the state after `noops` no-ops, if it is the next one missing."""
         if noops == len(self._states) < _MOST_STATES and not self._refuted:
-            self._states.append((ale.cloneState(), score))
+            self._states.append((ale_state.clone(ale).comparable(), score))
 
 
 def starts_for(console: Any) -> Starts | None:
@@ -133,16 +130,9 @@ def starts_for(console: Any) -> Starts | None:
     load = _last_load(console)
     if load is None or console.ale.getFloat(ale_settings.STICKY):  # Sticky actions draw numbers during the no-ops.
         return None
-    return _shared(_variant(deserialized(load.state)), *load.choices)
+    return _shared((load.state.mode, load.state.difficulty), *load.choices)
 
 
 @lru_cache(maxsize=16)
 def _shared(variant: tuple[int, int], *key: Any) -> Starts:
     return Starts(variant)
-
-
-atexit.register(_shared.cache_clear)  # ale-py reports states that outlive the interpreter as leaks.
-
-
-def _variant(state: Any) -> tuple[int, int]:
-    return state.getCurrentMode(), state.getDifficulty()

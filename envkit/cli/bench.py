@@ -9,7 +9,7 @@ from typing import Any
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from envkit import atari
-from envkit.atari.kernel import installed_kernel
+from envkit.atari.screens import installed_kernel
 from envkit.bench import contenders as peers
 from envkit.bench.race import race
 from envkit.checks import positive_number, whole_number

@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from envkit.errors import SnapshotError
-from envkit.snapshots import ale_screens, ale_settings, ale_state, sparse
+from envkit.snapshots import ale_screens, ale_settings, ale_state, sparse, twister
 from envkit.snapshots.ale_screens import Screens, Unpainted
 from envkit.snapshots.ale_settings import RESTORED, STICKY
-from envkit.snapshots.ale_state import serialized
+from envkit.snapshots.savers import Saver
 from envkit.snapshots.stella import Probe
 
 _UNRECORDED_VERSION = "0.12.1"  # The one ale-py that envkit ran on before it stored the version.
@@ -22,92 +22,86 @@ _UNSAVABLE = {
 }
 
 
-def save(env: Any) -> dict[str, Any]:
-    """Return the emulator's whole state as plain data, and leave the emulator exactly as it was."""
-    ale = _emulator(env)
-    state = ale.cloneState(include_rng=True)
-    data = serialized(state)
-    if (in_force := ale_settings.in_force(env)) is None:
-        raise SnapshotError(
-            f"The emulator's {' or '.join(RESTORED)} was changed, and ALE does not say whether that has taken effect. "
-            "Give it as an argument when the env is made."
-        )
-    sticky = float(in_force[STICKY]) > 0 or "in force" not in ale_settings.since_load(env)  # Else no action sticks.
-    probe = Probe(ale, ale_state.without_generator(data)[0], sticky)
-    shown = earlier = ale.getScreen()
-    controls: tuple[int, ...] | None = None
-    mid_frame = False
-    if not ale.game_over():  # Otherwise only a reset can follow, and it clears all that is hidden.
-        mid_frame = probe.mid_frame
-        try:
-            if mid_frame:
-                probe.finish_frame()
-            if sticky:
-                controls = probe.held_controls()
-            else:
-                controls = ()
-                probe.finish_frame()
-            earlier = ale.getScreen()
-            probe.hang_frame(shown) if mid_frame else probe.finish_frame()
-        finally:
-            ale.restoreState(state)
-    if isinstance(env.ale, Unpainted):
-        earlier, shown = env.ale.screens
-    return {
-        "ale-py": _version(),
-        "state": data,
-        "screens": _packed(earlier, shown),
-        "controls": controls,
-        "mid_frame": mid_frame,
-        "settings": ale_settings.reported(ale),
-        "settings_in_force": in_force,
-    }
+class AtariSaver(Saver):
+    """Saves the emulator as plain data, which any operating system reads, and leaves it exactly as it was."""
 
+    resources = ("ale", "_action_set")
 
-def check(env: Any, saved: dict[str, Any]) -> None:
-    """Raise `SnapshotError` unless `load` would be exact. ALE sees nothing of `saved` here."""
-    ale = _emulator(env)
-    version = saved.get("ale-py", _UNRECORDED_VERSION)
-    if version != _version():
-        raise SnapshotError(
-            f"The snapshot was taken with ale-py {version}, and this is ale-py {_version()}, which may play or store "
-            f"the game differently. To restore it: pip install ale-py=={version}"
-        )
-    local = _sample(env)
-    if ale_state.cartridge(saved["state"]) != ale_state.cartridge(local):
-        raise SnapshotError("The snapshot is of another Atari game.")
-    if ale_state.outline(saved["state"]) != ale_state.known_outline(local):
-        raise SnapshotError("The snapshot's emulator state is damaged, or comes from another build of ale-py.")
-    settings = ale_settings.reported(ale)
-    for name, value in saved.get("settings", {}).items():
-        if name not in RESTORED and value != settings[name]:
+    def anchors(self) -> dict[str, Any]:
+        return super().anchors() | {"ale": ale_screens.emulator(self.layer)}
+
+    def _save_own(self) -> dict[str, Any]:
+        env, ale = self.layer, _emulator(self.layer)
+        if (in_force := ale_settings.in_force(env)) is None:
             raise SnapshotError(
-                f"The emulator's {name} is {value} in the snapshot, but {settings[name]} in this env. "
-                "Set it as it was, call reset(seed=0) so that it takes effect, and restore again."
+                f"The emulator's {' or '.join(RESTORED)} was changed, and ALE does not say whether that has taken "
+                "effect. Give it as an argument when the env is made."
             )
+        can_stick = float(in_force[STICKY]) > 0 or "in force" not in ale_settings.since_load(env)
+        state = ale_state.clone(ale, sticky=True)
+        probe = Probe(ale, state, can_stick)
+        shown = earlier = ale.getScreen()
+        controls, mid_frame = None, False
+        if not ale.game_over():  # Otherwise only a reset can follow, and it clears all that is hidden.
+            mid_frame = probe.mid_frame
+            try:
+                if mid_frame:
+                    probe.finish_frame()
+                controls = probe.held_controls()
+                earlier = ale.getScreen()
+                probe.hang_frame(shown) if mid_frame else probe.finish_frame()
+            finally:
+                ale_state.restore(ale, state)
+        if isinstance(env.ale, Unpainted):
+            earlier, shown = env.ale.screens
+        return {
+            "ale-py": sys.modules["ale_py"].__version__,
+            "state": bytes(state),
+            "screens": _packed(earlier, shown),
+            "controls": controls,
+            "mid_frame": mid_frame,
+            "settings": ale_settings.reported(ale),
+            "settings_in_force": in_force,
+        }
+
+    def check(self, saved: dict[str, Any]) -> None:
+        ale, own = _emulator(self.layer), saved["own"]
+        version, installed = own.get("ale-py", _UNRECORDED_VERSION), sys.modules["ale_py"].__version__
+        if version != installed:
+            raise SnapshotError(
+                f"The snapshot was taken with ale-py {version}, and this is ale-py {installed}, which may play or "
+                f"store the game differently. To restore it: pip install ale-py=={version}"
+            )
+        state = ale_state.parse(own["state"])
+        if state.cartridge != ale_settings.since_load(self.layer)["cartridge"]:
+            raise SnapshotError("The snapshot is of another Atari game.")
+        outline, is_gnu = ale_state.layout(ale, state.cartridge)
+        if state.outline() != outline or bytes(state) != own["state"]:
+            raise SnapshotError("The snapshot's emulator state is damaged, or comes from another build of ale-py.")
+        for name, value in own.get("settings", {}).items():
+            if name not in RESTORED and value != ale.getString(name):
+                raise SnapshotError(
+                    f"The emulator's {name} is {value} in the snapshot, but {ale.getString(name)} in this env. "
+                    "Set it as it was, call reset(seed=0) so that it takes effect, and restore again."
+                )
+        if twister.has_position(state.console) != is_gnu:
+            state = state._replace(console=twister.portable(state.console), sticky=twister.portable(state.sticky))
+        saved["own"] = own | {"state": state}
+
+    def _restore_own(self, own: dict[str, Any]) -> None:
+        env = self.layer
+        ale_screens.forget_screens(env)
+        if "settings" in own:
+            ale_settings.restore(env, own["settings_in_force"], own["settings"])
+        screens = _unpacked(own["screens"], env.ale.getScreenDims())
+        if own["mid_frame"] or not ale_screens.can_wait(env):
+            _load(own, screens, env.ale)
+        else:
+            _load(own, None, env.ale)
+            env.ale = Unpainted(env, screens, partial(_load, own, screens))
 
 
-def load(env: Any, saved: dict[str, Any]) -> None:
-    """Put the emulator into a state that has passed `check`. It may come from another operating system."""
-    ale_screens.forget_screens(env)
-    if "settings" in saved:
-        wanted, present = saved["settings_in_force"], ale_settings.in_force(env)
-        if present is None or any(present[name] != wanted[name] for name in RESTORED):
-            ale_settings.apply(env.ale, wanted)
-            env.load_game()
-        ale_settings.since_load(env)["in force"] = wanted
-        ale_settings.apply(env.ale, saved["settings"])
-    screens = _unpacked(saved["screens"], env.ale.getScreenDims())
-    saved = {**saved, "state": ale_state.for_this_system(saved["state"], _sample(env))}
-    restore = partial(_load_console, saved=saved, screens=screens)
-    if saved["mid_frame"] or not ale_screens.can_wait(env):
-        restore(env.ale)
-    else:
-        _load_console(env.ale, saved, None)
-        env.ale = Unpainted(env, screens, restore)
-
-
-def _load_console(ale: Any, saved: dict[str, Any], screens: Screens | None) -> None:
+def _load(saved: dict[str, Any], screens: Screens | None, ale: Any) -> None:
     probe = Probe.ready(ale, saved["state"])
     if screens:
         probe.paint(*screens)
@@ -118,7 +112,7 @@ def _load_console(ale: Any, saved: dict[str, Any], screens: Screens | None) -> N
             if swaps % 2 == 0:
                 probe.finish_frame()
             probe.hang_frame(screens[1]) if saved["mid_frame"] else probe.finish_frame()
-    ale.restoreState(ale_state.deserialized(saved["state"]))
+    ale_state.restore(ale, saved["state"])
     if screens and not np.array_equal(ale.getScreen(), screens[1]):
         raise SnapshotError("This version of ale-py did not redraw the snapshot's screen, so it cannot be exact.")
 
@@ -139,18 +133,6 @@ def _unpacked(screens: sparse.Packed | bytes, shape: tuple[int, int]) -> Screens
     earlier = np.bitwise_xor.accumulate(lines.view(np.uint64)).view(np.uint8)
     changes ^= earlier
     return earlier, changes
-
-
-def _sample(env: Any) -> bytes:
-    """Return any state of the game that is loaded."""
-    known = ale_settings.since_load(env)
-    if "sample" not in known:
-        known["sample"] = serialized(env.ale.cloneState())
-    return known["sample"]
-
-
-def _version() -> str:
-    return sys.modules["ale_py"].__version__
 
 
 def _emulator(env: Any) -> Any:

@@ -9,6 +9,7 @@ import sys
 from functools import lru_cache
 from typing import Any
 
+from envkit.snapshots import ale_state
 from envkit.snapshots.notes import notes_on
 
 RESTORED = STICKY, FRAME_LIMIT = "repeat_action_probability", "max_num_frames_per_episode"
@@ -36,9 +37,7 @@ def as_built(env: Any) -> Settings:
 @lru_cache(maxsize=16)
 def _as_built(sticky: float, limit: int | None) -> Settings:
     ale = sys.modules["ale_py"].ALEInterface()
-    ale.setFloat(STICKY, sticky)
-    if limit is not None:
-        ale.setInt(FRAME_LIMIT, limit)
+    _set(ale, sticky, limit)
     return reported(ale)
 
 
@@ -47,7 +46,7 @@ def since_load(env: Any) -> dict[str, Any]:
     # Each load writes the cartridge's path into this setting, and so wipes out another spelling of the same path.
     notes, (folder, name) = notes_on(env), os.path.split(env.ale.getString("rom_file"))
     if os.path.basename(folder) != "." or "since load" not in notes:
-        notes["since load"] = {}
+        notes["since load"] = {"cartridge": ale_state.clone(env.ale).cartridge}
         env.ale.setString("rom_file", name and os.path.join(folder, ".", name))
     return notes["since load"]
 
@@ -60,7 +59,17 @@ def in_force(env: Any) -> Settings | None:
     return now if all(now[name] == built[name] for name in RESTORED) else None
 
 
-def apply(ale: Any, settings: Settings) -> None:
-    """Make the emulator report the sticky-action probability and the frame limit in `settings`."""
-    ale.setFloat(STICKY, float(settings[STICKY]))
-    ale.setInt(FRAME_LIMIT, int(settings[FRAME_LIMIT]))
+def restore(env: Any, wanted: Settings, pending: Settings) -> None:
+    """Make the emulator play by the `RESTORED` settings in `wanted`, and report those in `pending`."""
+    present = in_force(env)
+    if present is None or any(present[name] != wanted[name] for name in RESTORED):
+        _set(env.ale, float(wanted[STICKY]), int(wanted[FRAME_LIMIT]))
+        env.load_game()
+    since_load(env)["in force"] = wanted
+    _set(env.ale, float(pending[STICKY]), int(pending[FRAME_LIMIT]))
+
+
+def _set(ale: Any, sticky: float, limit: int | None) -> None:
+    ale.setFloat(STICKY, sticky)
+    if limit is not None:
+        ale.setInt(FRAME_LIMIT, limit)

@@ -18,7 +18,8 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 from envkit.errors import SnapshotError
 from envkit.introspection.layers import layers
 from envkit.seeding import Streams
-from envkit.snapshots import ale, ale_screens, compatibility, constants, inspection, migration, serialization
+from envkit.snapshots import compatibility, constants, inspection, migration, serialization
+from envkit.snapshots.ale import AtariSaver
 from envkit.snapshots.savers import WRAPPERS, HookedSaver, Saver
 
 _FORMAT = "envkit.snapshot"
@@ -151,29 +152,13 @@ def _saver_for(layer: Any) -> Saver:
     if isinstance(layer, AsyncVectorEnv):
         raise SnapshotError("Gymnasium's AsyncVectorEnv keeps state out of reach in its workers. Use envkit.make_vec.")
     if inspection.derives(type(layer), "ale_py.env", "AtariEnv"):
-        return _AtariSaver(layer)
+        return AtariSaver(layer)
     is_physics = inspection.derives(type(layer), *_PHYSICS)
     if is_physics or inspection.derives(type(layer), "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv"):
         from envkit.snapshots.physics import MujocoSaver, PhysicsSaver  # It imports MuJoCo.
 
         return PhysicsSaver(layer) if is_physics else MujocoSaver(layer)
     return Saver(layer)
-
-
-class _AtariSaver(Saver):
-    resources = ("ale", "_action_set")
-
-    def anchors(self) -> dict[str, Any]:
-        return super().anchors() | {"ale": ale_screens.emulator(self.layer)}
-
-    def check(self, saved: dict[str, Any]) -> None:
-        ale.check(self.layer, saved["own"])
-
-    def _save_own(self) -> Any:
-        return ale.save(self.layer)
-
-    def _restore_own(self, own: Any) -> None:
-        ale.load(self.layer, own)
 
 
 class _SyncSaver(Saver):

@@ -16,9 +16,10 @@ import numpy as np
 
 from envkit.errors import SnapshotError
 from envkit.snapshots import ale_state, twister
-from envkit.snapshots.ale_state import FALSE, after, deserialized, serialized
+from envkit.snapshots.ale_state import FALSE, State
 
-# Words in the processor's part of a state, and then in the video chip's.
+_CPU, _MEMORY, _TIA = 12, 81, 628  # Where the processor, the RAM and the video chip start in a state's `chips`.
+# Words in the processor's part, and then in the video chip's.
 _A, _X, _Y, _PC = 0, 1, 2, 5
 _FRAME_START, _DISPLAY_START, _DISPLAY_STOP, _DRAWN_UNTIL, _LEFT_IN_LINE = range(5)
 _LINES_LAST_FRAME, _LINES_SO_FAR, _VSYNC_ENDS, _OBJECTS, _VBLANK, _BACKGROUND, _CTRLPF = 5, 6, 7, 8, 10, 16, 17
@@ -38,40 +39,34 @@ _PADDLE_MIDDLE, _PADDLE_STRIDE = 300_000, 23_000
 # After the least draw the old action sticks, and after the greatest it cannot.
 _STICK, _OBEY = twister.DRAWS_LEAST, twister.DRAWS_GREATEST
 
-Controls = tuple[int, int, int, int]
-_LAST_READ_AS: dict[tuple[int, ...], int] = {}  # The action to try first for some controls.
+Controls = tuple[int, ...]  # The stick, the two buttons, and the paddle's turn.
+_LAST_READ_AS: dict[Controls, int] = {}  # The action to try first for some controls.
 
 
 class Probe:
-    """Runs small programs on the emulator `ale`, starting from the state that it is in now, or from `data`.
+    """Runs small programs on the emulator `ale`, starting from the state that it is in now, or from `state`.
 
     The game must not be over, because the emulator then refuses to run. Unless it says otherwise, a method leaves
     the hidden parts as it found them. That includes the last action only if `sticky`, since keeping it takes time.
     """
 
-    _is_gnu: bool | None = None
-
-    def __init__(self, ale: Any, data: bytes | None = None, sticky: bool = True) -> None:
-        self._keep = _STICK if sticky else None
-        self._ale, data = ale, data or serialized(ale.cloneState())
-        ale_state.known_outline(data)
+    def __init__(self, ale: Any, state: State | None = None, sticky: bool = True) -> None:
+        self._ale, self._keep = ale, _STICK if sticky else b""
+        state = state or ale_state.clone(ale)
+        _, is_gnu = ale_state.layout(ale, state.cartridge)
         # The console's own generator is slow to parse, and no program here draws from it. GNU's C++ accepts none.
-        if Probe._is_gnu is None:  # Not by `data`, which may come from another system.
-            Probe._is_gnu = twister.has_position(ale_state.console_generator(serialized(ale.cloneState())))
-        self._state = ale_state.with_console_generator(data, b"" if Probe._is_gnu else _STICK)
-        self._cycles, self._cpu, self._ram, self._tia = (
-            after(self._state, name) for name in (b"System", b"M6502Low", b"M6532", b"TIA")
-        )
-        self._ram += 4
+        console = b"" if is_gnu else _STICK
+        self._state = state._replace(left_paddle=_PADDLE_MIDDLE, cycles=0, console=console, sticky=b"")
+        self._cpu, self._ram, self._tia = (ale_state.START.size + len(console) + at for at in (_CPU, _MEMORY, _TIA))
         self._display_start = self._word(_DISPLAY_START) - self._word(_FRAME_START)
 
     @classmethod
-    def ready(cls, ale: Any, state: bytes) -> "Probe":
+    def ready(cls, ale: Any, state: State) -> "Probe":
         """Return a probe for a state that is to be restored, between two frames. The last action is lost."""
-        probe = cls(ale, ale_state.without_generator(state)[0], sticky=False)
-        ale.restoreState(deserialized(probe._state))
+        probe = cls(ale, state, sticky=False)
+        ale_state.restore(ale, probe._state)
         if ale.game_over():  # It would refuse to run. The reset draws from the console's generator, so it needs that.
-            ale.restoreState(deserialized(state))
+            ale_state.restore(ale, state)
             ale.reset_game()
             probe = cls(ale, sticky=False)
         probe.finish_frame()
@@ -90,12 +85,12 @@ class Probe:
 
     def finish_frame(self) -> None:
         """End a half-done frame. Otherwise this is an empty frame, which swaps the two frame buffers."""
-        self._run(self._loaded(_END), self._keep)
+        self._run(self._loaded(_END, self._keep))
 
     def hang_frame(self, screen: np.ndarray) -> None:
         """Start a frame, which swaps the buffers, and leave it half done: `screen` drawn as far as in the state."""
-        state = self._canvas(_HANG)
-        self._run(self._loaded(_HANG), self._keep)
+        state = self._canvas(_HANG, self._keep)
+        self._run(self._loaded(_HANG, self._keep))
         drawn = self.drawn
         if 0 < drawn < screen.size:  # The chip keeps its place in the buffer, and only drawing moves that.
             for row in np.split(screen.ravel()[:drawn], range(_WIDTH, drawn, _WIDTH)):
@@ -104,12 +99,15 @@ class Probe:
                     # The program touches the chip at clock 9, and it catches up by drawing the clocks since.
                     place = {_DRAWN_UNTIL: 9 - (end - start), _DISPLAY_START: -_WIDTH, _LEFT_IN_LINE: _WIDTH}
                     _put(state, self._tia, {**place, _BACKGROUND: colour * 0x01010101})
-                    self._run(state, self._keep)
+                    self._run(state)
                     start = end
 
     def held_controls(self) -> Controls:
-        """Return what the console reads when the last action sticks. This swaps the buffers."""
-        return self._controls(_STICK)
+        """Return what the console reads when the last action sticks, or () if none can. This swaps the buffers."""
+        if self._keep:
+            return self._controls(_STICK)
+        self.finish_frame()
+        return ()
 
     def hold(self, controls: Controls) -> int:
         """Make the last action one that reads as `controls`, keep it, and return how often that swapped the buffers."""
@@ -123,10 +121,10 @@ class Probe:
 
     def set_masks(self) -> None:
         """Work out the object masks from the positions and sizes in the state. This swaps the buffers."""
-        state = self._loaded(_SET_MASKS)
+        state = self._loaded(_SET_MASKS, self._keep)
         _put(state, self._cpu, {_X: self._word(_CTRLPF)})
         _put(state, self._tia, dict.fromkeys(_MOTIONS, 0))
-        self._run(state, self._keep)
+        self._run(state)
 
     def paint(self, first: np.ndarray, second: np.ndarray) -> None:
         """Draw two screens of palette indices into the frame buffers. The second ends up on show.
@@ -134,21 +132,18 @@ class Probe:
         A frame always draws from the top left, so each run of one colour is drawn as a frame that stops where the
         run ends, last run first. The buffers take turns. This changes the masks and may change the last action.
         """
-        state = self._canvas(_WAIT)
-        for pair in reversed(list(zip_longest(_runs(first), _runs(second), fillvalue=None))):
+        state, empty = self._canvas(_WAIT), self._loaded(_END)
+        for pair in reversed(list(zip_longest(_runs(first), _runs(second)))):
             for run in pair:
-                if run is None:
-                    self._run(self._loaded(_END))
-                else:
-                    self._draw(state, *run)
+                self._run(empty) if run is None else self._draw(state, *run)
 
     def fill(self, colour: int) -> None:
         """Show a screen whose first line has one palette index, and change whatever `paint` changes."""
         self._draw(self._canvas(_WAIT), colour, _WIDTH)
 
-    def _canvas(self, program: bytes) -> bytearray:
+    def _canvas(self, program: bytes, generator: bytes = b"") -> bytearray:
         """Return the state with `program` about to run, and only the background on show."""
-        state = self._loaded(program)
+        state = self._loaded(program, generator)
         _put(state, self._tia, {_OBJECTS: 0, _VBLANK: 0})
         flag = self._tia + 4 * _HMOVE_BLANK
         state[flag : flag + 8] = FALSE * 2  # It, and the Cosmic Ark effect after it.
@@ -168,29 +163,25 @@ class Probe:
         self._run(state)
 
     def _controls(self, generator: bytes, action: int = 0, strength: float = 1.0) -> Controls:
-        state = self._loaded(_READ_CONTROLS)
-        _put(state, 0, {0: _PADDLE_MIDDLE})  # The header's first word.
-        self._run(state, generator, action, strength)
-        result = serialized(self._ale.cloneState())
-        right_button, left_button, stick = struct.unpack_from("<3i", result, after(result, b"M6502Low"))
-        return stick, left_button >> 7, right_button >> 7, struct.unpack_from("<i", result)[0] - _PADDLE_MIDDLE
+        self._run(self._loaded(_READ_CONTROLS, generator), action, strength)
+        result = ale_state.clone(self._ale)
+        right_button, left_button, stick = struct.unpack_from("<3i", result.chips, _CPU)
+        return stick, left_button >> 7, right_button >> 7, result.left_paddle - _PADDLE_MIDDLE
 
-    def _loaded(self, program: bytes) -> bytearray:
+    def _loaded(self, program: bytes, generator: bytes = b"") -> bytearray:
         """Return the state with `program` about to run, at the start of a line, with nothing left to draw."""
-        state = bytearray(self._state)
+        state = bytearray(bytes(self._state._replace(sticky=generator) if generator else self._state))
         struct.pack_into(f"<{len(program)}i", state, self._ram, *program)
-        _put(state, self._cycles, {0: 0})
         _put(state, self._cpu, {_A: 0, _X: 0, _PC: _RAM})
         _put(state, self._tia, {_FRAME_START: 0, _DRAWN_UNTIL: self._word(_DISPLAY_STOP), _VSYNC_ENDS: -1})
         return state
 
-    def _run(self, state: bytearray, generator: bytes | None = None, action: int = 0, strength: float = 1.0) -> None:
-        data = bytes(state) if generator is None else ale_state.with_generator(bytes(state), generator)
-        self._ale.restoreState(deserialized(data))
+    def _run(self, state: bytearray, action: int = 0, strength: float = 1.0) -> None:
+        ale_state.restore(self._ale, state)
         self._ale.act(action, strength)
 
     def _word(self, index: int) -> int:
-        return struct.unpack_from("<i", self._state, self._tia + 4 * index)[0]
+        return struct.unpack_from("<i", self._state.chips, _TIA + 4 * index)[0]
 
 
 def _put(state: bytearray, start: int, words: dict[int, int]) -> None:

@@ -16,7 +16,6 @@ import envkit
 from envkit.atari import build, find_game
 from envkit.atari.starts import REPAINT
 from envkit.snapshots import ale_state
-from envkit.snapshots.ale_state import serialized
 from envkit.wrappers import Monitor
 
 ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)
@@ -97,9 +96,7 @@ def play_from_seeds(game, atari, steps):
     console.load_game = lambda: (load(), seen.update(loads=1))
     for seed in (1, 2):
         twins.reset(seed=seed)
-        ours, theirs = (
-            serialized(env.unwrapped.ale.cloneState(include_rng=True)) for env in (twins.fused, twins.chain)
-        )
+        ours, theirs = (ale_state.clone(env.unwrapped.ale, sticky=True) for env in (twins.fused, twins.chain))
         assert ours == theirs
         for action in random_actions(twins, 10, seed):
             twins.step(action)
@@ -181,7 +178,7 @@ def starts_the_same(game):
     """
     env = gymnasium.make(f"ALE/{game}-v5", repeat_action_probability=0.0).unwrapped
     ale, rng = env.ale, np.random.default_rng(0)
-    if re.search(rb"Cartridge(\w+)", serialized(ale.cloneState()))[1] not in (b"2K", b"4K", b"F8", b"F6"):
+    if re.search(rb"Cartridge(\w+)", ale_state.clone(ale).chips)[1] not in (b"2K", b"4K", b"F8", b"F6"):
         return False  # The other kinds have memory of their own, which this does not scramble.
 
     def play(frames):
@@ -189,7 +186,7 @@ def starts_the_same(game):
             ale.act(env._action_set[action], 1.0)
 
     def look():
-        return ale_state.comparable(serialized(ale.cloneState())), ale.getScreen().tobytes(), ale.lives()
+        return ale_state.clone(ale).comparable(), ale.getScreen().tobytes(), ale.lives()
 
     ale.reset_game()
     states, looks = [ale.cloneState()], [look()]
@@ -203,7 +200,7 @@ def starts_the_same(game):
         if look() != looks[0]:
             return False
     for timer, generator in enumerate(_timer_generators()):
-        ale.restoreState(ale_py.ALEState(ale_state.with_console_generator(serialized(ale.cloneState()), generator)))
+        ale_state.restore(ale, ale_state.clone(ale)._replace(console=generator))
         for address, value in enumerate([0] * 128 if timer == 0 else rng.integers(256, size=128).tolist()):
             ale.setRAM(address, 255 if timer == 1 else value)
         ale.reset_game()

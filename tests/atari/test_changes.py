@@ -10,7 +10,6 @@ import pytest
 from envkit import AtariConfig
 from envkit.atari import assembly, fused, screens, starts
 from envkit.snapshots import ale_state
-from envkit.snapshots.ale_state import serialized
 from tests.atari.references import Twins, make, play_twins, set_setting
 
 SHORT = AtariConfig.preset("gymnasium", max_frames=60)
@@ -108,7 +107,7 @@ def test_a_restored_start_leaves_the_emulator_as_a_real_one_does(twins):
     assert "play" in starts.starts_for(twins.fused.unwrapped)._confirmed
     for _ in range(3):
         twins.reset()
-        ours, theirs = (serialized(env.unwrapped.ale.cloneState()) for env in (twins.fused, twins.chain))
+        ours, theirs = (ale_state.clone(env.unwrapped.ale) for env in (twins.fused, twins.chain))
         assert ours == theirs
 
 
@@ -126,8 +125,8 @@ def test_any_error_of_the_probe_gets_the_chain(surprise, monkeypatch):
 
 def test_an_unknown_layout_is_never_edited(monkeypatch):
     monkeypatch.setattr(screens, "_TABLES", {})
-    monkeypatch.setattr(ale_state, "_OUTLINES", {})
-    monkeypatch.setattr(ale_state, "_CONSOLE", (*ale_state._CONSOLE[:-1], 974))
+    monkeypatch.setattr(ale_state, "_LAYOUTS", {})
+    monkeypatch.setattr(ale_state, "_CHIPS", (*ale_state._CHIPS[:-1], 892))
     monkeypatch.setattr(screens.Probe, "_run", lambda *_: pytest.fail("ALE was given an edited state."))
     with pytest.warns(UserWarning, match="plain wrappers.*lays out"):
         assert "Fused" not in str(make("Breakout"))

@@ -8,7 +8,7 @@ from gymnasium.utils.env_checker import check_env
 
 import envkit
 from envkit import AtariConfig
-from envkit.snapshots.ale_state import serialized
+from envkit.snapshots import ale_state
 from envkit.wrappers import Monitor, RemoveTimeLimit
 from tests.atari.references import Twins, assert_same, make, play_twins, random_actions
 
@@ -112,7 +112,7 @@ def test_a_step_limit_counts_agent_steps_across_lives_and_ends_the_game():
 def test_a_step_limit_replaces_the_limit_on_frames(limit):
     env = make("Pong", "raw", max_episode_steps=limit)
     env.reset()
-    state = bytearray(serialized(env.unwrapped.ale.cloneState()))
+    state = bytearray(bytes(ale_state.clone(env.unwrapped.ale)))
     state[12:16] = (107_999).to_bytes(4, "little")
     env.unwrapped.ale.restoreState(type(env.unwrapped.ale.cloneState())(bytes(state)))
     _, _, _, truncated, info = env.step(0)

@@ -15,8 +15,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from envkit import AtariConfig
-from envkit.atari import kernel, screens, starts
-from envkit.snapshots import ale_state, stella
+from envkit.atari import screens, starts
+from envkit.snapshots import stella
 from tests.atari.references import Twins, make, play_from_seeds, play_twins, starts_the_same
 
 SHORT = AtariConfig.preset("gymnasium", max_frames=60)
@@ -31,13 +31,14 @@ def no_recorded_starts():
 def restored(monkeypatch):
     """A list that grows with each start that is restored."""
     calls = []
-    real = ale_state.with_frame_number
+    real = starts.Starts.begin
 
-    def counted(state, number):
-        calls.extend([1] * bool(number))  # Comparing two states sets it to 0.
-        return real(state, number)
+    def counted(self, *arguments):
+        done, score = real(self, *arguments)
+        calls.extend([1] * bool(done))
+        return done, score
 
-    monkeypatch.setattr(ale_state, "with_frame_number", counted)
+    monkeypatch.setattr(starts.Starts, "begin", counted)
     return calls
 
 
@@ -57,8 +58,8 @@ def compile_kernel(folder, flags=""):
 
 @pytest.fixture(scope="module")
 def built_kernel(compiler, tmp_path_factory):
-    found = kernel.checked(compile_kernel(tmp_path_factory.mktemp("kernel")))
-    if found is None and platform.machine() != "x86_64":
+    found = compile_kernel(tmp_path_factory.mktemp("kernel"))
+    if not screens.is_exact(found) and platform.machine() != "x86_64":
         pytest.skip("OpenCV rounds otherwise on this processor, so the kernel is not used")
     return found
 
@@ -68,11 +69,9 @@ def built_kernel(compiler, tmp_path_factory):
 def test_redoing_changed_tiles_equals_redoing_all(compiled, request, steps, entries):
     rng, pair = np.random.default_rng(0), np.zeros((2, 210, 160), np.uint8)
     table = rng.integers(256, size=entries, dtype=np.uint8)
-    if compiled:
-        shrinker = kernel.CompiledShrinker(table, request.getfixturevalue("built_kernel"))
-    else:
-        shrinker = screens.Shrinker(table, (210, 160), (84, 84))
-    assert len(shrinker._tiling.pixels) == 168
+    kernel = request.getfixturevalue("built_kernel") if compiled else None
+    assert screens.is_exact(kernel)
+    shrinker = screens.Shrinker(table, (210, 160), (84, 84), (42, 4), kernel)
     for step in steps:
         for screen, top, left, rows, columns in step:
             patch = pair[screen, top : top + rows, left : left + columns]
@@ -84,7 +83,7 @@ def test_redoing_changed_tiles_equals_redoing_all(compiled, request, steps, entr
 
 
 def test_a_kernel_that_rounds_otherwise_is_refused(compiler, tmp_path):
-    assert kernel.checked(compile_kernel(tmp_path, "-Dfloat=double")) is None
+    assert not screens.is_exact(compile_kernel(tmp_path, "-Dfloat=double"))
 
 
 @pytest.mark.parametrize("arguments", [(), (bytearray(9),) * 4, (None,) * 4])
@@ -97,9 +96,10 @@ def test_the_kernel_touches_no_memory_of_another_size(arguments, built_kernel):
 @pytest.mark.parametrize("compiled", [False, True])
 def test_games_equal_the_chain_with_and_without_the_kernel(protocol, compiled, request, monkeypatch):
     found = request.getfixturevalue("built_kernel") if compiled else None
-    monkeypatch.setattr(kernel, "installed_kernel", lambda: found)
+    monkeypatch.setattr(screens, "installed_kernel", lambda: found)
     twins = Twins("Enduro", protocol)
-    assert isinstance(twins.fused.get_wrapper_attr("_shrinker"), kernel.CompiledShrinker) == compiled
+    shrinker = twins.fused.get_wrapper_attr("_shrinker")
+    assert shrinker._kernel is found and shrinker._widths == (40, 21)
     play_twins(twins, 100)
 
 

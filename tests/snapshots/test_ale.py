@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import envkit
-from envkit.snapshots import ale, stella
-from envkit.snapshots.ale_state import serialized
+from envkit.snapshots import ale_state, stella
+from envkit.snapshots.ale import AtariSaver
 from tests.atari.references import make
 
 SAMPLE = Path(__file__).parents[1] / "samples" / "ale-v1.pickle"
@@ -25,6 +25,16 @@ def console(game, **options):
     return env
 
 
+def save(env):
+    return AtariSaver(env)._save_own()
+
+
+def load(env, own):
+    saver, saved = AtariSaver(env), {"own": own}
+    saver.check(saved)
+    saver._restore_own(saved["own"])
+
+
 def play(env, actions):
     """Every frame's screen, registers and RAM, reward, flags and info."""
     frames = []
@@ -33,7 +43,7 @@ def play(env, actions):
             env.reset()
         screen, *rest = env.step(action)
         # The cartridge's part is left out, because ALE rounds the clock of Pitfall2's music chip.
-        state = serialized(env.ale.cloneState()).partition(b"Cartridge")[0]
+        state = bytes(ale_state.clone(env.ale)).partition(b"Cartridge")[0]
         frames.append((hashlib.sha256(screen).hexdigest(), hashlib.sha256(state).hexdigest(), *rest))
     return frames
 
@@ -56,7 +66,7 @@ def test_saving_disturbs_nothing_and_loading_is_exact(game, options):
     untouched, saved, loaded = (console(game, **options) for _ in range(3))
     untouched.action_space.seed(0)
     for round in range(5):
-        ale.load(loaded, pickle.loads(pickle.dumps(ale.save(saved))))
+        load(loaded, pickle.loads(pickle.dumps(save(saved))))
         for env in (saved, loaded) if round % 2 else ():  # Looking at the screen paints it.
             np.testing.assert_array_equal(env.ale.getScreen(), untouched.ale.getScreen())
         actions = [untouched.action_space.sample() for _ in range(65)]
@@ -119,7 +129,7 @@ def test_a_snapshot_one_frame_after_a_restore_has_both_buffers():
     play(untouched, [1, 2] * 20)
     envkit.restore(env, envkit.snapshot(untouched))
     assert play(env, [3]) == play(untouched, [3])
-    assert ale.save(env)["screens"] == ale.save(untouched)["screens"]
+    assert save(env)["screens"] == save(untouched)["screens"]
 
 
 def test_ales_own_state_is_not_enough():
@@ -137,13 +147,13 @@ def test_around_the_end_of_a_game(game):
     saved, loaded = console(game, frameskip=8), console(game, frameskip=8)
     actions = np.random.default_rng(0).integers(saved.action_space.n, size=3000)
     for action in actions:
-        state = ale.save(saved)
+        state = save(saved)
         if (last := play(saved, [action]))[0][3]:
             break
-    ale.load(loaded, state)
+    load(loaded, state)
     assert play(loaded, [action]) == last
     loaded.reset(seed=1)
-    ale.load(loaded, ale.save(saved))
+    load(loaded, save(saved))
     assert loaded.ale.game_over()
     np.testing.assert_array_equal(loaded.ale.getScreen(), saved.ale.getScreen())
     assert play(loaded, actions[:20]) == play(saved, actions[:20])
@@ -192,17 +202,17 @@ def test_a_snapshot_replays_in_a_new_process():
 def test_a_stored_state_still_loads():
     expected, loaded = console("Breakout"), console("Breakout")
     play(expected, [1] * 20 + [3] * 20)
-    ale.load(loaded, pickle.loads(SAMPLE.read_bytes()))
+    load(loaded, pickle.loads(SAMPLE.read_bytes()))
     assert play(loaded, [0] * 30) == play(expected, [0] * 30)
 
 
 @needs_the_samples_ale
 def test_another_games_state_is_refused_and_changes_nothing():
     pong = console("Pong")
-    before = ale.save(pong)
+    before = save(pong)
     with pytest.raises(envkit.SnapshotError, match="another Atari game"):
-        ale.check(pong, pickle.loads(SAMPLE.read_bytes()))
-    assert ale.save(pong) == before
+        load(pong, pickle.loads(SAMPLE.read_bytes()))
+    assert save(pong) == before
 
 
 @pytest.mark.parametrize(("game", "options"), [("MiniatureGolf", {}), ("Pong", {"sound_obs": True})])
@@ -210,4 +220,4 @@ def test_what_cannot_be_exact_is_refused(game, options):
     if options and not hasattr(ale_py.ALEInterface, "getAudio"):
         pytest.skip("This ale-py has no sound.")
     with pytest.raises(envkit.SnapshotError, match="cannot be saved"):
-        ale.save(console(game, **options))
+        save(console(game, **options))

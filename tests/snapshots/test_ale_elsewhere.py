@@ -9,9 +9,9 @@ import numpy as np
 import pytest
 
 import envkit
-from envkit.snapshots import ale, ale_state, twister
+from envkit.snapshots import ale_state, twister
 from tests.atari.references import make, set_setting
-from tests.snapshots.test_ale import SAMPLE, console, play, replay
+from tests.snapshots.test_ale import SAMPLE, console, load, play, replay, save
 
 STICKY, LIMIT = "repeat_action_probability", "max_num_frames_per_episode"
 
@@ -59,10 +59,10 @@ def test_another_ale_pys_snapshot_is_refused_and_changes_nothing(monkeypatch):
         patch.setattr(ale_py, "__version__", "0.9.7")
         state = envkit.snapshot(env)
     replay(env, 3)
-    before = ale.save(env.unwrapped)
+    before = save(env.unwrapped)
     with pytest.raises(envkit.SnapshotError, match=r"pip install ale-py==0\.9\.7"):
         envkit.restore(env, state)
-    assert ale.save(env.unwrapped) == before
+    assert save(env.unwrapped) == before
 
 
 def with_one_more_word(state):
@@ -72,14 +72,20 @@ def with_one_more_word(state):
 
 
 @pytest.mark.parametrize(
-    "damage", [with_one_more_word, lambda state: state[:-100], lambda state: state[:99] + b"," + state[100:]]
+    "damage",
+    [
+        with_one_more_word,
+        lambda state: state[:-100],
+        lambda state: state[:9],
+        lambda state: state[:99] + b"," + state[100:],
+    ],
 )
 def test_a_state_of_another_layout_never_reaches_ale(damage):
     env = console("Tetris")
-    saved = ale.save(env)
+    saved = save(env)
     with pytest.raises(envkit.SnapshotError):
-        ale.check(env, {**saved, "state": damage(saved["state"])})
-    assert ale.save(env) == saved
+        load(env, {**saved, "state": damage(saved["state"])})
+    assert save(env) == saved
 
 
 @pytest.mark.parametrize("system", ["", "-windows"], ids=["from Linux", "from Windows"])
@@ -87,10 +93,10 @@ def test_a_state_from_either_system_is_exact(system):
     saved = pickle.loads(SAMPLE.with_stem(SAMPLE.stem + system).read_bytes())
     expected, loaded = console("Breakout"), console("Breakout")
     play(expected, [1] * 20 + [3] * 20)
-    ale.load(loaded, {**saved, "ale-py": ale_py.__version__})  # Breakout's states are the same in all that are tested.
+    load(loaded, {**saved, "ale-py": ale_py.__version__})  # Breakout's states are the same in all that are tested.
     for action in np.random.default_rng(0).integers(4, size=400):  # Enough draws to use up a generator's block.
         np.testing.assert_equal(loaded.step(action), expected.step(action))
-    ours, theirs = (ale_state.console_generator(ale.save(env)["state"]) for env in (loaded, expected))
+    ours, theirs = (ale_state.clone(env.ale).console for env in (loaded, expected))
     assert twister.portable(ours) == twister.portable(theirs)
 
 
