@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import sys
 from importlib import import_module
 from typing import Any
@@ -33,8 +34,12 @@ def opencv() -> Any:
         ) from None
 
 
-def is_installed(module: str) -> bool:
-    """Whether a module comes from Python or an installed package, and so is not the user's own."""
-    place = getattr(sys.modules.get(module), "__file__", None) or ""
-    standard, script = module.partition(".")[0] in sys.stdlib_module_names, module in ("__main__", "__mp_main__")
-    return not script and (standard or "site-packages" in place or "dist-packages" in place)
+def is_installed(module: str, file: str | None = None) -> bool:
+    """Whether a module comes from Python or an installed package. `file` is for one that is yet to be imported."""
+    file = file or getattr(sys.modules.get(module), "__file__", None) or ""
+    if file.endswith(".py"):  # Its name would not do: a user may have a wave.py.
+        standard = file.startswith(os.path.dirname(os.__file__) + os.sep)
+    else:
+        standard = module.partition(".")[0] in sys.stdlib_module_names
+    script = module in ("__main__", "__mp_main__")
+    return not script and (standard or "site-packages" in file or "dist-packages" in file)

@@ -1,6 +1,7 @@
 """From `backend=` and `workers=` to a back end and each worker's share of the envs."""
 
 import itertools
+import os
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -13,7 +14,6 @@ from envkit.vec.engine.supervisor import START_SECONDS
 from envkit.vec.gymnasium_api import Options
 from envkit.vec.process.backend import ProcessBackend
 from envkit.vec.process.launcher import START_METHODS, Launcher
-from envkit.vec.process.program import Program
 from envkit.vec.threads import ThreadBackend
 
 BACKENDS = ("auto", "dummy", "mixed", "subproc", "thread", "ray")
@@ -76,10 +76,9 @@ def choose(
     if name == "dummy" or (name == "mixed" and len(shares) == 1):
         return Choice("dummy", LocalBackend(factories), [range(n)])
     mixed = name == "mixed"
-    remote = dict(list(enumerate(shares))[mixed:])
-    program = Program({index: factories[index] for share in remote.values() for index in share}, method == "fork")
-    launcher = Launcher(program, remote, method, variables, not mixed, import_seconds)
-    in_caller = {index: factories[index] for index in shares[0]} if mixed else None
+    functions = {number: {index: factories[index] for index in share} for number, share in enumerate(shares)}
+    in_caller = functions.pop(0) if mixed else None
+    launcher = Launcher(functions, method, variables, not mixed, import_seconds)
     return Choice(name, ProcessBackend(launcher, len(shares), n, in_caller), shares)
 
 
@@ -87,6 +86,8 @@ def _check(name: str, options: Options) -> None:
     one_of("backend", name, BACKENDS)
     if (method := options.get("start_method")) is not None:
         one_of("start_method", method, START_METHODS)
+    if method == "fork" and not hasattr(os, "fork"):
+        raise ValueError("start_method='fork' does not exist on this system. Use 'spawn'.")
     if name == "ray" and method == "fork":
         raise ValueError("start_method='fork' cannot reach other machines. Leave it out with backend='ray'.")
     if name != "ray" and options.get("ray_options") is not None:

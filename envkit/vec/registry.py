@@ -10,7 +10,7 @@ import secrets
 import sys
 import types
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import gymnasium
@@ -50,6 +50,19 @@ class PickledFactory:
         except Exception as error:
             raise WorkersDiffer(f"The env's function or arguments cannot be loaded in a worker: {error!r}") from error
         return factory(**kwargs)
+
+
+def pickle_factories(factories: Mapping[int, Callable[[], Any]]) -> dict[int, PickledFactory]:
+    pickled = {}
+    for index, factory in factories.items():
+        try:
+            pickled[index] = PickledFactory(factory)
+        except Exception as error:
+            raise WorkersDiffer(
+                f"Env {index}'s function or arguments cannot be pickled for a worker ({error}). Create such "
+                "objects inside the env's constructor, or use backend='dummy' or start_method='fork'."
+            ) from error
+    return pickled
 
 
 class _NotingPickler(serialization.Pickler):

@@ -174,6 +174,14 @@ def importable(module: str) -> bool:
     return top != "__main__" and (top not in sys.modules or _findable(top, tuple(sys.path)))
 
 
+def share_classes(module: types.ModuleType) -> None:
+    """Before a fork: give each class that goes by value one identity in both processes."""
+    for value in list(vars(module).values()):
+        if isinstance(value, type) and value.__module__ == module.__name__:
+            with contextlib.suppress(Exception):
+                dumps(value)
+
+
 def _without_annotations(function: types.FunctionType) -> types.FunctionType:
     bare = types.FunctionType(function.__code__, function.__globals__, closure=function.__closure__)
     for name in ("__module__", "__name__", "__qualname__", "__doc__", "__defaults__", "__kwdefaults__", "__dict__"):

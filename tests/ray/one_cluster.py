@@ -11,6 +11,5 @@ refuse_to_run_outside()
 @pytest.fixture(scope="session", autouse=True)
 def one_cluster():
     cluster = Cluster(None)
-    cluster.connect()
     yield
     cluster.release()

@@ -29,7 +29,7 @@ def test_bursts_come_back_in_order(bursts, spin):
     def echo():
         while message := take(far, spin):
             far.send(message)
-        far.close()
+        far.socket.close()
 
     thread = threading.Thread(target=echo)
     thread.start()
@@ -41,17 +41,17 @@ def test_bursts_come_back_in_order(bursts, spin):
     near.send(())
     assert take(near) is None and near.ended
     thread.join()
-    near.close()
+    near.socket.close()
 
 
 def test_last_words_arrive():
     near, far = pair()
     far.send("first")
     far.send("last")
-    far.close()
+    far.socket.close()
     assert [take(near) for _ in range(3)] == ["first", "last", None]
     near.send("to nobody")
-    near.close()
+    near.socket.close()
 
 
 def test_a_signal_handlers_timeout_is_not_taken_for_a_broken_link():

@@ -172,7 +172,7 @@ def test_workers_are_forked_from_a_template_only_if_the_imports_left_it_safe(tmp
 @linux
 @pytest.mark.parametrize("how", [getattr(signal, "SIGKILL", 0), getattr(signal, "SIGSTOP", 0)])
 def test_losing_the_template_loses_no_env_and_restarts_go_on(vec, monkeypatch, how):
-    monkeypatch.setattr("envkit.vec.process.launcher._FORK_SECONDS", 1.0)
+    monkeypatch.setattr("envkit.vec.process.child._FORK_SECONDS", 1.0)
     envs = vec([Count] * 2, "subproc", on_error="restart")
     envs.reset()
     os.kill(*parents(envs), how)

@@ -1,6 +1,7 @@
 """Shards in child processes: the caller's side."""
 
 import contextlib
+import functools
 import time
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -32,27 +33,28 @@ class ProcessWorker(Worker):
         episodes: The log calls that its envs have sent, on a Ray node.
     """
 
-    def __init__(self, indices: range, child: Child, activity: Any) -> None:
+    def __init__(self, indices: range, child: Child, activity: Any, launcher: Launcher) -> None:
         super().__init__(indices)
-        self._child, self._activity = child, activity
-        self._ending: str | None = None
+        self._child, self._activity, self._launcher = child, activity, launcher
         self._next_check = 0.0
         self.episodes: list[LogCall] = []
-        self.channel = channel.Channel(child.connection)
+        self.channel = child.channel
 
     def send(self, request: Request | tuple[()]) -> None:
-        if self._ending is None:
+        if not self._child.ending:
             self.channel.send(request)
 
     def poll(self) -> Result | None:
-        if self._ending is not None:
-            raise WorkerLost(self._ending)
+        if self._child.ending:
+            raise WorkerLost(self._child.ending)
         while type(message := self.channel.receive()) is LogCall:
             self.episodes.append(message)
         if message is None and (self.channel.ended or self._has_exited()):
             self._child.exit_code(1.0)
             self.kill()
-            raise WorkerLost(self._ending)
+            raise WorkerLost(self._child.ending)
+        if message is not None and message.output:
+            self._launcher.hear(message.output)
         return message
 
     def activity(self) -> Activity:
@@ -63,9 +65,9 @@ class ProcessWorker(Worker):
         return self._child.stack()
 
     def kill(self) -> None:
-        if self._ending is None:
-            ending = self._child.kill()
-            self._activity, self.last_output, self._ending = list(self._activity), self._child.last_output, ending
+        if not self._child.ending:
+            self._child.kill()
+            self._activity, self.last_output = list(self._activity), self._child.last_output
 
     def _has_exited(self) -> bool:
         if (now := time.monotonic()) < self._next_check:
@@ -111,6 +113,7 @@ class ProcessBackend(Backend):
                 self._end = stack.enter_context(contextlib.closing(waking.CallerEnd(self._control)))
                 self._handles += self._end.events
                 self.states, self.lends = self._control.states, True
+            launcher.prepare(self._handles)
             self._release = stack.pop_all().close
 
     @property
@@ -124,8 +127,8 @@ class ProcessBackend(Backend):
         activity = self._control.activities[number]
         activity[PHASE] = activity[COUNT] = self._control.asleep[number] = 0
         setup = worker.WorkerSetup(shard, number, self._shards, self._n, not self._alone)
-        child = self._launcher.start(number, worker.main, setup, self._handles)
-        self._remote[number] = ProcessWorker(shard.indices, child, activity)
+        child = self._launcher.start(number, functools.partial(worker.main, self._handles, setup))
+        self._remote[number] = ProcessWorker(shard.indices, child, activity, self._launcher)
         if self.states is not None:
             self._end.watch(self._remote[number].channel)
         return self._remote[number]

@@ -1,4 +1,4 @@
-"""Pickled messages over a socket, without ever blocking.
+"""Pickled messages over a socket. Once a worker has started, neither end ever blocks.
 
 The socket also orders the shared memory: rows written before a message is sent are seen by whoever receives it.
 """
@@ -31,8 +31,8 @@ class Channel:
         ended: Whether the other end is gone. Messages that it sent before can still be received.
     """
 
-    def __init__(self, connection: socket.socket) -> None:
-        connection.setblocking(False)
+    def __init__(self, connection: socket.socket, blocking: bool = False) -> None:
+        connection.setblocking(blocking)
         if connection.family in (socket.AF_INET, socket.AF_INET6):  # Also Windows' socket pairs.
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self.socket = connection
@@ -72,16 +72,13 @@ class Channel:
         """Whether it holds bytes that are yet to be sent, or to be taken by `receive`."""
         return bool(self.outbox or self._inbox)
 
-    def is_readable(self) -> bool:
-        return bool(make_poller([self.socket], [])(0))
-
-    def close(self) -> None:
-        self.ended = True
-        self.socket.close()
+    def is_readable(self, seconds: float = 0.0) -> bool:
+        return bool(_make_poller([self.socket], [])(seconds * 1000))
 
     def flush(self) -> None:
         try:
-            any(map(self.outbox.__delitem__, map(slice, map(self.socket.send, (self.outbox,)))))
+            while self.outbox:
+                any(map(self.outbox.__delitem__, map(slice, map(self.socket.send, (self.outbox,)))))
         except BlockingIOError:
             pass
         except OSError as error:
@@ -96,12 +93,12 @@ def wait(channels: Sequence[Channel], seconds: float | None, spin: float = 0.0, 
     The first `spin` seconds may be spent polling.
     """
     writers = [channel.socket for channel in channels if channel.outbox]
-    poll = make_poller([*(channel.socket for channel in channels), *also], writers)
+    poll = _make_poller([*(channel.socket for channel in channels), *also], writers)
     if not (spin and spinner.spin(lambda: poll(0), spin)):
         poll(None if seconds is None else seconds * 1000)
 
 
-def make_poller(readers: list[Any], writers: list[socket.socket]) -> Callable[[float | None], Any]:
+def _make_poller(readers: list[Any], writers: list[socket.socket]) -> Callable[[float | None], Any]:
     """A function that waits some milliseconds for one of the sockets, and returns whether one is ready."""
     if not hasattr(select, "poll"):
         return lambda ms: any(select.select(readers, writers, [], None if ms is None else ms / 1000))

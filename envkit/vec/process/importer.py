@@ -12,6 +12,7 @@ import io
 import linecache
 import pickle
 import sys
+import traceback
 import types
 from collections.abc import Callable, Collection, Iterator
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -21,8 +22,9 @@ from typing import Any
 from envkit.vec import serialization
 from envkit.vec.process import output
 from envkit.vec.process.fingerprint import Fingerprints, Name, home, look_up
-from envkit.vec.process.modules import TOO_LARGE, Modules, Value, is_users, is_users_file, values_in
-from envkit.vec.registry import WorkersDiffer
+from envkit.vec.process.modules import TOO_LARGE, Value, is_users, is_users_file, values_in
+from envkit.vec.process.program import Program
+from envkit.vec.registry import WorkersDiffer, import_registry
 
 _ROUNDS = 8  # Each round repairs the aliases that the last one broke. Only a cycle needs more.
 _MISSING = object()
@@ -32,35 +34,45 @@ _LATE = "To avoid that, import its module at the top of the env's file."
 class Importer:
     """A worker's import hook.
 
-    Args:
-        sources: Modules as an earlier worker read them. They are run in place of files that have been edited since.
-        early: Whether a module takes the caller's values as soon as it is imported, so that those which import it see
-            them. Otherwise they wait for the outermost import.
-        only: For some modules, the only names that may be carried, because `worker_env` accounts for the others.
-        imported: Called with the name of each module that has been imported.
-
     Attributes:
         carried: For each of the caller's modules that has been imported, the names that took the caller's value.
-        ask: While the caller is listening, returns the whole description of a module.
     """
 
-    ask: Callable[[str], bytes] | None = None
+    _ask: Callable[[str], bytes] | None = None
 
-    def __init__(
-        self,
-        modules: Modules,
-        sources: dict[str, bytes],
-        early: bool,
-        only: dict[str, set[Name]] | None,
-        imported: Callable[[str], None],
-    ) -> None:
-        self._modules, self._sources, self._early, self._only, self._imported = modules, sources, early, only, imported
+    def __init__(self, program: Program) -> None:
+        self._program, self._modules = program, program.modules
         self.carried: dict[str, set[Name]] = {}
         self._theirs: dict[Name, Value] = {}
         self._accepted: dict[Name, bytes] = {}  # Digests of values that differ from the caller's, and may.
         self._open: set[str] = set()  # Modules that the outermost import has yet to check.
         self._depth = 0
         self._due: set[Name] = set()
+
+    def load(self, ask: Callable[[str], bytes] | None) -> str:
+        """Import the program, and return any difference. Meanwhile `ask` gets a module's whole description."""
+        program, self._ask = self._program, ask
+        sys.meta_path.insert(0, self)
+        program.settings.install()
+        try:
+            import_registry(program.registry)
+            with self._importing():
+                for name in filter(program.settings.imported.__contains__, program.imports):
+                    importlib.import_module(name)
+            program.settings.apply()  # The script has had the last word, after those imports.
+            import_registry(program.registry)
+            for name in program.imports:  # The rest, which the caller would import when it built the env.
+                try:
+                    importlib.import_module(name)
+                except Exception as error:  # Any other is raised again when an env needs the module.
+                    if isinstance(error, WorkersDiffer):
+                        raise
+        except WorkersDiffer as error:
+            return str(error)
+        except Exception:
+            return f"Your code cannot be imported in a worker.\n\n{traceback.format_exc()}"
+        self._ask = None
+        return ""
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         later = [finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec")]
@@ -72,7 +84,7 @@ class Importer:
         return spec
 
     @contextlib.contextmanager
-    def importing(self) -> Iterator[None]:
+    def _importing(self) -> Iterator[None]:
         """After the outermost of these, the modules are as in the caller, whatever their imports did to each other."""
         intact = set() if self._depth else self._theirs.keys() - self._differing(self._theirs)
         self._depth += 1
@@ -88,25 +100,26 @@ class Importer:
         if (name := module.__name__) not in self._modules.values:
             self._run(loader, module)
         else:
-            with self.importing():
+            with self._importing():
                 self._run(loader, module)
-                whole = self.ask(name) if self.ask and name in self._modules.partial else None
+                whole = self._ask(name) if self._ask and name in self._modules.partial else None
                 self._theirs |= (values := pickle.loads(whole or self._modules.values[name]))
                 for large in (each for each, value in values.items() if not value.digest):
                     output.warn(f"{'.'.join(large)} is large, so in the workers it is as imported. {_LATE}")
                 self.carried[name] = set()
                 self._open.add(name)
-                if self._early and self._depth > 1:
+                if self._program.early and self._depth > 1:
                     self._carry(self._differing(self._names({name})))
-        self._imported(name)
+        if name == "torch":
+            self._program.settings.apply_to_torch()
 
     def _run(self, loader: Any, module: types.ModuleType) -> None:
         name, file = module.__name__, str(getattr(module, "__file__", None))
         if type(loader) is SourceFileLoader and is_users_file(name, file):
             source = Path(file).read_bytes()
-            if name not in self._sources:
-                output.keep("source", name, source)
-            elif source != (source := self._sources[name]):
+            if name not in self._program.sources:
+                output.add("source", name, source)
+            elif source != (source := self._program.sources[name]):
                 linecache.cache[file] = len(source), None, source.decode(errors="replace").splitlines(True), file
                 return exec(compile(source, file, "exec", dont_inherit=True), vars(module))
         return loader.exec_module(module)
@@ -115,7 +128,7 @@ class Importer:
         """The caller's names in these modules, and any class attribute that only this process has."""
         names = {name for name in self._theirs if name[0] in modules}
         names |= {name for module in modules for name, _ in values_in((module,)) if name[:-1] in self._theirs}
-        only = self._only or {}
+        only = self._program.only or {}
         return {name for name in names if name[0] not in only or name in only[name[0]]}
 
     def _differing(self, names: Collection[Name]) -> set[Name]:
@@ -173,8 +186,8 @@ class Importer:
             self._due.add(name)
             raise
         self.carried[name[0]].add(name)
-        output.keep("carried", ".".join(name), None)
-        if self._only is not None and name[0] not in self._only:
+        output.add("carried", ".".join(name))
+        if self._program.only is not None and name[0] not in self._program.only:
             output.warn(f"{'.'.join(name)} takes the caller's value, whatever worker_env makes of it. {_LATE}")
 
     def _replace(self, name: Name) -> None:

@@ -8,15 +8,14 @@ import enum
 import importlib
 import math
 import pickle
-import site
 import sys
-import sysconfig
 import threading
 import types
 from collections.abc import Collection, Iterator, Mapping
 from importlib.machinery import SourceFileLoader
 from typing import Any, NamedTuple
 
+from envkit.extras import is_installed
 from envkit.vec import serialization
 from envkit.vec.process.fingerprint import ATOMS, Fingerprints, Name, attributes, home, look_up
 
@@ -24,7 +23,6 @@ MOST_BYTES, SMALL_BYTES = 64 << 20, 1 << 20  # Once the pickles pass the first, 
 TOO_LARGE = f"the values of your modules take over {MOST_BYTES >> 20} MiB"
 _SMALL_STEPS = 20_000  # Of a fingerprint. A larger value is described only when its module is asked for.
 _LOCKS = {type(make()): make for make in (threading.Lock, threading.RLock)}
-_INSTALLED = (*map(sysconfig.get_path, ("stdlib", "platstdlib", "purelib", "platlib")), site.getusersitepackages())
 
 
 class Value(NamedTuple):
@@ -41,20 +39,6 @@ class Value(NamedTuple):
     payload: bytes | str
 
 
-class Modules(NamedTuple):
-    """The caller's modules.
-
-    Attributes:
-        values: Each one's pickled `Value`s, by name.
-        partial: Those with a large value that has not been described. Its digest is empty.
-        rewritten: Those whose code an import hook changed.
-    """
-
-    values: dict[str, bytes]
-    partial: set[str]
-    rewritten: set[str]
-
-
 class _Class(NamedTuple):
     """Stands for what cannot be changed in a class, once it is made."""
 
@@ -62,37 +46,47 @@ class _Class(NamedTuple):
     members: tuple[tuple[str, Any], ...]
 
 
-class Describer:
-    """Describes the user's modules, and the installed ones that are named in `also`.
+class Modules:
+    """The user's modules as they are now, and the installed ones that are named in `also`.
+
+    Unless they are to be `whole`, large values are left out at first, as most belong to modules that no env imports.
 
     Attributes:
-        modules: At first without the large values, as most belong to modules that no env imports.
+        values: Each one's pickled `Value`s, by name.
+        partial: Those with a large value that has not been described. Its digest is empty.
+        rewritten: Those whose code an import hook changed.
     """
 
-    def __init__(self, also: Collection[str]) -> None:
-        found = dict.fromkeys(name for name in sys.modules.copy() if name in also or is_users(name))
-        rewritten = {name for name in found if type(look_up((name, "__loader__"))) is not SourceFileLoader}
-        self.modules = Modules({}, set(), rewritten)
-        self._prints, self._room = Fingerprints(found, rewritten), MOST_BYTES
-        self._values = {module: dict(values_in((module,))) for module in found}
+    def __init__(self, also: Collection[str], whole: bool) -> None:
+        self.values = {name: b"" for name in sys.modules.copy() if name in also or is_users(name)}
+        self.rewritten = {name for name in self.values if type(look_up((name, "__loader__"))) is not SourceFileLoader}
+        self.partial = set(self.values)
+        self._prints, self._room = Fingerprints(self.values, self.rewritten), MOST_BYTES
         self._owners: dict[int, Name] = {}
-        for values in self._values.values():  # In the order in which imports finished, so where an object was made.
+        self._reasons: dict[Name, str] = {}
+        self._live = {module: dict(values_in((module,))) for module in self.values}
+        for values in self._live.values():  # In the order in which imports finished, so where an object was made.
             for name, value in values.items():
                 if type(value) not in (*ATOMS, tuple, frozenset) and not self._prints.name_of(value):
                     self._owners.setdefault(id(value), name)
-        self._reasons: dict[Name, str] = {}
-        for module in found:
-            self.describe(module, _SMALL_STEPS)
+        for module in self.values:
+            self.describe(module, math.inf if whole else _SMALL_STEPS)
 
     def describe(self, module: str, budget: float = math.inf) -> bytes:
         """Describe a module whole, if that has not been done."""
-        if module not in self.modules.values or module in self.modules.partial:
-            values = {name: self._value(name, value, budget) for name, value in self._values[module].items()}
-            self.modules.values[module] = pickle.dumps(values)
-            self.modules.partial.discard(module)
-            if not all(value.digest for value in values.values()):
-                self.modules.partial.add(module)
-        return self.modules.values[module]
+        if module in self.partial:
+            values = {name: self._value(name, value, budget) for name, value in self._live[module].items()}
+            self.values[module] = pickle.dumps(values)
+            if all(value.digest for value in values.values()):
+                self.partial.remove(module)
+        return self.values[module]
+
+    def release(self) -> None:
+        """Let go of the caller's values, once no interpreter will ask for more of them."""
+        self._live.clear()
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"values": self.values, "partial": self.partial, "rewritten": self.rewritten}
 
     def _value(self, name: Name, value: Any, budget: float) -> Value:
         digest, parts = self._prints.take(value, budget)
@@ -176,6 +170,5 @@ def is_users(module: str) -> bool:
 
 def is_users_file(module: str, file: Any) -> bool:
     """Whether this is Python source outside the standard library, installed packages and envkit."""
-    if not isinstance(file, str) or not file.endswith(".py") or module.partition(".")[0] == "envkit":
-        return False
-    return "site-packages" not in file and "dist-packages" not in file and not file.startswith(_INSTALLED)
+    is_source = isinstance(file, str) and file.endswith(".py")
+    return is_source and module.partition(".")[0] != "envkit" and not is_installed(module, file)

@@ -15,7 +15,7 @@ import sys
 import types
 import warnings
 from collections.abc import Iterable, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 from envkit.vec.serialization import is_plain
 
@@ -26,7 +26,9 @@ _MOST_REPEATS = 100  # Of a warning that the caller's filters, as they were at t
 _NO_KEYBOARD = "A worker has no keyboard. To use breakpoint(), pdb or input() in an env, use backend='dummy'."
 
 pending: list[Record] = []  # In a worker: what `take` would return.
-_notes, _kept_bytes, _owner = -1, 0, 0
+_notes, _owner = -1, 0
+_heard: set[str] = set()
+_call_handlers = logging.Logger.callHandlers
 _shown: dict[str, dict[Any, Any]] = collections.defaultdict(dict)  # For modules that only workers have imported.
 
 
@@ -35,7 +37,7 @@ def take() -> list[Record]:
     records = pending[:]
     if records:
         del pending[: len(records)]  # An env's thread may have added more.
-        os.ftruncate(_notes, _kept_bytes)
+        os.ftruncate(_notes, 0)
     return records
 
 
@@ -62,16 +64,19 @@ def replay(records: Iterable[Record]) -> None:
 
 def warn(text: str) -> None:
     """In a worker: have the caller warn."""
-    _add("warning", text, [class_name(RuntimeWarning)], "<envkit worker>", 0, __name__)
+    add("warning", text, [class_name(RuntimeWarning)], "<envkit worker>", 0, __name__)
 
 
-def keep(kind: str, key: str, value: Any) -> None:
-    """In a worker: leave something in the notes for good."""
-    global _kept_bytes
-    os.ftruncate(_notes, _kept_bytes)
-    _kept_bytes += _write((kind, key, value))
-    for record in pending:
-        _write(record)
+def add(*record: Any) -> None:
+    """In a worker: have a record go with the next result. A process that an env has forked has no way to the caller."""
+    if os.getpid() == _owner:
+        pending.append(record)
+        with contextlib.suppress(OSError):  # A full disk must not stop an env.
+            os.write(_notes, b"!" + binascii.b2a_base64(pickle.dumps(record)))
+    elif record[0] == "log" and not record[2]:
+        print(record[1]["msg"], file=sys.stderr)
+    elif record[0] == "warning" and class_name(DeprecationWarning) not in record[2]:
+        print(record[1], file=sys.stderr)
 
 
 def parse(notes: bytes) -> list[Record]:
@@ -83,101 +88,75 @@ def class_name(kind: type) -> tuple[str, str]:
     return kind.__module__, kind.__qualname__
 
 
-class Listener(NamedTuple):
-    """What a worker must know of the caller to collect its output.
-
-    Attributes:
-        imported: The caller's modules. It has already heard what they say when they are imported.
-        filters: Its warning filters, with each category by name, so that none has to be imported.
-    """
-
-    imported: frozenset[str]
-    filters: list[tuple[Any, ...]]
-
-    def install(self) -> None:
-        """Collect prints and log records from now on."""
-        handle = logging.Logger.callHandlers
-
-        def call_handlers(logger: logging.Logger, record: logging.LogRecord) -> None:
-            chain = list(_chain(logger))
-            handlers = {handler for each in chain for handler in each.handlers}
-            handled = bool(handlers - {CALLERS_HANDLERS})  # By one that the env added here.
-            if self.is_news():
-                if not handled or CALLERS_HANDLERS in handlers or chain[-1] is logging.root:
-                    _add("log", _log_fields(record), handled)
-                if handled:
-                    handle(logger, record)
-
-        logging.Logger.callHandlers = call_handlers  # type: ignore[method-assign, assignment]
-        sys.stdout, sys.stderr = (
-            io.TextIOWrapper(_Stream(number, self), "utf-8", "backslashreplace", "\n", write_through=True)
-            for number in (1, 2)
-        )
-        sys.stdin, sys.breakpointhook = _NoKeyboard(), _NoKeyboard().readline
-
-    def take_warnings(self) -> None:
-        """Collect every warning. One that the caller's filters make an error is raised here, inside the env."""
-        repeats = collections.Counter[tuple[str, int]]()
-
-        def show(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
-            if not self.is_news():
-                return
-            names = (frame.f_globals.get("__name__") for frame in _frames() if frame.f_code.co_filename == filename)
-            module, kinds = next(names, None) or filename, [class_name(kind) for kind in category.__mro__]
-            if (action := self._action(str(message), kinds, module, lineno)) == "error":
-                raise message
-            repeats[filename, lineno] += 1
-            if action in ("always", "all") or repeats[filename, lineno] <= _MOST_REPEATS:
-                _add("warning", str(message), kinds, filename, lineno, module)
-
-        warnings.resetwarnings()
-        warnings.simplefilter("always")
-        warnings.showwarning = show  # type: ignore[assignment]
-
-    def is_news(self) -> bool:
-        """False inside the import of a module that the caller has imported too."""
-        bodies = (frame.f_globals.get("__name__") for frame in _frames() if frame.f_code.co_name == "<module>")
-        return not any(name in self.imported and name != "__main__" for name in bodies)
-
-    def _action(self, text: str, kinds: list[tuple[str, str]], module: str, line: int) -> str:
-        for action, pattern, kind, modules, lineno in self.filters:
-            in_module = modules is None or (modules == module if isinstance(modules, str) else modules.match(module))
-            if kind in kinds and in_module and lineno in (0, line) and (pattern is None or pattern.match(text)):
-                return action
-        return "default"
-
-
 def use_notes(descriptor: int) -> None:
     """In a new process: start with no records, and write to these notes."""
-    global _notes, _kept_bytes, _owner
-    _notes, _kept_bytes, _owner = descriptor, 0, os.getpid()
+    global _notes, _owner
+    _notes, _owner = descriptor, os.getpid()
     pending.clear()
 
 
-def _collecting() -> bool:
-    """Not so in a process that an env has forked, which has no way to the caller."""
-    return os.getpid() == _owner
+def collect(imported: Iterable[str]) -> None:
+    """Collect prints and log records from now on, but for what importing the caller's modules has said there."""
+    _heard.update(set(imported) - {"__main__"})
+    logging.Logger.callHandlers = _collect_log  # type: ignore[method-assign, assignment]
+    for number, name in enumerate(("stdout", "stderr"), 1):
+        (stream := _Stream(number, "w", closefd=False)).name = f"<{name}>"
+        setattr(sys, name, io.TextIOWrapper(stream, "utf-8", "backslashreplace", "\n", write_through=True))
+    sys.stdin, sys.breakpointhook = _NoKeyboard(), _NoKeyboard().readline
 
 
-class _Stream(io.RawIOBase):
-    def __init__(self, number: int, listener: Listener) -> None:
-        self._number, self._listener, self.name = number, listener, ("<stdout>", "<stderr>")[number - 1]
+def collect_warnings(filters: list[Any]) -> None:
+    """Collect every warning. One that the caller's `filters` make an error is raised here, inside the env.
 
+    They have each category's `class_name`, so that none has to be imported.
+    """
+    repeats = collections.Counter[tuple[str, int]]()
+
+    def show(message: Any, category: type[Warning], filename: str, lineno: int, *_: Any) -> None:
+        if not _is_news():
+            return
+        names = (frame.f_globals.get("__name__") for frame in _frames() if frame.f_code.co_filename == filename)
+        module, kinds = next(names, None) or filename, [class_name(kind) for kind in category.__mro__]
+        if (action := _action(filters, str(message), kinds, module, lineno)) == "error":
+            raise message
+        repeats[filename, lineno] += 1
+        if action in ("always", "all") or repeats[filename, lineno] <= _MOST_REPEATS:
+            add("warning", str(message), kinds, filename, lineno, module)
+
+    warnings.resetwarnings()
+    warnings.simplefilter("always")
+    warnings.showwarning = show  # type: ignore[assignment]
+
+
+def _action(filters: list[Any], text: str, kinds: list[tuple[str, str]], module: str, line: int) -> str:
+    for action, pattern, kind, modules, lineno in filters:
+        in_module = modules is None or (modules == module if isinstance(modules, str) else modules.match(module))
+        if kind in kinds and in_module and lineno in (0, line) and (pattern is None or pattern.match(text)):
+            return action
+    return "default"
+
+
+def _collect_log(logger: logging.Logger, record: logging.LogRecord) -> None:
+    if not _is_news():
+        return
+    handlers, top = set(logger.handlers), logger
+    while top.propagate and top.parent:
+        top = top.parent
+        handlers.update(top.handlers)
+    handled = bool(handlers - {CALLERS_HANDLERS})  # By one that the env added here.
+    if not handled or CALLERS_HANDLERS in handlers or top is logging.root:
+        add("log", _log_fields(record), handled)
+    if handled:
+        _call_handlers(logger, record)
+
+
+class _Stream(io.FileIO):
     def write(self, data: Any) -> int:
-        if not _collecting():
-            return os.write(self._number, data)
-        if self._listener.is_news():
-            _add(self.name[1:-1], bytes(data))
+        if os.getpid() != _owner:
+            return super().write(data)
+        if _is_news():
+            add(str(self.name)[1:-1], bytes(data))
         return len(data)
-
-    def writable(self) -> bool:
-        return True
-
-    def fileno(self) -> int:
-        return self._number
-
-    def isatty(self) -> bool:
-        return os.isatty(self._number)
 
 
 class _NoKeyboard(io.TextIOBase):
@@ -190,20 +169,9 @@ class _NoKeyboard(io.TextIOBase):
         return 0
 
 
-def _add(*record: Any) -> None:
-    if _collecting():
-        pending.append(record)
-        _write(record)
-    elif record[0] == "log" and not record[2]:
-        print(record[1]["msg"], file=sys.stderr)
-    elif record[0] == "warning" and class_name(DeprecationWarning) not in record[2]:
-        print(record[1], file=sys.stderr)
-
-
-def _write(record: Record) -> int:
-    with contextlib.suppress(OSError):  # A full disk must not stop an env.
-        return os.write(_notes, b"!" + binascii.b2a_base64(pickle.dumps(record)))
-    return 0
+def _is_news() -> bool:
+    """False inside the import of a module that the caller has imported too."""
+    return _heard.isdisjoint(each.f_globals.get("__name__") for each in _frames() if each.f_code.co_name == "<module>")
 
 
 def _frames() -> Iterator[types.FrameType]:
@@ -212,12 +180,6 @@ def _frames() -> Iterator[types.FrameType]:
     while frame is not None and frame.f_globals.get("__name__") != "envkit.vec.process.template":
         yield frame
         frame = frame.f_back
-
-
-def _chain(logger: logging.Logger | None) -> Iterator[logging.Logger]:
-    while logger is not None:
-        yield logger
-        logger = logger.parent if logger.propagate else None
 
 
 def _log_fields(record: logging.LogRecord) -> dict[str, Any]:

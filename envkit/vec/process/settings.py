@@ -1,6 +1,8 @@
 """The switches of Python, NumPy and torch that change what an env computes, or what it says."""
 
+import contextlib
 import logging
+import pickle
 import sys
 import warnings
 from typing import Any
@@ -9,25 +11,30 @@ import numpy as np
 
 from envkit.vec.process import output
 
+_TORCH = ("default_dtype", "float32_matmul_precision", "deterministic_debug_mode")
+
 
 class Settings:
-    """The caller's, as they are when this is made."""
+    """The caller's, as they are when this is made.
+
+    Attributes:
+        imported: The names of its modules.
+    """
 
     _in_worker = False
 
     def __init__(self) -> None:
+        self.imported = frozenset(sys.modules)
         self._numpy: Any = {kind: "warn" if mode in ("call", "log") else mode for kind, mode in np.geterr().items()}
+        self._torch = pickle.dumps(found := _torch_settings())  # Loading a dtype would import torch.
+        self._threads = sys.modules["torch"].get_num_threads() if found else 0
         self._recursion = sys.getrecursionlimit()
         self._disabled = logging.root.manager.disable
         self._loggers = {
             each.name: (each.level, each.propagate, each.disabled, bool(each.handlers)) for each in _loggers()
         }
-        self._torch = None
-        if hasattr(torch := sys.modules.get("torch"), "get_default_dtype"):
-            self._torch = _torch_settings(torch)
         filters: list[Any] = [each for each in warnings.filters if isinstance(each[2], type)]
-        named = [(action, text, output.class_name(kind), *rest) for action, text, kind, *rest in filters]
-        self.listener = output.Listener(frozenset(sys.modules), named)
+        self._filters = [(action, text, output.class_name(kind), *rest) for action, text, kind, *rest in filters]
 
     def install(self) -> None:
         """In a worker or its template: take these settings, and collect all output from now on."""
@@ -41,7 +48,7 @@ class Settings:
             return logger
 
         logging.root.manager.getLogger = get_logger  # type: ignore[method-assign]
-        self.listener.install()
+        output.collect(self.imported)
         self.apply()
 
     def apply(self) -> None:
@@ -51,26 +58,22 @@ class Settings:
         for logger in _loggers():
             self._configure(logger)
         logging.disable(self._disabled)  # This also clears each logger's cache of levels.
-        self.listener.take_warnings()
-        self.apply_to("torch")
+        output.collect_warnings(self._filters)
+        self.apply_to_torch()
 
-    def apply_to(self, module: str) -> None:
-        """Call this when a module has been imported."""
-        if module == "torch" and self._torch is not None and (torch := sys.modules.get(module)):
-            ours, theirs = _torch_settings(torch), self._torch
-            torch.set_default_dtype(getattr(torch, theirs["dtype"]))
-            if ours["precision"] != theirs["precision"]:
-                torch.set_float32_matmul_precision(theirs["precision"])
-            if ours["deterministic"] != theirs["deterministic"]:
-                torch.set_deterministic_debug_mode(theirs["deterministic"])
-            if self._in_worker:
-                self.enter_worker()
+    def apply_to_torch(self) -> None:
+        ours = _torch_settings()
+        for name, value in pickle.loads(self._torch).items() if ours else ():
+            if value != ours.get(name):
+                getattr(sys.modules["torch"], f"set_{name}")(value)
+        if self._in_worker:
+            self.enter_worker()
 
     def enter_worker(self) -> None:
         """Follow the caller to fewer threads. That may start some, so a template must not."""
         self._in_worker, torch = True, sys.modules.get("torch")
-        if torch and self._torch and torch.get_num_threads() > self._torch["threads"]:
-            torch.set_num_threads(self._torch["threads"])
+        if torch and 0 < self._threads < torch.get_num_threads():
+            torch.set_num_threads(self._threads)
 
     def _configure(self, logger: logging.Logger) -> None:
         above = logger.name
@@ -90,14 +93,10 @@ def _loggers() -> list[logging.Logger]:
     return [each for each in known if isinstance(each, logging.Logger)]
 
 
-def _torch_settings(torch: Any) -> dict[str, Any]:
-    try:
-        precision = torch.get_float32_matmul_precision()
-    except RuntimeError:  # It refuses to answer once a back end has a precision of its own.
-        precision = "highest"
-    return {
-        "dtype": str(torch.get_default_dtype()).removeprefix("torch."),
-        "precision": precision,
-        "deterministic": torch.get_deterministic_debug_mode(),
-        "threads": torch.get_num_threads(),
-    }
+def _torch_settings() -> dict[str, Any]:
+    """Those that can be had. The precision cannot, once a back end has one of its own."""
+    found = {}
+    for name in _TORCH:
+        with contextlib.suppress(AttributeError, RuntimeError):
+            found[name] = getattr(sys.modules.get("torch"), f"get_{name}")()
+    return found

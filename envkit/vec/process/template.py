@@ -15,33 +15,26 @@ import threading
 import time
 import traceback
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from envkit.vec.process import output, shutdown
-from envkit.vec.process.child import STACK_SIGNAL, receive, send
+from envkit.vec.process.channel import Channel
+from envkit.vec.process.child import STACK_SIGNAL
 from envkit.vec.process.fingerprint import Name
-from envkit.vec.process.program import Code, Factory
+from envkit.vec.process.importer import Importer
+from envkit.vec.process.settings import Settings
 from envkit.vec.registry import WorkersDiffer
 
-Main = Callable[[socket.socket, dict[int, Factory], list[Any], Any], object]
-
-
-class Load(NamedTuple):
-    """A new interpreter's first message. If it `forks`, it is to be a template. An `answer` is a `Report`."""
-
-    code: Code
-    sources: dict[str, bytes]
-    forks: bool
-    same_session: bool
-    answer: bool
+Factories = Mapping[int, Callable[[], Any]]
+Main = Callable[[Channel, Factories], object]
 
 
 class Report(NamedTuple):
-    """What came of a `Load`: the names that were carried, any difference that remains, and what the imports said."""
+    """The names that were carried, any difference that remains, and what the imports said."""
 
     carried: dict[str, set[Name]]
     problem: str
@@ -49,94 +42,86 @@ class Report(NamedTuple):
     output: list[output.Record]
 
 
-class Work(NamedTuple):
-    """What a worker runs. `cpus` are those of the job, if the caller's own thread is bound to fewer."""
-
-    main: Main
-    factories: dict[int, Factory]
-    handles: list[Any]
-    argument: Any
-    cpus: set[int] | None
-    sources: dict[str, bytes]
-
-
-def main(link: Any, notes: Any, authkey: bytes | None) -> None:
-    """The main function of a new interpreter."""
+def main(authkey: bytes, descriptors: list[int], link: Any, notes: Any) -> None:
+    """The main function of a new interpreter. Unless its work comes with the program, the caller awaits a `Report`."""
     lifeline = os.dup(0)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
-    if authkey is not None:  # A Manager's proxies need it.
-        multiprocessing.current_process().authkey = authkey
-    if sys.platform == "win32":
-        connection = socket.fromshare(link)
-        notes = os.open(notes, os.O_RDWR | os.O_APPEND | os.O_TEMPORARY | os.O_BINARY)
-    else:
-        connection = socket.socket(fileno=link)
-    _attach(connection, lifeline, notes)
-    try:
-        load: Load = receive(connection)[0]
-        order = None if load.answer else receive(connection)  # The caller must not wait for the imports to send it.
-        files = _open_files() if load.forks else set()
-        carried, problem = load.code.load(load.sources, functools.partial(_ask, connection) if load.answer else None)
-        can_fork = load.forks and not problem and _can_fork(files)
-        gc.enable()
-        if load.answer:
-            send(connection, Report(carried, problem, can_fork, output.take()))
-        output.take()  # A replacement's imports say nothing new.
+    multiprocessing.current_process().authkey = authkey  # A Manager's proxies need it.
+    for descriptor in descriptors:
+        os.set_inheritable(descriptor, False)
+    channel = _attach(link, lifeline, notes)
+    program, forks, work = _receive(channel)
+    files = _open_files() if forks else set()
+    importer = Importer(program)
+    problem = importer.load(None if work else functools.partial(_ask, channel))
+    gc.enable()
+    said = output.take()  # A replacement's imports say nothing new.
+    if work is None:
+        can_fork = forks and not problem and _can_fork(files)
+        channel.send(Report(importer.carried, problem, can_fork, said))
         if can_fork:
-            connection = _serve(connection, lifeline, notes, load.same_session)
-        work, descriptors = order or receive(connection)
-    except EOFError:
-        os._exit(0)
-    load.sources.update(work.sources)
+            channel = _serve(channel.socket, lifeline, notes)
+    serve, factories, sources = work or _receive(channel)
+    program.sources.update(sources)
     if problem:
-        work.factories.update(dict.fromkeys(work.factories, functools.partial(_refuse, problem)))
-    handles = [descriptors.pop(0) if isinstance(handle, int) else handle for handle in work.handles]
-    _work(connection, load.code, work._replace(handles=handles))
+        factories = dict.fromkeys(factories, functools.partial(_refuse, problem))
+    _work(channel, program.settings, serve, factories)
 
 
-def run_forked(
-    code: Code, variables: dict[str, str], work: Work, connection: socket.socket, lifeline: int, notes: int
-) -> None:
+def run_forked(variables: dict[str, str], serve: Main, factories: Factories, *links: Any) -> None:
     """The main function of a fork of the caller."""
     os.setpgid(0, 0)
     os.environ.update(variables)
     gc.freeze()  # The caller's files and exit handlers are not ours to finish.
     atexit._clear()
-    _attach(connection, lifeline, notes)
-    code.settings.install()
-    _work(connection, code, work)
+    channel, settings = _attach(*links), Settings()
+    settings.install()
+    _work(channel, settings, serve, factories)
 
 
-def _serve(control: socket.socket, lifeline: int, notes: int, same_session: bool) -> socket.socket:
-    """Fork a worker for each request, and report how each ends. This returns only in a worker, with its socket."""
+def _serve(control: socket.socket, *links: int) -> Channel:
+    """Fork a worker for each request, and report how each ends. This returns only in a worker."""
+    statuses: dict[int, int] = {}
+    own_session = os.getsid(0) == os.getpid()
+
+    def tell(status: int, number: int) -> None:
+        with contextlib.suppress(OSError):
+            os.write(status, b"%d" % number)
 
     def reap(*_: object) -> None:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
-                send(control, (None, ended[0], os.waitstatus_to_exitcode(ended[1])))
+                if status := statuses.pop(ended[0], None):
+                    tell(status, os.waitstatus_to_exitcode(ended[1]))
+                    os.close(status)
 
     gc.freeze()  # Or each worker's collector would write to every shared page.
     before = signal.signal(signal.SIGCHLD, reap)
-    while True:
-        token, links = receive(control)
+    while request := socket.recv_fds(control, 1, 4)[1]:
+        *far_ends, status = request
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD])  # A worker's end is reported after its start.
         if pid := _fork():
-            send(control, (token, pid, None))
+            statuses[pid] = status
+            tell(status, pid)
         else:
             signal.signal(signal.SIGCHLD, before or signal.SIG_DFL)
         signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGCHLD])
-        for descriptor in links if pid else (control.detach(), lifeline, notes):
+        for descriptor in far_ends if pid else (control.detach(), *links, status, *statuses.values()):
             os.close(descriptor)
         if not pid:
-            os.setpgid(0, 0) if same_session else os.setsid()
-            _attach(connection := socket.socket(fileno=links[0]), links[1], links[2])
-            return connection
+            os.setsid() if own_session else os.setpgid(0, 0)
+            return _attach(*far_ends)
+    os._exit(0)
 
 
-def _ask(connection: socket.socket, module: str) -> bytes:
-    send(connection, module)
-    return receive(connection)[0]
+def _receive(channel: Channel) -> Any:
+    return channel.receive() or os._exit(0)
+
+
+def _ask(channel: Channel, module: str) -> bytes:
+    channel.send(module)
+    return _receive(channel)
 
 
 def _can_fork(files: set[str]) -> bool:
@@ -175,21 +160,22 @@ def _refuse(problem: str) -> NoReturn:
     raise WorkersDiffer(problem)
 
 
-def _attach(connection: socket.socket, lifeline: int, notes: int) -> None:
+def _attach(link: Any, lifeline: int, notes: Any) -> Channel:
     """Take up the links to the caller. From here on, this process ends with it."""
     # A terminal's Ctrl-C and a scheduler's SIGTERM are the caller's to act on. It may need its envs to save its work.
     for number in (signal.SIGINT, signal.SIGTERM):
         signal.signal(number, lambda *_: None)
-    output.use_notes(notes)
     with contextlib.suppress(OSError, ValueError):
         faulthandler.enable(2)
-    connection.set_inheritable(False)
     if sys.platform == "win32":
+        output.use_notes(notes := os.open(notes, os.O_RDWR | os.O_APPEND | os.O_TEMPORARY | os.O_BINARY))
         threading.Thread(target=_watch_on_windows, args=(lifeline, notes), daemon=True).start()
-        return
+        (connection := socket.fromshare(link)).set_inheritable(False)
+        return Channel(connection, blocking=True)
     import fcntl
 
-    for descriptor in (lifeline, notes):
+    output.use_notes(notes)
+    for descriptor in (link, lifeline, notes):
         os.set_inheritable(descriptor, False)
     fcntl.fcntl(notes, fcntl.F_SETFL, os.O_APPEND)
     for number in (signal.SIGTTIN, signal.SIGTTOU):  # Touching the terminal would stop this process group.
@@ -203,29 +189,25 @@ def _attach(connection: socket.socket, lifeline: int, notes: int) -> None:
             _end_with_caller(lifeline)  # It may have gone already.
     else:
         threading.Thread(target=_end_with_caller, args=(lifeline,), name="envkit-lifeline", daemon=True).start()
+    return Channel(socket.socket(fileno=link), blocking=True)
 
 
-def _work(connection: socket.socket, code: Code, work: Work) -> NoReturn:
+def _work(channel: Channel, settings: Settings, serve: Main, factories: Factories) -> NoReturn:
+    channel.socket.setblocking(False)
     if sys.platform != "win32":
-        for handle in work.handles:
-            os.set_inheritable(handle, False)
         os.register_at_fork(after_in_child=lambda: signal.signal(signal.SIGTERM, signal.SIG_DFL))
-    if sys.platform == "linux" and work.cpus is not None:
-        os.sched_setaffinity(0, work.cpus)
-    code.settings.enter_worker()
+    settings.enter_worker()
     random.seed()
     np.random.seed()
     if torch := sys.modules.get("torch"):
         torch.default_generator.seed()
-    status = 1
     try:
-        work.main(connection, work.factories, work.handles, work.argument)
+        serve(channel, factories)
         shutdown.wind_down()
-        status = 0
     except BaseException:
         os.write(2, traceback.format_exc().encode())
-    finally:
-        os._exit(status)  # Tearing down the interpreter would take a worker with torch a quarter of a second.
+        os._exit(1)
+    os._exit(0)  # Tearing down the interpreter would take a worker with torch a quarter of a second.
 
 
 def _end_with_caller(lifeline: int) -> None:

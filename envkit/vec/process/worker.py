@@ -1,6 +1,5 @@
 """Shards in child processes: the worker's side."""
 
-import socket
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -32,9 +31,9 @@ class WorkerSetup(NamedTuple):
     relays_logs: bool
 
 
-def main(connection: socket.socket, factories: Mapping[int, Factory], handles: list[Any], setup: WorkerSetup) -> None:
+def main(handles: list[Any], setup: WorkerSetup, channel: Channel, factories: Mapping[int, Factory]) -> None:
     """`handles` are those of the buffers and the control block, and then any of `CallerEnd.events`."""
-    _Server(Channel(connection), factories, handles, setup).serve()
+    _Server(channel, factories, handles, setup).serve()
 
 
 class _Server:

@@ -5,8 +5,6 @@ was doing or how it ended, and an actor cannot speak while an env holds the GIL.
 and hangs are reported exactly as on the subprocess back end.
 """
 
-from __future__ import annotations
-
 import os
 import pickle
 import sys
@@ -67,14 +65,15 @@ class EnvShard:
     """The actor. Each call returns an encoded `Update`.
 
     Args:
-        program: The pickled `Program`.
+        program: The env functions and their `Program`, pickled.
         variables: The worker's environment variables.
         path: The caller's `sys.path`. It is searched after this machine's own.
     """
 
     def __init__(self, program: bytes, shard: ShardSpec, variables: Mapping[str, str], path: list[str]) -> None:
         sys.path += [entry for entry in path if entry not in sys.path]
-        launcher = Launcher(pickle.loads(program), {0: shard.indices}, "spawn", variables, remote=True)
+        factories, loaded = pickle.loads(program)
+        launcher = Launcher({0: {i: factories[i] for i in shard.indices}}, worker_env=variables, program=loaded)
         self._backend = ProcessBackend(launcher, 1, alone=False)
         if shard.buffers is not None:
             self._allocate(shard.buffers)

@@ -4,8 +4,6 @@ A request goes out in one of Ray's calls with its rows of actions, and its resul
 wrote. A call that has no result after a heartbeat says what the shard is doing, so a timeout follows each env.
 """
 
-from __future__ import annotations
-
 import contextlib
 import functools
 import os
@@ -29,6 +27,7 @@ from envkit.vec.process.launcher import WorkerEnv, variables_for
 from envkit.vec.process.program import Program
 from envkit.vec.ray.actor import HEARTBEAT_SECONDS, EnvShard, Update, decode, encode
 from envkit.vec.ray.cluster import Cluster
+from envkit.vec.registry import pickle_factories
 
 _QUIET_SECONDS = 2.0  # How long a busy actor may be silent before that counts as a hang.
 
@@ -40,7 +39,7 @@ class RayWorker(Worker):
         calls: Those under way, oldest first. There is one whenever `poll` has returned None.
     """
 
-    def __init__(self, indices: range, actor: Any, backend: RayBackend) -> None:
+    def __init__(self, indices: range, actor: Any, backend: "RayBackend") -> None:
         super().__init__(indices)
         self._actor, self._backend, self._cluster = actor, backend, backend.cluster
         self.calls: deque[futures.Future[bytes]] = deque()
@@ -91,7 +90,7 @@ class RayWorker(Worker):
             return
         with contextlib.suppress(Exception):  # A cluster that is gone has no actor to end.
             # Ray ends a frozen actor only after a delay, and never if the cluster stops first, as ours may.
-            if self._cluster.is_local() and self._last.pid and self._silence > _QUIET_SECONDS:
+            if self._cluster.is_local and self._last.pid and self._silence > _QUIET_SECONDS:
                 os.kill(self._last.pid, getattr(signal, "SIGKILL", signal.SIGTERM))
             self._cluster.ray.kill(actor)
 
@@ -158,23 +157,20 @@ class RayBackend(Backend):
     def __init__(
         self, factories: Sequence[Factory], ray_options: Mapping[str, Any] | None, worker_env: WorkerEnv
     ) -> None:
-        self.cluster = Cluster(ray_options)
-        self.logs = Receiver()
-        self._program, self._worker_env = pickle.dumps(Program(dict(enumerate(factories)))), worker_env
-        self._path = [os.path.abspath(entry) for entry in sys.path]
-        self._variables = {0: dict(variables_for(worker_env, 0))}
+        pickled = pickle_factories(dict(enumerate(factories)))
+        program = pickle.dumps((pickled, Program(pickled.values(), whole=True)))
+        self._variables = functools.cache(lambda number: dict(variables_for(worker_env, number)))
+        self._variables(0)  # Bad input must start nothing.
+        self.cluster, self.logs = Cluster(ray_options), Receiver()
+        self._program = self.cluster.ray.put(program)  # Once for each node, not for each actor.
+        self._kind, self._path = self.cluster.ray.remote(EnvShard), list(map(os.path.abspath, sys.path))
 
     def start(self, number: int, shard: ShardSpec) -> Worker:
-        self.cluster.connect()
         if not self.cluster.connected():
             message = "ray.shutdown() ended these envs' actors. Close these envs, and make new ones."
             raise EnvError(message, shard.indices[0])
-        if number not in self._variables:
-            self._variables[number] = dict(variables_for(self._worker_env, number))
-        if isinstance(self._program, bytes):
-            self._program = self.cluster.ray.put(self._program)  # Once for each node, not for each actor.
-        kind = _actor_class(self.cluster.ray).options(**self.cluster.options_for(number), enable_task_events=False)
-        return RayWorker(shard.indices, kind.remote(self._program, shard, self._variables[number], self._path), self)
+        kind = self._kind.options(**self.cluster.options_for(number), enable_task_events=False)
+        return RayWorker(shard.indices, kind.remote(self._program, shard, self._variables(number), self._path), self)
 
     def wait(self, workers: Sequence[Any], seconds: float) -> None:
         if workers and all(worker.calls for worker in workers):
@@ -185,8 +181,3 @@ class RayBackend(Backend):
 
     def close(self) -> None:
         self.cluster.release()
-
-
-@functools.cache
-def _actor_class(ray: Any) -> Any:
-    return ray.remote(EnvShard)

@@ -9,7 +9,7 @@ import os
 import threading
 import time
 from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 from envkit.checks import one_of, positive_number, real_number
 from envkit.extras import require
@@ -21,17 +21,9 @@ _OPTIONS = (*_AMOUNTS, "resources", "accelerator_type", "label_selector", "sched
 _START_SECONDS = 60.0
 _SETTLE_SECONDS = 0.5  # Ray's count of free resources lags behind actors that have just ended.
 
-
-class _Opened(NamedTuple):
-    """A connection that envkit made, and must therefore end."""
-
-    identity: Any
-    local: bool
-    users: set[Cluster]
-
-
 _lock = threading.RLock()  # Reentrant, because the garbage collector may close a vector env at any time.
-_opened: _Opened | None = None
+_ours: dict[tuple[str, str], bool] = {}  # The connections that envkit made, and whether it also started the cluster.
+_holders: set[Cluster] = set()  # Of those.
 
 
 class Cluster:
@@ -39,39 +31,37 @@ class Cluster:
 
     Attributes:
         start_timeout: The seconds that an actor may take to find room and start.
+        is_local: Whether envkit started this cluster, on this machine.
     """
 
     def __init__(self, ray_options: Mapping[str, Any] | None) -> None:
         self._options, self.start_timeout = _parse(ray_options)
-        self.ray = require("ray", "ray")
-        self._identity: Any = None
-        self._opened: _Opened | None = None
-        self._group: _Group | None = None
-
-    def connect(self) -> None:
-        """Take hold, the first time that this is called. It is left until needed, so that bad input starts nothing."""
-        global _opened
-        if self._identity is not None:
-            return
-        ray = self.ray
+        self.ray = ray = require("ray", "ray")
         with _lock:
             if not ray.is_initialized():
-                local = _connect(ray)
-                _opened = _Opened(_identity(ray), local, set())
+                _connect(ray)
             self._identity = _identity(ray)
-            self._opened = _opened if _opened is not None and _opened.identity == self._identity else None
-            if self._opened is not None:
-                self._opened.users.add(self)
-        self._group = _Group.find(ray, self._options.get("scheduling_strategy"))
+            if self._identity in _ours:
+                _holders.add(self)
+        self.is_local = _ours.get(self._identity, False)
+        asked = self._options.get("scheduling_strategy")
+        group = ray.util.get_current_placement_group() if asked is None else getattr(asked, "placement_group", None)
+        self._group: Any = None if group is None or group.is_empty else group
+        self._bundle = getattr(asked, "placement_group_bundle_index", -1)  # The only one to use, or -1 for any.
+        self._seats = self._find_seats() if self._group else []
         # The CPUs of a placement group, or of a cluster that envkit started, are this job's already. Reserving them
         # again would shut out a second vector env, and cannot be done at all where a Tune trial's trainable holds them.
-        self._options.setdefault("num_cpus", 0 if self._group is not None or self.is_local() else 1)
+        self._options.setdefault("num_cpus", 0 if self._group or self.is_local else 1)
+        needs = {name: self._options.get(key) for key, name in _AMOUNTS.items()} | self._options["resources"]
+        self._needs = {name: amount for name, amount in needs.items() if amount}
 
     def options_for(self, number: int) -> dict[str, Any]:
-        """The options of one actor, in the form that Ray takes."""
-        if self._group is None:
+        """Those of one actor. In a group, Ray picks a bundle for one that reserves something, and others take turns."""
+        if not self._group:
             return {"scheduling_strategy": "SPREAD", **self._options}
-        return {**self._options, "scheduling_strategy": self._group.strategy(None if self._needs() else number)}
+        bundle = self._seats[number % len(self._seats)] if self._seats and not self._needs else self._bundle
+        strategy = self.ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, bundle)
+        return {**self._options, "scheduling_strategy": strategy}
 
     def connected(self) -> bool:
         """Whether Ray is still up. Any other call into Ray after `ray.shutdown()` would start a new cluster."""
@@ -79,97 +69,56 @@ class Cluster:
 
     def capacity(self) -> int:
         """How many actors fit now, with at most one for each CPU if they reserve none. At least one."""
-        self.connect()
-        needs = self._needs()
-        most = sum(_fit({"CPU": 1, **needs}, place) for place in self._places())
-        if not needs:
-            return max(1, most if self._group is None else len(self._group.seats))
+        most = sum(_fit({"CPU": 1, **self._needs}, place) for place in self._places().values())
+        if not self._needs:
+            return max(1, len(self._seats) if self._group else most)
         deadline = time.monotonic() + _SETTLE_SECONDS
-        while (free := _fit(needs, self._free())) < most and time.monotonic() < deadline:
+        while (free := _fit(self._needs, self._free(self._bundle))) < most and time.monotonic() < deadline:
             time.sleep(0.05)
         return max(1, min(most, free))
 
     def describe_room(self) -> str:
         """What an actor needs, beside what there is."""
-        free, places, whose = self._free(), self._places(), "cluster" if self._group is None else "placement group"
+        free, places = self._free(self._bundle), self._places().values()
+        whose = "placement group" if self._group else "cluster"
         parts = [
             f"{amount:g} {name} ({free.get(name, 0):g} of the {whose}'s {sum(p.get(name, 0) for p in places):g} free)"
-            for name, amount in self._needs().items()
+            for name, amount in self._needs.items()
         ]
-        waiting = "" if self._group is None or self._group.is_placed() else " The placement group has no nodes yet."
+        placed = not self._group or self.ray.util.placement_group_table(self._group).get("state") == "CREATED"
+        waiting = "" if placed else " The placement group has no nodes yet."
         return f"Each actor needs {', '.join(parts) or 'no resources'}.{waiting}"
-
-    def is_local(self) -> bool:
-        """Whether envkit started this cluster, on this machine."""
-        return self._opened is not None and self._opened.local
 
     def release(self) -> None:
         """Let go. This may be repeated."""
         with _lock:
-            opened, self._opened = self._opened, None
-            if opened is not None:
-                opened.users.discard(self)
-                if not opened.users and self.connected():
+            if self in _holders:
+                _holders.remove(self)
+                if self.connected() and not any(other.connected() for other in list(_holders)):
                     self.ray.shutdown()
 
-    def _needs(self) -> dict[str, float]:
-        needs = {name: self._options.get(key) for key, name in _AMOUNTS.items()} | self._options["resources"]
-        return {name: amount for name, amount in needs.items() if amount}
+    def _places(self) -> dict[int, Resources]:
+        """The resources of each node, or of each bundle to use, by its index."""
+        if self._group:
+            return {i: bundle for i, bundle in enumerate(self._group.bundle_specs) if self._bundle in (-1, i)}
+        return {i: node["Resources"] for i, node in enumerate(self.ray.nodes()) if node["Alive"]}
 
-    def _places(self) -> list[Resources]:
-        """The resources of each node, or of each bundle of the placement group."""
-        if self._group is not None:
-            return list(self._group.bundles.values())
-        return [node["Resources"] for node in self.ray.nodes() if node["Alive"]]
-
-    def _free(self) -> Resources:
-        return self.ray.available_resources() if self._group is None else self._group.free(self._group.index)
-
-
-class _Group:
-    """The placement group that actors go into.
-
-    Attributes:
-        index: The only bundle to use, or -1 for any.
-        bundles: The resources of those to use, by index.
-        seats: A bundle's index for each CPU that is free, or for each CPU if none is. The bundles take turns.
-    """
-
-    def __init__(self, ray: Any, group: Any, index: int) -> None:
-        self._ray, self._group, self.index = ray, group, index
-        self.bundles: dict[int, Resources] = {i: b for i, b in enumerate(group.bundle_specs) if index in (-1, i)}
-        available = ray.available_resources()
-        free = {i: self.free(i, available) for i in self.bundles}
-        unused = int(self.free(-1, available).get("CPU", 0))  # What was reserved in "any bundle" shows only here.
-        listed = all(free.values())  # A new group's bundles take a moment to appear, and nothing is in them yet.
-        self.seats = (_seats(free)[:unused] if listed else []) or _seats(self.bundles)
-
-    @classmethod
-    def find(cls, ray: Any, strategy: Any) -> _Group | None:
-        """The group that a scheduling strategy names, or with no strategy the one that this process is in."""
-        group = (
-            ray.util.get_current_placement_group() if strategy is None else getattr(strategy, "placement_group", None)
-        )
-        if group is None or group.is_empty:
-            return None
-        return cls(ray, group, getattr(strategy, "placement_group_bundle_index", -1))
-
-    def strategy(self, number: int | None) -> Any:
-        """Ray picks a bundle for an actor that reserves something. Others have a `number`, by which they are spread."""
-        index = self.seats[number % len(self.seats)] if number is not None and self.seats else self.index
-        return self._ray.util.scheduling_strategies.PlacementGroupSchedulingStrategy(self._group, index)
-
-    def free(self, index: int, available: Resources | None = None) -> Resources:
-        """What is free in one bundle, or with -1 in all. Ray lists it under names such as `CPU_group_0_<id>`."""
-        suffix = f"_group_{self._group.id.hex()}" if index < 0 else f"_group_{index}_{self._group.id.hex()}"
-        available = self._ray.available_resources() if available is None else available
+    def _free(self, bundle: int, available: Resources | None = None) -> Resources:
+        """What is free in one bundle, or with -1 in all. Ray lists that under names such as `CPU_group_0_<id>`."""
+        suffix = f"_group{f'_{bundle}' if bundle >= 0 else ''}_{self._group.id.hex()}" if self._group else ""
+        available = available or self.ray.available_resources()
         return {name.removesuffix(suffix): amount for name, amount in available.items() if name.endswith(suffix)}
 
-    def is_placed(self) -> bool:
-        return self._ray.util.placement_group_table(self._group).get("state") == "CREATED"
+    def _find_seats(self) -> list[int]:
+        """A bundle's index for each CPU that is free, or for each CPU if none is."""
+        available, bundles = self.ray.available_resources(), self._places()
+        free = {index: self._free(index, available) for index in bundles}
+        unused = int(self._free(-1, available).get("CPU", 0))  # What was reserved in "any bundle" shows only here.
+        listed = all(free.values())  # A new group's bundles take a moment to appear, and nothing is in them yet.
+        return (_in_turns(free)[:unused] if listed else []) or _in_turns(bundles)
 
 
-def _seats(bundles: Mapping[int, Resources]) -> list[int]:
+def _in_turns(bundles: Mapping[int, Resources]) -> list[int]:
     each = [[index] * _fit({"CPU": 1}, bundle) for index, bundle in bundles.items()]
     return [index for turn in itertools.zip_longest(*each) for index in turn if index is not None]
 
@@ -191,16 +140,16 @@ def _parse(ray_options: Mapping[str, Any] | None) -> tuple[dict[str, Any], float
     return options, seconds
 
 
-def _connect(ray: Any) -> bool:
-    """Join the cluster at RAY_ADDRESS, or start one on this machine. Returns whether one was started."""
+def _connect(ray: Any) -> None:
+    """Join the cluster at RAY_ADDRESS, or start one on this machine."""
     address = os.environ.get("RAY_ADDRESS") or "local"  # With no address, Ray would join any cluster that it finds.
-    if address != "local":
+    if address == "local":
+        os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
+        os.environ.setdefault("RAY_worker_niceness", "0")  # Ray would run the envs at a lower priority than all else.
+        ray.init(address, num_cpus=usable_cpus(), include_dashboard=False, logging_level=logging.WARNING)
+    else:
         ray.init(address, logging_level=logging.WARNING)
-        return False
-    os.environ["RAY_USAGE_STATS_ENABLED"] = "0"
-    os.environ.setdefault("RAY_worker_niceness", "0")  # Ray would run the envs at a lower priority than all else.
-    ray.init(address, num_cpus=usable_cpus(), include_dashboard=False, logging_level=logging.WARNING)
-    return True
+    _ours[_identity(ray)] = address == "local"
 
 
 def _identity(ray: Any) -> tuple[str, str]:
