@@ -1,6 +1,6 @@
 """TorchRL."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -11,7 +11,7 @@ from torchrl.data import Binary, Bounded, Categorical, Composite, MultiCategoric
 from torchrl.envs import EnvBase
 
 from envkit.adapters._source import ManualSource
-from envkit.spaces import bounds, detached, is_array
+from envkit.spaces import Path, assemble, bounds, detached, is_array, pick
 
 _FLAGS = ("done", "terminated", "truncated")
 _TAKEN = frozenset((*_FLAGS, "action", "reward", "next"))
@@ -25,14 +25,13 @@ class TorchRLEnv(EnvBase):
         n = source.n
         super().__init__(batch_size=(n,))
         self.vector_env, self._source = envs, source
-        self._observation_keys = _observation_keys(source.observation_space)
-        observations = {key: _spec(part, n) for key, part in self._by_key(source.observation_space).items()}
-        actions = _spec(source.action_space, n)
-        self._action_at_top = isinstance(source.action_space, spaces.Dict) and not (
-            source.action_space.spaces.keys() & {*observations, *_TAKEN}
+        self._observed, space = _observation_fields(source.observation_space), source.action_space
+        taken = {*_TAKEN, *(field.key[0] for field in self._observed)}
+        self._acted = _fields(space, () if isinstance(space, spaces.Dict) and taken.isdisjoint(space) else ("action",))
+        self.observation_spec, self.full_action_spec = (
+            Composite({field.key: _spec(field.space, n) for field in fields}, shape=(n,))
+            for fields in (self._observed, self._acted)
         )
-        self.observation_spec = Composite(observations, shape=(n,))
-        self.full_action_spec = actions if self._action_at_top else Composite(action=actions, shape=(n,))
         self.reward_spec = Unbounded((n, 1))
         self.done_spec = Composite({flag: Categorical(2, (n, 1), dtype=torch.bool) for flag in _FLAGS}, shape=(n,))
         self.is_closed = False
@@ -64,8 +63,8 @@ class TorchRLEnv(EnvBase):
     def _step(self, tensordict: TensorDictBase) -> TensorDictBase:
         source = self._source
         asked = _mask(tensordict, "_step", source.n)
-        actions = _arrays(source.action_space, tensordict if self._action_at_top else tensordict.get("action"))
-        outcome = source.advance(actions, asked)
+        parts = (part for field in self._acted for part in field.arrays(tensordict.get(field.key)))
+        outcome = source.advance(assemble(source.action_space, parts), asked)
         result = self._result(outcome.hidden_observations, outcome.terminated, outcome.truncated)
         result["reward"] = torch.tensor(outcome.rewards, dtype=self.reward_spec.dtype)[:, None]
         if not asked.all():  # Envs that stay still repeat what they were given.
@@ -75,26 +74,53 @@ class TorchRLEnv(EnvBase):
 
     def _result(self, lasts: dict[int, Any], terminated: np.ndarray, truncated: np.ndarray) -> TensorDict:
         """The latest observations, with `lasts` in their rows, and the flags."""
-        batches, lasts = self._by_key(self._source.observations), {i: self._by_key(last) for i, last in lasts.items()}
-        result = {
-            key: _tensors(part, batches[key], {i: last[key] for i, last in lasts.items()}, len(terminated))
-            for key, part in self._by_key(self._source.observation_space).items()
-        }
+        result: dict[Any, Any] = {field.key: field.tensor(self._source.observations, lasts) for field in self._observed}
         for flag, values in zip(_FLAGS, (terminated | truncated, terminated, truncated), strict=True):
             result[flag] = torch.from_numpy(values[:, None].copy())
         return TensorDict(result, self.batch_size)
 
-    def _by_key(self, value: Any) -> dict[str, Any]:
-        """The parts of an observation, a batch or their space, under TorchRL's keys."""
-        return {key: value if ours is None else value[ours] for key, ours in self._observation_keys.items()}
+
+class _Field(NamedTuple):
+    """One tensor: TorchRL's key for it, and its path and space. If `stacks`, it holds a Tuple of like parts."""
+
+    key: tuple[str, ...]
+    path: Path
+    space: Any
+    stacks: bool
+
+    def tensor(self, batch: Any, lasts: dict[int, Any]) -> Any:
+        """A copy of this part of `batch`, with that of `lasts` in their rows."""
+        part = np.stack(pick(batch, self.path), 1) if self.stacks else pick(batch, self.path)
+        rows = np.array(part, self.space.dtype) if is_array(self.space) else list(part)
+        for i, last in lasts.items():
+            rows[i] = pick(last, self.path)
+        if isinstance(rows, list):
+            return NonTensorStack(*map(NonTensorData, rows))
+        return torch.from_numpy(rows[:, None] if isinstance(self.space, spaces.Box) and not self.space.shape else rows)
+
+    def arrays(self, tensor: Any) -> list[Any]:
+        """The reverse: a batch for each leaf."""
+        if not is_array(self.space):
+            return [tuple(tensor.tolist())]
+        array = detached(tensor).reshape(-1, *self.space.shape)
+        return list(array.swapaxes(0, 1)) if self.stacks else [array]
 
 
-def _observation_keys(space: Any) -> dict[str, Any]:
-    """From TorchRL's keys, as its `GymWrapper` chooses them, to those of a Dict, or to None for the whole."""
-    if isinstance(space, spaces.Dict) and _TAKEN.isdisjoint(space.spaces):
-        return {"observation" if key == "state" and "observation" not in space.spaces else key: key for key in space}
+def _fields(space: Any, key: tuple[str, ...], path: Path = ()) -> list[_Field]:
+    if (whole := _stacked(space)) is not None or not isinstance(space, spaces.Dict | spaces.Tuple):
+        return [_Field(key, path, space if whole is None else whole, whole is not None)]
+    parts = space.items() if isinstance(space, spaces.Dict) else enumerate(space)
+    return [field for name, part in parts for field in _fields(part, (*key, str(name)), (*path, name))]
+
+
+def _observation_fields(space: Any) -> list[_Field]:
+    """With the keys that TorchRL's `GymWrapper` chooses."""
+    if isinstance(space, spaces.Dict) and _TAKEN.isdisjoint(space):
+        names = {key: "observation" if key == "state" and "observation" not in space.spaces else key for key in space}
+        return [field for key, name in names.items() for field in _fields(space[key], (name,), (key,))]
     is_rgb = isinstance(space, spaces.Box) and space.shape[2:] == (3,)
-    return {"pixels" if is_rgb and (space.low == 0).all() and (space.high == 255).all() else "observation": None}
+    is_pixels = is_rgb and (space.low == 0).all() and (space.high == 255).all()
+    return _fields(space, ("pixels" if is_pixels else "observation",))
 
 
 def _mask(tensordict: TensorDictBase | None, key: str, n: int) -> np.ndarray:
@@ -114,16 +140,7 @@ def _stacked(space: Any) -> spaces.Space[Any] | None:
     return None
 
 
-def _parts(space: Any) -> dict[Any, spaces.Space[Any]] | None:
-    if isinstance(space, spaces.Tuple):
-        return dict(enumerate(space.spaces))
-    return space.spaces if isinstance(space, spaces.Dict) else None
-
-
 def _spec(space: Any, n: int) -> TensorSpec:
-    space = space if (whole := _stacked(space)) is None else whole
-    if (parts := _parts(space)) is not None:
-        return Composite({str(key): _spec(part, n) for key, part in parts.items()}, shape=(n,))
     if not is_array(space):
         return NonTensor(shape=(n,), example_data="text" if isinstance(space, spaces.Text) else None)
     shape, dtype = (n, *space.shape), torch.from_numpy(np.zeros(0, space.dtype)).dtype
@@ -139,30 +156,3 @@ def _spec(space: Any, n: int) -> TensorSpec:
     elif not low.any() and high.ndim == 1:
         return MultiCategorical(space.nvec.tolist(), dtype=dtype).expand(shape)
     return Bounded(*(torch.tensor(np.broadcast_to(b, shape), dtype=dtype) for b in (low, high)), shape, dtype=dtype)
-
-
-def _tensors(space: Any, batch: Any, lasts: dict[int, Any], n: int) -> Any:
-    """A copy of `batch` in the form of `_spec(space)`, with `lasts` in their rows."""
-    if (parts := _parts(space)) is not None:
-        found = {
-            str(key): _tensors(part, batch[key], {i: last[key] for i, last in lasts.items()}, n)
-            for key, part in parts.items()
-        }
-        if (whole := _stacked(space)) is not None:
-            return torch.stack(list(found.values()), 1).reshape(n, *whole.shape or ())
-        return TensorDict(found, (n,))
-    rows = np.array(batch, space.dtype) if is_array(space) else list(batch)
-    for i, last in lasts.items():
-        rows[i] = last
-    if isinstance(rows, list):
-        return NonTensorStack(*map(NonTensorData, rows))
-    return torch.from_numpy(rows[:, None] if isinstance(space, spaces.Box) and not space.shape else rows)
-
-
-def _arrays(space: Any, value: Any) -> Any:
-    """The inverse of `_tensors`."""
-    if (parts := _parts(space)) is None:
-        return detached(value).reshape(-1, *space.shape) if is_array(space) else tuple(value.tolist())
-    stacked = _stacked(space) is not None
-    found = {key: _arrays(part, value[:, key] if stacked else value.get(str(key))) for key, part in parts.items()}
-    return found if isinstance(space, spaces.Dict) else tuple(found.values())
