@@ -1,13 +1,12 @@
 """RLlib."""
 
-import collections
 import inspect
 import itertools
 import multiprocessing
 import os
 import traceback
+from collections import Counter
 from collections.abc import Mapping
-from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium
@@ -31,11 +30,26 @@ _NUMBERS = itertools.count()
 
 
 def register(id: EnvIds, seed: int | None, log_dir: Folder, start_rank: int, options: EnvOptions) -> str:
-    """Check the arguments here, where an error is easy to read, and register the creator."""
+    """Check the arguments here, where an error is easy to read, and register the function that builds each env."""
     recipes(id, seed, [whole_number("start_rank", start_rank, 0)], log_dir, options)
     folder = None if log_dir is None else os.path.abspath(log_dir)  # Runners have working folders of their own.
-    name = f"envkit-{next(_NUMBERS)}"
-    register_env(name, _Creator(_portable(id), seed, folder, start_rank, options))
+    id, built = _portable(id), Counter[int]()  # RLlib unpickles a fresh count each time that a runner builds its envs.
+
+    def create(context: EnvContext) -> gymnasium.Env:
+        if not isinstance(context, EnvContext):
+            raise ValueError("to_rllib builds single envs. Set RLlib's gym_env_vectorize_mode to 'sync' or 'async'.")
+        # The context says neither how many envs a runner has, nor whether it evaluates.
+        config = _runner_config()
+        size = _RANKS_OF_AN_UNKNOWN_RUNNER if config is None else config.num_envs_per_env_runner
+        evaluates, runner = config is not None and config.in_evaluation, context.worker_index or 0
+        first = (runner - 1) * size if runner else _LOCAL_RANKS * bool(context.num_workers)
+        rank = start_rank + _EVALUATION_RANKS * evaluates + first + _index(context, built) % size
+        kwargs, own = options.get("env_kwargs"), options.copy()
+        own["env_kwargs"] = {**((kwargs(rank) if callable(kwargs) else kwargs) or {}), **context}
+        logs = os.path.join(folder, "evaluation") if folder and evaluates else folder
+        return _RunnerEnv(make_env(id, seed, rank, logs, **own), seed, rank)
+
+    register_env(name := f"envkit-{next(_NUMBERS)}", create)
     return name
 
 
@@ -47,41 +61,13 @@ def _portable(id: Any) -> Any:
     return source if isinstance(source, gymnasium.envs.registration.EnvSpec) else id
 
 
-@dataclass
-class _Creator:
-    """RLlib unpickles a fresh copy each time that a runner builds its envs, and calls it once for each env."""
-
-    id: EnvIds
-    seed: int | None
-    log_dir: str | None
-    start_rank: int
-    options: EnvOptions
-    built: collections.Counter[int] = field(default_factory=collections.Counter)
-
-    def __call__(self, context: EnvContext) -> gymnasium.Env:
-        if not isinstance(context, EnvContext):
-            raise ValueError("to_rllib builds single envs. Set RLlib's gym_env_vectorize_mode to 'sync' or 'async'.")
-        # The context says neither how many envs a runner has, nor whether it evaluates.
-        config = _runner_config()
-        size = _RANKS_OF_AN_UNKNOWN_RUNNER if config is None else config.num_envs_per_env_runner
-        evaluates = config is not None and config.in_evaluation
-        runner = context.worker_index or 0
-        first = (runner - 1) * size if runner else _LOCAL_RANKS * bool(context.num_workers)
-        rank = self.start_rank + _EVALUATION_RANKS * evaluates + first + self._index(context) % size
-
-        log_dir = os.path.join(self.log_dir, "evaluation") if self.log_dir and evaluates else self.log_dir
-        kwargs = self.options.get("env_kwargs")
-        options = self.options.copy()
-        options["env_kwargs"] = {**((kwargs(rank) if callable(kwargs) else kwargs) or {}), **context}
-        return _RunnerEnv(make_env(self.id, self.seed, rank, log_dir, **options), self.seed, rank)
-
-    def _index(self, context: EnvContext) -> int:
-        """The env's place in its runner. RLlib's new API stack leaves `vector_index` at 0."""
-        process, _, number = multiprocessing.current_process().name.rpartition("-")
-        if process == "Worker<AsyncVectorEnv>":  # Each has a copy of the count.
-            return int(number)
-        self.built[context.worker_index] += 1
-        return context.vector_index or self.built[context.worker_index] - 1
+def _index(context: EnvContext, built: Counter[int]) -> int:
+    """The env's place in its runner. RLlib's new API stack leaves `vector_index` at 0."""
+    process, _, number = multiprocessing.current_process().name.rpartition("-")
+    if process == "Worker<AsyncVectorEnv>":  # Each has a copy of the count.
+        return int(number)
+    built[context.worker_index] += 1
+    return context.vector_index or built[context.worker_index] - 1
 
 
 def _runner_config() -> Any:
