@@ -3,24 +3,23 @@
 What is returned shares no array with the batch.
 """
 
-from __future__ import annotations
-
 from collections.abc import Mapping
 from functools import lru_cache
 from itertools import compress
-from typing import Any
+from typing import Any, SupportsIndex
 
 import numpy as np
 
 from envkit.spaces import detached
 
 NUMBERS = "biuf"
+Keys = tuple[str, ...]
 
 
-def info_row(infos: Mapping[str, Any], index: int | np.integer[Any], as_python: str = "") -> dict[str, Any]:
-    """Return env `index`'s own info dict. Scalars whose dtype's kind is in `as_python` get Python's own types."""
+def info_row(infos: Mapping[str, Any], index: SupportsIndex, as_python: str = "", skip: Keys = ()) -> dict[str, Any]:
+    """Return env `index`'s info, without the keys `skip`. Scalars of the dtype kinds `as_python` become Python's."""
     info = {}
-    for name, key, mask in _columns(tuple(infos)):
+    for name, key, mask in _columns(skip, *infos):
         if mask is None or infos[mask][index]:
             values = infos[key]
             if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in as_python:
@@ -32,11 +31,11 @@ def info_row(infos: Mapping[str, Any], index: int | np.integer[Any], as_python: 
     return info
 
 
-def info_rows(infos: Mapping[str, Any], n: int) -> list[dict[str, Any]]:
+def info_rows(infos: Mapping[str, Any], n: int, skip: Keys = ()) -> list[dict[str, Any]]:
     """Return the info dicts of all `n` envs, with Python's numbers for NumPy's. Much faster than `n` `info_row`s."""
     everyone = range(n)
     rows: list[dict[str, Any]] = [{} for _ in everyone]
-    for name, key, mask in _columns(tuple(infos)):
+    for name, key, mask in _columns(skip, *infos):
         values = infos[key]
         if type(values) is np.ndarray and values.ndim == 1 and values.dtype.kind in NUMBERS:
             column = values.tolist()
@@ -56,7 +55,7 @@ def _has_rows(values: Any) -> bool:
 
 
 @lru_cache(maxsize=256)
-def _columns(keys: tuple[Any, ...]) -> tuple[tuple[Any, Any, str | None], ...]:
+def _columns(skip: Keys, *keys: Any) -> tuple[tuple[Any, Any, str | None], ...]:
     """Tell columns from masks. For each column: the env's name for it, its key, and its mask's key.
 
     An env's keys may start with `_` too, so a key is a mask only if it belongs to a column. An env's `_x` is batched
@@ -67,6 +66,5 @@ def _columns(keys: tuple[Any, ...]) -> tuple[tuple[Any, Any, str | None], ...]:
         if key not in masks:
             masks.add(f"_{key}")
     names = {f"env_{mask}": mask for mask in masks}
-    return tuple(
-        (names.get(key, key), key, f"_{key}" if f"_{key}" in keys else None) for key in keys if key not in masks
-    )
+    columns = (key for key in keys if key not in masks and key not in skip)
+    return tuple((names.get(key, key), key, f"_{key}" if f"_{key}" in keys else None) for key in columns)

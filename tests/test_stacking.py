@@ -15,7 +15,7 @@ masks = st.lists(st.booleans(), min_size=3, max_size=3).map(np.array)
     st.integers(1, 4),
     st.sampled_from([None, 0, -1]),
     st.sampled_from(["reset", "zero"]),
-    st.lists(st.tuples(st.sampled_from(["push", "reset"]), st.none() | masks), min_size=3, max_size=8),
+    st.lists(st.tuples(st.sampled_from(["push", "reset"]), st.just(...) | masks), min_size=3, max_size=8),
 )
 def test_each_row_of_a_batch_is_the_last_frames_of_its_own_episode(box, k, axis, padding, calls):
     box.seed(0)
@@ -25,17 +25,18 @@ def test_each_row_of_a_batch_is_the_last_frames_of_its_own_episode(box, k, axis,
     def expected(history):
         return np.stack(history[-k:]) if axis is None else np.concatenate(history[-k:], axis)
 
-    for name, rows in [("reset", None), *calls]:
+    for name, rows in [("reset", ...), *calls]:
         frames = np.stack([box.sample() for _ in range(3)])
         getattr(stacker, name)(frames, rows)
-        for row in range(3) if rows is None else np.flatnonzero(rows):
+        for row in range(3) if rows is ... else np.flatnonzero(rows):
             if name == "reset":
                 histories[row] = [frames[row] * (padding == "reset")] * k
             histories[row].append(frames[row])
         stacks, stacker = stacker.stacked(), FrameStacker(box, k, axis, padding, n=3)
         stacker.load(stacks)
-        last = box.sample()
-        np.testing.assert_array_equal(stacker.peek(1, last), expected([*histories[1], last]), strict=True)
+        histories[1].append(box.sample())
+        stacker.push(histories[1][-1], 1)
+        np.testing.assert_array_equal(stacker.stacked(rows=1), expected(histories[1]), strict=True)
         for stack, history in zip(stacker.stacked(), histories, strict=True):
             np.testing.assert_array_equal(stack, expected(history), strict=True)
             assert stack in stacker.space

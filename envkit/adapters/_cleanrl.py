@@ -2,13 +2,12 @@
 
 from typing import Any
 
-import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envkit.adapters._source import Source
 from envkit.logs.episodes import set_aside
 from envkit.spaces import copied
-from envkit.vec.wrappers.base import Infos, Step, VecWrapper
+from envkit.vec.wrappers.base import Infos, VecWrapper
 
 _KEYS = ("final_observation", "final_obs", "final_info")
 
@@ -26,14 +25,11 @@ class CleanRLEnvs(VecWrapper):
     def autoreset_mode(self) -> AutoresetMode:
         return AutoresetMode.SAME_STEP
 
-    def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
-        return copied(self.single_observation_space, observations), self._with_keys_free(infos)
-
-    def after_step(
-        self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Infos, mask: np.ndarray
-    ) -> Step:
-        source = self._source
-        outcome = source.read((observations, rewards, terminations, truncations, infos))
+    def _after_either(self, *result: Any) -> Any:
+        source, infos = self._source, result[-1]
+        if len(result) == 2:
+            return copied(self.single_observation_space, result[0]), self._with_keys_free(infos)
+        outcome = source.read(result)
         source.reset_ended(outcome)
         batch = self._with_keys_free(outcome.infos)
         if outcome.ended_rows:

@@ -27,6 +27,7 @@ from envkit.vec.gymnasium_api import NoCallError, PendingCallError
 from envkit.vec.wrappers.base import Step
 
 _TRUNCATED, _TERMINAL = "TimeLimit.truncated", "terminal_observation"
+_OURS = frozenset((_TRUNCATED, _TERMINAL))
 _WATCHERS = (vec.VecMonitor, vec.VecVideo, RecordEpisodeStatistics)
 
 
@@ -150,16 +151,17 @@ class SB3VecEnv(VecEnv):
 
     def _convert(self, step: Step) -> VecEnvStepReturn:
         outcome = self.outcome = self._source.read(step)
-        if outcome.ended_rows and not outcome.hidden_observations:
+        if outcome.ended_rows and not outcome.hides_last:
             normalizer, raw = self._normalizer, getattr(self._normalizer, "raw_observations", None)
             self._source.reset_ended(outcome)
             # A replay buffer undoes the scaling of a last observation, with the statistics from after the reset.
             for i in np.flatnonzero(outcome.ended & outcome.acted).tolist() if normalizer else ():
                 outcome.last_observations[i] = normalizer.normalize_observation(row(self.observation_space, raw, i))
         infos, resets = self._source.infos_by_row(outcome)
-        for i, info in enumerate(infos):
-            if _TRUNCATED in info or _TERMINAL in info:
-                info = infos[i] = set_aside(set_aside(info, _TRUNCATED), _TERMINAL)
+        for i in resets if _OURS.isdisjoint(outcome.infos) else range(self.num_envs):
+            if not _OURS.isdisjoint(infos[i]):
+                infos[i] = set_aside(set_aside(infos[i], _TRUNCATED), _TERMINAL)
+        for info in infos:
             info[_TRUNCATED] = False
         for i, reset_info in resets.items():
             infos[i][_TRUNCATED], infos[i][_TERMINAL] = not outcome.terminated[i], outcome.last_observations[i]

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envkit.infos import NUMBERS, info_rows
-from envkit.multi import rows as parallel
+from envkit.introspection.layers import layers
 from envkit.outcomes import Outcome, Stepper, merged_infos
 from envkit.outcomes.record import Infos
 from envkit.outcomes.scoring import is_report
@@ -36,7 +36,7 @@ class Source(Stepper):
 
     def reset_ended(self, outcome: Outcome) -> None:
         """Reset the rows of a step that ended and have not begun, and add that to `outcome`."""
-        if outcome.ended_rows and not outcome.hidden_observations:
+        if outcome.ended_rows and not outcome.hides_last:
             _ = outcome.last_observations, outcome.raw_rewards  # They are kept, before their sources are replaced.
             reset = self._reset(None, None, outcome.ended)
             outcome.observations = reset.observations
@@ -45,18 +45,17 @@ class Source(Stepper):
 
     def infos_by_row(self, outcome: Outcome) -> tuple[list[Infos], dict[int, Infos]]:
         """Each row's info from the step itself, and the info of the reset for each row that has begun again."""
-        rows, resets = info_rows(outcome.plain_infos, self.n), {}
+        rows, resets = info_rows(outcome.infos, self.n, outcome.skipped), {}
         for i in outcome.ended_rows:
             if outcome.began[i]:
                 reset, last = resets[i], rows[i] = rows[i], outcome.last_info(i, NUMBERS)
                 if "restarted" in reset and outcome.restarted[i]:
                     last["restarted"] = reset.pop("restarted")
                 # Vector monitors report beside the reset's info, and an Atari game can end during a reset.
-                if "episode" in reset and is_report(reset["episode"]):
-                    how = self.scoring[i]
-                    if how.vector_monitor or how.reports_in_resets:
-                        last["episode"] = how.report(reset, last) or reset["episode"]
-                        del reset["episode"]
+                how = self.scoring[i]
+                if "episode" in reset and is_report(reset["episode"]) and (how.vector_monitor or how.reports_in_resets):
+                    last["episode"] = how.report(reset, last) or reset["episode"]
+                    del reset["episode"]
         return rows, resets
 
     def batch_actions(self, actions: Any) -> Any:
@@ -133,5 +132,5 @@ class ManualSource(Source):
 
 def is_wrapped(module: str, name: str, env: Any) -> bool:
     """Whether a wrapper of `env` is of the named class. By name, so that workers need not import a trainer."""
-    kinds = (kind for layer in parallel.layers(env)[:-1] for kind in type(layer).__mro__)
+    kinds = (kind for layer in layers(env)[:-1] for kind in type(layer).__mro__)
     return any((kind.__module__, kind.__name__) == (module, name) for kind in kinds)

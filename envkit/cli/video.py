@@ -3,12 +3,10 @@
 import os
 from typing import Any
 
-import numpy as np
 from gymnasium.vector import VectorEnv
 
-from envkit.vec.wrappers.base import Infos, Step, VecWrapper
-from envkit.vec.wrappers.video import camera_for
-from envkit.video.camera import Film
+from envkit.vec.wrappers.base import VecWrapper
+from envkit.video.camera import Camera
 
 
 class RecordVideo(VecWrapper):
@@ -16,24 +14,18 @@ class RecordVideo(VecWrapper):
 
     def __init__(self, envs: VectorEnv, path: str | os.PathLike[str], index: int = 0) -> None:
         super().__init__(envs)
-        camera, self._row = camera_for(self, index)
-        self._film = Film(camera, path)
+        self._film = Camera(envs, index)
+        self._film.start(path)
 
-    def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
-        if mask[self._row]:
+    def _after_either(self, *result: Any) -> Any:
+        self._film.after_step(outcome := self._outcome(result))
+        if outcome.began[self._film.row]:
             self._film.shoot()
-        return observations, infos
-
-    def after_step(self, *step: Any) -> Step:  # type: ignore[override]
-        outcome = self.outcome(*step[:5])
-        self._film.after_step(outcome)
-        if outcome.began[self._row]:
-            self._film.shoot()
-        return step[:5]
+        return result
 
     def close(self, **kwargs: Any) -> None:
         try:
-            self._film.close()
+            self._film.stop()
         finally:
             super().close(**kwargs)
 

@@ -5,10 +5,9 @@ import re
 from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
-from gymnasium import Env
-from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
+from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv
 
 from envkit.checks import whole_number
 from envkit.introspection.layers import layers
@@ -16,27 +15,33 @@ from envkit.introspection.layers import layers
 Indices = int | Iterable[int] | None
 
 
-def all_layers(envs: Any) -> list[Any]:
-    """`layers`, which also goes through Stable-Baselines3's vector wrappers and envkit's adapters."""
-    own = {} if isinstance(envs, Env | VectorEnv) else getattr(envs, "__dict__", {})  # They forward every attribute.
-    inner = own.get("venv", own.get("vector_env"))
-    return layers(envs) if inner is None else [envs, *all_layers(inner)]
-
-
 def sub_envs(envs: Any) -> Any:
     """An object with envkit's `apply`, `call`, `get_attr` and `set_attr`, which may raise NotImplementedError."""
-    base = all_layers(envs)[-1]
+    base = layers(envs)[-1]
     return base if hasattr(base, "apply") else _Foreign(base)
+
+
+def envs_with(envs: Any, name: str) -> list[int]:
+    """The envs inside that have this attribute on some layer. It asks by name, as other libraries' workers allow."""
+    with suppress(NotImplementedError):
+        return [index for index, has in enumerate(sub_envs(envs).call("has_wrapper_attr", name)) if has]
+    return []
+
+
+def attributes(envs: Any, name: str) -> dict[int, Any]:
+    """The attribute of each of those envs, by index."""
+    found = envs_with(envs, name)
+    return dict(zip(found, sub_envs(envs).get_attr(name, found), strict=True)) if found else {}
 
 
 def rows_per_env(envs: Any) -> int:
     """How many rows each env inside has: one, or one for each of its agents."""
-    return len(set(getattr(all_layers(envs)[-1], "agents", None) or [None]))
+    return len(set(getattr(layers(envs)[-1], "agents", None) or [None]))
 
 
 def task_ids(envs: Any) -> tuple[str | None, ...]:
     """The id of each row's task, with None for an env that has none."""
-    base = all_layers(envs)[-1]
+    base = layers(envs)[-1]
     if isinstance(given := getattr(base, "env_ids", None), tuple):
         return given
     ids: Sequence[str | None] = [_spec_id(base)]
@@ -101,17 +106,17 @@ class _Foreign:
         return [whole_number("indices", index, 0, n - 1) for index in listed]
 
 
-class _NameFor:
+class _NameFor(NamedTuple):
     """Unpickles as `name` in the processes `pids`, and in the others as an attribute that is harmless to read.
 
     `AsyncVectorEnv.call` always goes to every worker, and this is how it is made to act on only some.
     """
 
-    def __init__(self, pids: set[Any], name: str) -> None:
-        self._arguments = (pids, name)
+    pids: set[Any]
+    name: str
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _name_here, self._arguments
+        return _name_here, tuple(self)
 
 
 def _name_here(pids: set[int], name: str) -> str:

@@ -10,8 +10,9 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from envkit.errors import EnvError
+from envkit.introspection.layers import layers
 from envkit.make.probes import attach, watchable
-from envkit.multi.rows import is_pettingzoo, layers
+from envkit.multi.rows import is_pettingzoo
 from envkit.spaces import describe, is_array, named_leaves, numbers, split
 
 

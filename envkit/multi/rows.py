@@ -9,6 +9,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 
+from envkit.introspection.layers import layers
 from envkit.logs.episodes import set_aside
 from envkit.spaces import assemble, copied, is_array, leaves
 from envkit.wrappers.isolate_rng import IsolateInVector
@@ -174,17 +175,6 @@ def inside(env: Any) -> Any:
     """What the env function returned, without the layers that a vector env adds."""
     env = env.env if type(env) is IsolateInVector else env
     return env.parallel_env if type(env) is ParallelRows else env
-
-
-def layers(env: Any) -> list[Any]:
-    """Every layer of a Gymnasium or a PettingZoo env, outermost first."""
-    found = [env]
-    while isinstance(found[-1], gymnasium.Wrapper) or not isinstance(found[-1], gymnasium.Env):
-        inner = [layer for name in ("env", "aec_env") if (layer := vars(found[-1]).get(name)) is not None]
-        if not inner or not hasattr(inner[0], "unwrapped"):
-            break
-        found.append(inner[0])
-    return found
 
 
 def get_attribute(env: Any, name: str) -> Any:

@@ -15,8 +15,9 @@ from pettingzoo.utils.wrappers import (
     OrderEnforcingWrapper,
 )
 
+from envkit.introspection.layers import layers
 from envkit.logs.writer import LogWriter, Position
-from envkit.multi.rows import Info, layers, possible_agents, staying
+from envkit.multi.rows import Info, possible_agents, staying
 
 Parallel: TypeAlias = ParallelEnv[Any, Any, Any]
 _TOTALS = ("alive", "returns", "lengths", "last_infos", "reports")

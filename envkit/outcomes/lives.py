@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from envkit.outcomes.record import Outcome
-from envkit.outcomes.scoring import ENVKIT, Resumes, Scoring
+from envkit.outcomes.record import Decoder, Outcome
+from envkit.outcomes.scoring import ENVKIT
 
 
 class Lives:
@@ -19,10 +19,9 @@ class Lives:
         left: Each row's latest `info["lives"]`. Infinite if it has given none.
     """
 
-    def __init__(self, scoring: list[Scoring], inside: Any, is_envpool: bool = False) -> None:
-        self._scoring, self._inside, self._is_envpool = scoring, inside, is_envpool
-        self._any = is_envpool or any(each.monitor and each.resumes is not Resumes.NEVER for each in scoring)
-        self.left = np.full(len(scoring), np.inf)
+    def __init__(self, decoder: Decoder) -> None:
+        self._decoder, self.left = decoder, np.full(decoder.n, np.inf)
+        self._any = decoder.is_envpool or any(each.monitor and each.resumes for each in decoder.scoring)
 
     def note(self, outcome: Outcome) -> Outcome:
         """Take in the latest step or reset, and return it."""
@@ -38,12 +37,11 @@ class Lives:
         return outcome
 
     def _lost_one(self, row: int, info: dict[str, Any]) -> bool:
-        how, lives = self._scoring[row], info.get("lives")
-        if self._is_envpool and "terminated" in info:
+        how, lives = self._decoder.scoring[row], info.get("lives")
+        if self._decoder.is_envpool and "terminated" in info:
             return bool(lives and not info["terminated"])
-        if how.monitor is None or how.resumes is Resumes.NEVER:
+        if not (how.monitor and how.resumes):
             return False
-        if how.monitor is ENVKIT and how.resumes is Resumes.UNTIL_GAME_OVER and lives is None:
-            return bool(self._inside.get_attr("_game_goes_on", [row])[0])
-        most = np.inf if how.resumes is Resumes.UNTIL_GAME_OVER else self.left[row]
-        return isinstance(lives, Real) and 0 < float(lives) < most
+        if how.monitor is ENVKIT and how.always_resumes and lives is None:
+            return bool(self._decoder.inside.get_attr("_game_goes_on", [row])[0])
+        return isinstance(lives, Real) and 0 < float(lives) < (np.inf if how.always_resumes else self.left[row])

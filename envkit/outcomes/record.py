@@ -11,12 +11,11 @@ from gymnasium.wrappers.vector import NormalizeReward
 
 from envkit.infos import info_row
 from envkit.introspection.layers import layers
+from envkit.introspection.sub_envs import sub_envs
 from envkit.outcomes.scoring import Info, Scoring, scoring
 from envkit.spaces import any_true, detached, row
 
 Infos = dict[str, Any]
-_SAME_STEP = AutoresetMode.SAME_STEP
-_FINAL_KEYS = frozenset(("final_obs", "_final_obs", "final_info", "_final_info"))
 
 
 class Moves(NamedTuple):
@@ -36,17 +35,12 @@ class Moves(NamedTuple):
         yes.flags.writeable = no.flags.writeable = False
         return Moves(yes, no, yes, no, no)
 
-    @staticmethod
-    def of(moved: np.ndarray, reset: np.ndarray) -> "Moves":
-        """A call with no absent agent and no restart."""
-        return Moves(moved, reset, moved, *Moves.everyone(len(moved))[3:])
-
 
 class Outcome:
     """What one step or reset did to each row of a vector env. Read it before the next step, and change no array.
 
     Attributes:
-        observations: As they were returned, and so is `infos`.
+        result: The two or five values as they were returned. The first is `observations`, and the last `infos`.
         rewards: As an array, and so are `terminated` and `truncated`. A reset gives zeros.
         is_step: False for a reset.
         moved: The rows that made a step. Not those that a mask held still, or that spent it on an autoreset.
@@ -54,6 +48,7 @@ class Outcome:
         ended: Those of them whose episode ended. `ended_rows` lists them.
         reset: The rows that the call only reset.
         began: The rows whose observation is the first of an episode. In same-step mode, those that ended too.
+        hides_last: Whether there are such rows, whose last observations and infos stand apart.
         restarted: The rows that are their env's first result since it was rebuilt.
         failed: Those of them that stand in for a step that crashed: the last good observation, truncated, paying 0.
         goes_on: The rows that ended with the loss of a life, while the game goes on. A `Stepper` fills this in.
@@ -62,30 +57,30 @@ class Outcome:
     goes_on: frozenset[int] = frozenset()
 
     def __init__(self, decoder: "Decoder", result: tuple[Any, ...], moves: Moves) -> None:
-        self._decoder, self._same_step = decoder, decoder.mode is _SAME_STEP
+        self._decoder, self.result = decoder, result
         self.moved, self.reset, self.acted, self.restarted, self.failed = moves
-        self.observations, self.infos = result[0], result[-1]
-        self._step_infos = self.infos  # `Stepper.reset_ended` replaces the others.
-        self.is_step = len(result) == 5
-        if not self.is_step:
-            result = (None, np.zeros(len(self.moved)), self.moved, self.moved)
-        elif type(result[2]) is not np.ndarray:
-            result = (None, *(np.asarray(detached(part)) for part in result[1:4]))
-        self.rewards: np.ndarray = result[1]
-        self.terminated: np.ndarray = result[2]
-        self.truncated: np.ndarray = result[3]
+        self.observations, self.infos, self.is_step = result[0], result[-1], len(result) == 5
+        columns: Any = result[1:4] if self.is_step else (np.zeros(len(self.moved)), self.moved, self.moved)
+        if type(columns[1]) is not np.ndarray:
+            columns = [np.asarray(detached(column)) for column in columns]
+        self.rewards, self.terminated, self.truncated = columns
         self.ended: np.ndarray = np.logical_or(self.terminated, self.truncated)
         self.ended_rows: list[int] = self.ended.nonzero()[0].tolist()
-        self.began: np.ndarray = self.reset | self.ended if self.ended_rows and self._same_step else self.reset
+        self.hides_last = bool(self.ended_rows) and decoder.mode is AutoresetMode.SAME_STEP
+        self.began: np.ndarray = self.reset | self.ended if self.hides_last else self.reset
 
     @cached_property
     def last_observations(self) -> dict[int, Any]:
         """The last observation of each row that ended."""
-        finals = self._step_infos["final_obs"] if self.ended_rows and self._same_step else None
-        if isinstance(finals, list) or getattr(finals, "dtype", None) == np.object_:
-            return {index: finals[index] for index in self.ended_rows}  # type: ignore[index]
-        batch = self.observations if finals is None else finals  # ALE's last observations are a whole batch.
+        batch = self.result[-1]["final_obs"] if self.hides_last else self.result[0]
+        if self.hides_last and (isinstance(batch, list) or batch.dtype.kind == "O"):  # ALE's are a whole batch.
+            return {index: batch[index] for index in self.ended_rows}
         return {index: row(self._decoder.observation_space, batch, index) for index in self.ended_rows}
+
+    @property
+    def hidden_observations(self) -> dict[int, Any]:
+        """The last observations that are not in the batch, because their rows have begun again."""
+        return self.last_observations if self.hides_last else {}
 
     @cached_property
     def last_infos(self) -> dict[int, Infos]:
@@ -112,8 +107,8 @@ class Outcome:
     def raw_rewards(self) -> np.ndarray:
         """The rewards before vector wrappers normalised or rounded them."""
         envs = self._decoder.envs
-        if self._decoder.is_envpool and "reward" in self._step_infos:  # Its Atari games' unclipped ones.
-            return np.array(self._step_infos["reward"], float)
+        if self._decoder.is_envpool and "reward" in self.infos:  # Its Atari games' unclipped ones.
+            return np.array(self.infos["reward"], float)
         if not any_true(self.moved):
             return np.zeros(len(self.moved))
         rewards = getattr(envs, "exact_rewards", self.rewards)
@@ -126,43 +121,41 @@ class Outcome:
 
     def info(self, index: int) -> Infos:
         """The info that came with one row's observation."""
-        return dict(self.infos[index]) if isinstance(self.infos, list) else info_row(self.plain_infos, index)
+        return (
+            dict(self.infos[index]) if isinstance(self.infos, list) else info_row(self.infos, index, "", self.skipped)
+        )
 
     @property
-    def plain_infos(self) -> Infos:
-        """The infos without what same-step mode adds."""
-        if not (self.ended_rows and self._same_step):
-            return self.infos
-        return {key: value for key, value in self.infos.items() if key not in _FINAL_KEYS}
+    def skipped(self) -> tuple[str, ...]:
+        """The keys of the infos that are no env's own."""
+        return ("final_obs", "final_info") if self.hides_last else ()
 
     def last_info(self, index: int, as_python: str = "") -> Infos:
         """A new dict of the last info of a row that ended. `as_python` is as for `info_row`."""
-        infos = self._step_infos
-        if not self._same_step:
-            return info_row(infos, index, as_python)
-        finals = infos.get("final_info", {}) if "_final_obs" in infos else self.plain_infos  # ALE has only one info.
+        infos = self.result[-1]
+        if not (self.hides_last and "_final_obs" in infos):  # ALE has only one info.
+            return info_row(infos, index, as_python, self.skipped)
+        finals = infos.get("final_info", {})
         return dict(finals[index]) if isinstance(finals, list) else info_row(finals, index, as_python)
 
-    def infos_with(self, last_observations: dict[int, Any]) -> Infos:
-        """The infos, with other last observations in place of those that same-step mode puts there."""
-        if not (last_observations and self._same_step):
-            return self.infos
-        values = np.empty(len(self.ended), object)
-        for index, observation in last_observations.items():
-            values[index] = observation
-        return {**self.infos, "final_obs": values, "_final_obs": self.ended.copy()}
-
-    @property
-    def hidden_observations(self) -> dict[int, Any]:
-        """The last observations that are not in the batch, because their rows have begun again."""
-        return self.last_observations if self.ended_rows and self._same_step else {}
+    def changed(self, observations: Any, hidden_observations: dict[int, Any]) -> tuple[Any, ...]:
+        """The `result` with other observations, in the batch and in place of the hidden ones."""
+        infos = self.infos
+        if self.hides_last:
+            lasts = np.fromiter(map(hidden_observations.get, range(len(self.ended))), object)
+            infos = {**infos, "final_obs": lasts, "_final_obs": self.ended.copy()}
+        return observations, *self.result[1:-1], infos
 
 
 class Decoder:
-    """What is known about the vector env `envs`, to make an `Outcome` of the values that it returns."""
+    """What is known about the vector env `envs`, to make an `Outcome` of the values that it returns.
+
+    `inside` has envkit's `call` and `apply`, which raise NotImplementedError where they cannot reach an env.
+    """
 
     def __init__(self, envs: Any) -> None:
-        self.envs, self._mode, self.is_envpool = envs, _autoreset_mode(envs), hasattr(envs.unwrapped, "all_env_ids")
+        self.envs, self.n, self.inside = envs, int(envs.num_envs), sub_envs(envs)
+        self._mode, self.is_envpool = _autoreset_mode(envs), hasattr(envs.unwrapped, "all_env_ids")
         prefix = "single_" if isinstance(envs, VectorEnv) else ""  # Stable-Baselines3's spaces are one env's.
         self.observation_space: Space[Any] = getattr(envs, f"{prefix}observation_space")
         self.action_space: Space[Any] = getattr(envs, f"{prefix}action_space")
@@ -179,16 +172,18 @@ class Decoder:
         """How each row is scored."""
         return scoring(self.envs)
 
-    def step_moves(self, waiting: np.ndarray) -> Moves:
-        """The moves of the step that has just returned. `waiting` marks the rows that had ended and not begun."""
-        if self._direct is not None:
-            return self._direct.latest_moves()
-        return Moves.of(~waiting, waiting) if self.mode is AutoresetMode.NEXT_STEP else Moves.everyone(len(waiting))
+    def moves(self, waiting: np.ndarray, reset: np.ndarray | None = None) -> Moves:
+        """The moves of the call that has just returned: a reset of the rows `reset`, or else a step.
 
-    def reset_moves(self, mask: np.ndarray) -> Moves:
-        """The moves of the reset of the rows in `mask` that has just returned."""
-        moves = Moves.of(np.zeros_like(mask), mask)
-        return moves if self._direct is None else moves._replace(restarted=self._direct.latest_moves().restarted)
+        `waiting` marks the rows that had ended and not begun.
+        """
+        moves = Moves.everyone(self.n) if self._direct is None else self._direct.latest_moves()
+        if reset is not None:
+            nobody = np.zeros(self.n, bool)
+            return Moves(nobody, reset, nobody, moves.restarted, nobody)
+        if self._direct is None and self._mode is AutoresetMode.NEXT_STEP:
+            return Moves(~waiting, waiting, ~waiting, moves.restarted, moves.failed)
+        return moves
 
 
 def _autoreset_mode(envs: VectorEnv) -> AutoresetMode:

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv
 
-from envkit.introspection.sub_envs import all_layers
+from envkit.introspection.layers import layers
 from envkit.outcomes.record import Moves, Outcome
 from envkit.outcomes.scoring import Scoring, scales_rewards, scoring
 from envkit.outcomes.steppers import Options, Seeds, Stepper
@@ -35,16 +35,10 @@ class SB3Stepper(Stepper):
 
     mode = AutoresetMode.SAME_STEP
 
-    def __init__(self, envs: Any) -> None:
-        self._stack, self._base = all_layers(envs), envs.unwrapped
-        self._adapted = hasattr(self._base, "vector_env")  # It comes from `to_sb3`.
-        self._normalisers = [layer for layer in self._stack if hasattr(type(layer), "get_original_reward")]
-        super().__init__(envs)
-
     @cached_property
     def scoring(self) -> list[Scoring]:
-        found = scoring(self._base.vector_env if self._adapted else self._base)
-        monitor = next((each for each in self._stack if isinstance(each, sys.modules[_MODULE].VecMonitor)), None)
+        found = scoring(self.envs)
+        monitor = next((each for each in layers(self.envs) if isinstance(each, sys.modules[_MODULE].VecMonitor)), None)
         if monitor is None:
             return found
         if any(each.monitor for each in found):
@@ -53,18 +47,17 @@ class SB3Stepper(Stepper):
                 "per life, clipped or shaped. Give the envs inside it.",
                 stacklevel=7,
             )
-        return [each._replace(vector_monitor=True, raw=not scales_rewards(all_layers(monitor))) for each in found]
+        return [each._replace(vector_monitor=True, raw=not scales_rewards(layers(monitor))) for each in found]
 
     def step(self, actions: Any, mask: np.ndarray | None = None) -> Outcome:
         observations, rewards, ended, infos = self.envs.step(actions)
         truncated = ended & np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
-        current = [self._base.reset_infos[i] if ended[i] else info for i, info in enumerate(infos)]
-        moves, raw = Moves.everyone(self.n), rewards
-        if self._adapted:
-            inner = self._base.outcome
+        base, moves, raw = self.envs.unwrapped, Moves.everyone(self.n), rewards
+        current = [base.reset_infos[i] if ended[i] else info for i, info in enumerate(infos)]
+        if inner := hasattr(base, "vector_env") and base.outcome:  # It comes from `to_sb3`.
             moves, raw = Moves(*moves[:2], inner.acted, inner.restarted, inner.failed), inner.raw_rewards
-        elif self._normalisers:
-            raw = self._normalisers[-1].get_original_reward()
+        elif normalisers := [layer for layer in layers(self.envs) if hasattr(type(layer), "get_original_reward")]:
+            raw = normalisers[-1].get_original_reward()
         outcome = Outcome(self, (observations, rewards, ended & ~truncated, truncated, current), moves)
         outcome.raw_rewards = np.array(raw, float)
         outcome.last_observations, outcome.last_infos, outcome.reports = {}, {}, {}
@@ -73,15 +66,16 @@ class SB3Stepper(Stepper):
             outcome.last_observations[i] = copied(self.observation_space, last.pop("terminal_observation"))
             if (report := self.scoring[i].report(last, last)) is not None:
                 outcome.reports[i] = report
-        return outcome if self._lives is None else self._lives.note(outcome)
+        return self._lives.note(outcome)
 
     def _reset(self, seeds: Seeds, options: Options, mask: np.ndarray) -> Outcome:
         if isinstance(seeds, Sequence):
-            self._base._seeds = list(seeds)  # `seed` takes only the first.
+            self.envs.unwrapped._seeds = list(seeds)  # `seed` takes only the first.
         elif seeds is not None:
             self.envs.seed(seeds)
         if options is not None:
             self.envs.set_options([each or {} for each in options] if isinstance(options, Sequence) else options)
-        outcome = Outcome(self, (self.envs.reset(), list(self._base.reset_infos)), Moves.of(~mask, mask))
+        result = self.envs.reset(), list(self.envs.unwrapped.reset_infos)
+        outcome = Outcome(self, result, self.moves(~mask, mask))
         outcome.reports = {}
         return outcome

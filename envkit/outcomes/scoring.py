@@ -1,14 +1,12 @@
 """Which monitor reports each env's episodes, so that an env's own `info["episode"]` is never taken for a report."""
 
 from collections.abc import Mapping
-from enum import Enum
-from itertools import compress
 from typing import Any, NamedTuple
 
 from gymnasium.wrappers.vector import NormalizeReward, RecordEpisodeStatistics
 
 from envkit.introspection.layers import layers
-from envkit.introspection.sub_envs import sub_envs
+from envkit.introspection.sub_envs import attributes, envs_with, rows_per_env
 from envkit.outcomes import games
 
 Info = Mapping[str, Any]
@@ -27,30 +25,24 @@ SB3 = MonitorKind("get_episode_rewards", "rewards")
 MONITORS = (ENVKIT, GYMNASIUM, SB3)
 
 
-class Resumes(Enum):
-    """After which terminations a reset continues the game."""
-
-    NEVER = 0
-    AFTER_A_LIFE = 1  # envkit's EpisodicLife.
-    UNTIL_GAME_OVER = 2  # Stable-Baselines3's EpisodicLifeEnv, or a user's own score keeper.
-
-
 class Scoring(NamedTuple):
     """How one env of a vector env is scored.
 
     Attributes:
         monitor: The kind of monitor inside the env, if it has one.
         resumes: Whether its episodes may be only parts of a game.
+        always_resumes: Whether any termination before the game is over is such a part, and not just a lost life.
         reports_in_resets: Whether that monitor's report can arrive in the info of a reset.
         vector_monitor: Whether a wrapper of the vector env reports episodes.
         raw: False if only such a wrapper reports, and it sums normalised rewards.
     """
 
-    monitor: MonitorKind | None = None
-    resumes: Resumes = Resumes.NEVER
-    reports_in_resets: bool = False
-    vector_monitor: bool = False
-    raw: bool = True
+    monitor: MonitorKind | None
+    resumes: bool
+    always_resumes: bool
+    reports_in_resets: bool
+    vector_monitor: bool
+    raw: bool
 
     @property
     def monitored(self) -> bool:
@@ -85,32 +77,20 @@ def scoring(envs: Any) -> list[Scoring]:
     # Gymnasium's reports stand where a reset's would in same-step mode, and are of single lives.
     clear = not any(isinstance(layer, RecordEpisodeStatistics) for layer in around)
     scaled = bool(around) and scales_rewards(layers(around[-1]))
-    rows = []
-    for has in _marks(sub_envs(envs)):
-        monitor = next((kind for kind in MONITORS if kind.mark in has), None)
-        resumes = Resumes.AFTER_A_LIFE if games.HAS_LIVES in has else Resumes.NEVER
-        if games.HAS_SB3_LIVES in has or (games.KEEPS_SCORE in has and games.ATARI_PROTOCOL not in has):
-            resumes = Resumes.UNTIL_GAME_OVER
+    names = [*(kind.mark for kind in MONITORS), *games.NEW_GAME, games.KEEPS_SCORE, games.ATARI_PROTOCOL]
+    holders = {name: set(envs_with(envs, name)) for name in names}
+    holders[GYMNASIUM.mark] -= {index for index, key in attributes(envs, "_stats_key").items() if key != "episode"}
+    rows, width = [], rows_per_env(envs)
+    for row in range(envs.num_envs):
+        has = {name for name in names if row // width in holders[name]}
+        monitor, lives = next((kind for kind in MONITORS if kind.mark in has), None), games.HAS_LIVES in has
+        always = games.HAS_SB3_LIVES in has or (games.KEEPS_SCORE in has and games.ATARI_PROTOCOL not in has)
         # EpisodicLife passes on the report of a game that ends in the steps which its reset takes.
-        in_resets = monitor is ENVKIT or (monitor is not None and games.HAS_LIVES in has)
-        rows.append(Scoring(monitor, resumes, in_resets and clear, bool(around), monitor is not None or not scaled))
-    return [each for each in rows for _ in range(envs.num_envs // len(rows))]
+        in_resets = clear and (monitor is ENVKIT or (monitor is not None and lives))
+        rows.append(Scoring(monitor, lives or always, always, in_resets, bool(around), bool(monitor) or not scaled))
+    return rows
 
 
 def scales_rewards(stack: list[Any]) -> bool:
     """Return whether one of these layers is envkit's, Gymnasium's or Stable-Baselines3's normaliser."""
     return any(isinstance(each, NormalizeReward) or vars(each).keys() & {"raw_rewards", "ret_rms"} for each in stack)
-
-
-def _marks(inside: Any) -> list[set[str]]:
-    """The attributes of each env by which its layers are known. They are asked for by name, as all workers allow."""
-    names = [*(kind.mark for kind in MONITORS), *games.NEW_GAME, games.KEEPS_SCORE, games.ATARI_PROTOCOL]
-    try:
-        answers = [inside.call("has_wrapper_attr", name) for name in names]
-    except NotImplementedError:
-        return [set()]
-    found = [set(compress(names, row)) for row in zip(*answers, strict=True)]
-    for index, has in enumerate(found):
-        if GYMNASIUM.mark in has and inside.get_attr("_stats_key", [index])[0] != "episode":
-            has.remove(GYMNASIUM.mark)
-    return found

@@ -10,11 +10,11 @@ from gymnasium.vector import AsyncVectorEnv, AutoresetMode, SyncVectorEnv
 from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
 
 from envkit.introspection.layers import layers
-from envkit.introspection.sub_envs import all_layers, rows_per_env, sub_envs, task_ids
+from envkit.introspection.sub_envs import rows_per_env, task_ids
 from envkit.outcomes import games
 from envkit.outcomes.lives import Lives
-from envkit.outcomes.record import Decoder, Moves, Outcome, merged_infos
-from envkit.outcomes.scoring import ENVKIT, Resumes
+from envkit.outcomes.record import Decoder, Outcome, merged_infos
+from envkit.outcomes.scoring import ENVKIT
 from envkit.spaces import assemble, copied, leaves, pick
 
 Seeds = int | Sequence[int | None] | None
@@ -27,14 +27,13 @@ class Stepper(Decoder):
     """Resets and steps `envs`, a Gymnasium vector env in any autoreset mode, and reaches the envs inside.
 
     Attributes:
-        inside: Has envkit's `call` and `apply`, which raise NotImplementedError where they cannot reach an env.
         agents: Each row's agent, or None for single-agent envs.
         is_envkit: Whether the innermost vector env is envkit's, and `envs` has Gymnasium's interface.
         can_hold: Whether `step` leaves out the rows that its mask does not mark.
         can_reset_some: Whether `reset` takes a mask.
     """
 
-    _for_trainer = False  # Give arrays that may be kept even if the envs reuse theirs, and leave `goes_on` empty.
+    _for_trainer = False  # Give arrays that may be kept even if the envs reuse theirs.
 
     def __init__(self, envs: Any) -> None:
         super().__init__(envs)
@@ -43,9 +42,8 @@ class Stepper(Decoder):
             raise ValueError("This EnvPool returns only some of its envs at each step. Build it without batch_size.")
         if any(isinstance(layer, DictInfoToList) for layer in stack):
             raise TypeError("The infos must be in Gymnasium's own layout. Give the envs inside DictInfoToList.")
-        self.n: int = envs.num_envs
-        self.inside, self.rows_per_env = sub_envs(envs), rows_per_env(envs)
-        self.agents: tuple[Any, ...] | None = getattr(all_layers(envs)[-1], "agents", None)
+        self.rows_per_env = rows_per_env(envs)
+        self.agents: tuple[Any, ...] | None = getattr(stack[-1], "agents", None)
         self.is_envkit = hasattr(type(base), "latest_moves")
         self.can_hold = all(hasattr(layer, "step_masked") for layer in stack)
         # Others, such as EnvPool's, would take a reset_mask without complaint and reset every env.
@@ -54,8 +52,7 @@ class Stepper(Decoder):
         self._counters = [layer for layer in stack if isinstance(layer, RecordEpisodeStatistics)]
         fresh = self.is_envkit and base.copy and all(vars(type(each)).get("_reuses_no_array") for each in stack[:-1])
         self._reuses, self._copies = not fresh, self._for_trainer and not fresh
-        self._lives = None if self._for_trainer else Lives(self.scoring, self.inside, self.is_envpool)
-        self._waiting, self._has_been_reset = np.zeros(self.n, bool), False
+        self._lives, self._waiting, self._has_been_reset = Lives(self), np.zeros(self.n, bool), False
 
     @cached_property
     def env_ids(self) -> tuple[str | None, ...]:
@@ -70,22 +67,22 @@ class Stepper(Decoder):
     def step(self, actions: Any, mask: np.ndarray | None = None) -> Outcome:
         """Step every env, or, if they can be held still, only those that have a row in `mask`."""
         if mask is None or not self.can_hold or mask.all():
-            return self.read(self.envs.step(actions))
+            return self._lives.note(self.read(self.envs.step(actions)))
         whole_envs = mask.reshape(-1, self.rows_per_env).any(axis=1).repeat(self.rows_per_env)
-        return self.read(self.envs.step_masked(actions, whole_envs))
+        return self._lives.note(self.read(self.envs.step_masked(actions, whole_envs)))
 
     def read(self, step: tuple[Any, ...]) -> Outcome:
-        """The outcome of the step that `envs` has just returned."""
+        """The outcome of the step that `envs` has just returned, with `goes_on` left empty."""
         if self._copies:
             step = (copied(self.observation_space, step[0]), *map(np.array, step[1:4]), step[4])
-        outcome = Outcome(self, step, self.step_moves(self._waiting))
+        outcome = Outcome(self, step, self.moves(self._waiting))
         self._waiting = outcome.ended
         if self._reuses and outcome.ended_rows:
             lasts = outcome.last_observations.items()
             outcome.last_observations = {i: _copy(self.observation_space, self.as_arrays(last)) for i, last in lasts}
         if self._counters and self.mode is AutoresetMode.SAME_STEP:
-            self._keep_totals(self._totals(), outcome.began)
-        return outcome if self._lives is None else self._lives.note(outcome)
+            self._count_afresh(outcome.began, [vars(each) for each in self._counters])
+        return outcome
 
     def reset(
         self, seeds: Seeds = None, options: Options = None, mask: np.ndarray | None = None, new_games: bool = False
@@ -97,12 +94,11 @@ class Stepper(Decoder):
         mask = np.ones(self.n, bool) if mask is None else mask
         if not (self.can_reset_some or mask.all()):
             raise NotImplementedError(f"{type(self.envs).__name__} cannot reset only some of its envs.")
-        if new_games and any(each.resumes is not Resumes.NEVER for each in self.scoring):
+        if new_games and any(each.resumes for each in self.scoring):
             chosen = np.flatnonzero(mask[:: self.rows_per_env]).tolist()
             for name, value in games.NEW_GAME.items():
                 self.inside.call("set_wrapper_attr", name, value, force=False, indices=chosen)
-        outcome = self._reset(seeds, options, mask)
-        return outcome if self._lives is None else self._lives.note(outcome)
+        return self._lives.note(self._reset(seeds, options, mask))
 
     def so_far(self, row: int) -> tuple[float | None, int | None]:
         """The raw score and the length of a game that is going on, as far as a monitor inside its env knows them."""
@@ -154,13 +150,13 @@ class Stepper(Decoder):
         options = {OPTIONS_BY_ROW: list(options)} if isinstance(options, Sequence) else options
         if not mask.all():
             options = {**(options or {}), "reset_mask": mask.copy()}
-        totals = self._totals()
+        totals = [dict(vars(each)) for each in self._counters]
         observations, infos = self.envs.reset(seed=_seed_argument(seeds), options=options)
-        self._keep_totals(totals, mask)
+        self._count_afresh(mask, totals)
         if self._copies:
             observations = copied(self.observation_space, observations)
         self._waiting, self._has_been_reset = self._waiting & ~mask, True
-        return Outcome(self, (observations, infos), self.reset_moves(mask))
+        return Outcome(self, (observations, infos), self.moves(self._waiting, mask))
 
     def _reset_one_by_one(self, seeds: Seeds, options: Sequence[Any], mask: np.ndarray) -> Outcome:
         """Gymnasium's resets carry one dict of options, and take a mask only after a whole reset."""
@@ -170,20 +166,17 @@ class Stepper(Decoder):
         for index in np.flatnonzero(mask).tolist():
             one = self.reset(seeds, options[index], np.arange(self.n) == index)
             infos = merged_infos(infos, one.infos, one.reset)
-        return Outcome(self, (one.observations, infos), Moves.of(one.moved, mask))
+        return Outcome(self, (one.observations, infos), self.moves(self._waiting, mask))
 
-    def _totals(self) -> list[tuple[np.ndarray, ...]]:
-        return [(each.episode_returns, each.episode_lengths, each.prev_dones) for each in self._counters]
-
-    def _keep_totals(self, totals: list[tuple[np.ndarray, ...]], began: np.ndarray) -> None:
-        """Make each `RecordEpisodeStatistics` count afresh in the rows that began, and only there.
+    def _count_afresh(self, began: np.ndarray, totals: list[dict[str, Any]]) -> None:
+        """Make each `RecordEpisodeStatistics` count afresh in the rows that began, and from its `totals` elsewhere.
 
         It forgets every row's totals at a partial reset, and before Gymnasium 1.4 it drops the step after a same-step
         autoreset.
         """
-        for each, arrays in zip(self._counters, totals, strict=True):
-            kept = (np.where(began, array.dtype.type(0), array) for array in arrays)
-            each.episode_returns, each.episode_lengths, each.prev_dones = kept
+        for counter, own in zip(self._counters, totals, strict=True):
+            for name in ("episode_returns", "episode_lengths", "prev_dones"):
+                setattr(counter, name, np.where(began, own[name].dtype.type(0), own[name]))
 
 
 def _copy(space: Space[Any], observation: Any) -> Any:

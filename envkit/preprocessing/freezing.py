@@ -1,22 +1,20 @@
 """Freezing whatever normalisers a stack holds, from its outermost object."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from typing import Any
 
 from gymnasium import Env
 
 from envkit.checks import switch
-from envkit.introspection.sub_envs import all_layers, sub_envs
+from envkit.introspection.layers import layers
+from envkit.introspection.sub_envs import attributes, envs_with, sub_envs
 
 # A normaliser is a layer with either of these switches. Gymnasium's have the first, and envkit's have both.
 _UPDATING = "update_running_mean"
 _SCALING = "scales_rewards"
-
-# By the env's index (None outside the envs), and then by the layer's depth (None for the outermost with a switch).
-_Switches = dict[int | None, dict[Any, bool]]
 
 
 def set_training(env: Any, training: bool) -> int:
@@ -25,9 +23,10 @@ def set_training(env: Any, training: bool) -> int:
     `env` is a single env, a vector env, a pool or an adapter. This covers envkit's normalisers, Gymnasium's and
     Stable-Baselines3's, in workers too.
     """
-    found = _read(env, _UPDATING)
-    _write(env, _UPDATING, found, switch("training", training))
-    return len(_values(found))
+    training, found = switch("training", training), _switches(env, _UPDATING)
+    for _, put in found:
+        put(training)
+    return len(found)
 
 
 @contextmanager
@@ -36,19 +35,16 @@ def frozen(env: Any, *, raw_rewards: bool = False) -> Iterator[None]:
 
     With `raw_rewards`, envkit's normalisers also pass rewards on unscaled during the block.
     """
-    before = {name: _read(env, name) for name in ((_UPDATING, _SCALING) if raw_rewards else (_UPDATING,))}
-    try:
-        for name, found in before.items():
-            _write(env, name, found, False)
+    with ExitStack() as stack:
+        for value, put in _switches(env, _UPDATING) + (_switches(env, _SCALING) if raw_rewards else []):
+            stack.callback(put, value)
+            put(False)
         yield
-    finally:
-        for name, found in before.items():
-            _write(env, name, found)
 
 
 def untrained(env: Any) -> bool:
     """Whether one of envkit's normalisers in `env` would scale observations by statistics that have seen no step."""
-    return any(_values(_read(env, "untrained")))
+    return any(value for value, _ in _switches(env, "untrained"))
 
 
 class TrainingSwitch:
@@ -57,11 +53,11 @@ class TrainingSwitch:
     @property
     def training(self) -> bool:
         """Whether any normaliser here or further in updates its statistics. Setting it sets them all."""
-        if any(_read_layers(_UPDATING, self).values()):
+        if any(_values(_UPDATING, self)):
             return True  # Without a round trip to the workers.
-        if not (switches := _values(_read(self, _UPDATING))):
+        if not (found := _switches(self, _UPDATING)):
             raise AttributeError(f"{type(self).__name__} has no attribute 'training': it holds no normaliser.")
-        return any(switches)
+        return any(value for value, _ in found)
 
     @training.setter
     def training(self, value: bool) -> None:
@@ -72,59 +68,50 @@ class TrainingSwitch:
             )
 
 
-def _values(found: _Switches) -> list[bool]:
-    return [value for inside in found.values() for value in inside.values()]
-
-
-def _read(env: Any, name: str) -> _Switches:
-    base = all_layers(env)[-1]
+def _switches(env: Any, name: str) -> list[tuple[bool, Callable[[bool], None]]]:
+    """Each switch of this name, around the envs or inside them: its value, and a function that sets it."""
+    base = layers(env)[-1]
     if not (isinstance(base, Env) or hasattr(base, "num_envs")):
         raise TypeError(f"env must be a Gymnasium env, a vector env or a pool, not {type(env).__name__}.")
-    found: _Switches = {None: _read_layers(name, env)}
+    found: list[Any] = [(getattr(*place), partial(setattr, *place)) for place in _places(name, env)]
     if isinstance(base, Env) or getattr(base, "closed", False):
         return found
-    envs = sub_envs(base)
-    with suppress(NotImplementedError):
-        return found | dict(enumerate(envs.apply(partial(_read_layers, name))))
-    with suppress(NotImplementedError):  # Other libraries' workers run only named methods.
-        indices = [index for index, has in enumerate(envs.call("has_wrapper_attr", name)) if has]
-        found |= {index: {None: value} for index, value in zip(indices, envs.get_attr(name, indices), strict=True)}
-        held = (any(envs.call("has_wrapper_attr", statistics)) for statistics in ("obs_rms", "return_rms"))
-        if indices and name == _UPDATING and all(held):
+    try:
+        inside = dict(enumerate(sub_envs(base).apply(partial(_values, name))))
+    except NotImplementedError:  # Other libraries' workers run only named methods.
+        inside = {index: [value] for index, value in attributes(base, name).items()}
+        if inside and name == _UPDATING and envs_with(base, "obs_rms") and envs_with(base, "return_rms"):
             warnings.warn(
                 f"Inside {type(base).__name__} only the outermost normaliser of each env can be frozen, and these "
                 "envs have two. Use envkit.vec.SubprocVecEnv.",
                 stacklevel=2,
             )
+    for index, values in inside.items():
+        found += [(value, partial(_set_inside, base, index, name, number)) for number, value in enumerate(values)]
     return found
 
 
-def _write(env: Any, name: str, found: _Switches, value: bool | None = None) -> None:
-    """Set the switches that were `found` to `value`, or back to what they were."""
-    for index, inside in found.items():
-        inside = inside if value is None else dict.fromkeys(inside, value)
-        if index is None:
-            _write_layers(name, inside, env)
-        elif inside and not getattr(env, "closed", False):  # They may have failed inside a `frozen` block.
-            # This reaches only the outermost normaliser, but an env that is rebuilt after a failure is given it again.
-            sub_envs(env).set_attr(name, next(iter(inside.values())), [index])
-            if None not in inside:
-                sub_envs(env).apply(partial(_write_layers, name, inside), [index])
+def _set_inside(envs: Any, index: int, name: str, number: int, value: bool) -> None:
+    if getattr(envs, "closed", False):  # They may have failed inside a `frozen` block.
+        return
+    if number == 0:  # This reaches only the outermost, but an env that is rebuilt after a failure is given it again.
+        sub_envs(envs).set_attr(name, value, [index])
+    with suppress(NotImplementedError):
+        sub_envs(envs).apply(partial(_set, name, number, value), [index])
 
 
-def _attribute(layer: Any, name: str) -> str | None:
-    """What this layer calls the switch, if it has it. Stable-Baselines3's `VecNormalize` has a name of its own."""
-    if hasattr(type(layer), name):
-        return name
-    return "training" if name == _UPDATING and {"ret_rms", "venv"} <= vars(layer).keys() else None
+def _places(name: str, env: Any) -> Iterator[tuple[Any, str]]:
+    """Each layer that has the switch, and its name there. Stable-Baselines3's `VecNormalize` has one of its own."""
+    for layer in layers(env):
+        if hasattr(type(layer), name):
+            yield layer, name
+        elif name == _UPDATING and {"ret_rms", "venv"} <= vars(layer).keys():
+            yield layer, "training"
 
 
-def _read_layers(name: str, env: Any) -> dict[int, bool]:
-    stack = enumerate(all_layers(env))
-    return {depth: getattr(layer, found) for depth, layer in stack if (found := _attribute(layer, name))}
+def _values(name: str, env: Any) -> list[bool]:
+    return [getattr(*place) for place in _places(name, env)]
 
 
-def _write_layers(name: str, values: dict[int, bool], env: Any) -> None:
-    stack = all_layers(env)
-    for depth, value in values.items():
-        setattr(stack[depth], _attribute(stack[depth], name) or name, value)
+def _set(name: str, number: int, value: bool, env: Any) -> None:
+    setattr(*list(_places(name, env))[number], value)

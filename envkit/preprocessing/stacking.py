@@ -1,6 +1,7 @@
 """The last `k` observations of one env, or of each env in a batch."""
 
 import math
+from types import EllipsisType
 from typing import Any
 
 import numpy as np
@@ -9,14 +10,15 @@ from gymnasium import Space, spaces
 from envkit.checks import one_of, whole_number
 from envkit.spaces import Path, assemble, assemble_space, bounds, cast, describe, is_array, leaves, pick
 
+Rows = np.ndarray | int | EllipsisType
 _MOST_BYTES = 2**32
 
 
 class FrameStacker:
-    """Keeps the last `k` frames, oldest first. Frames are copied in and stacks are copied out.
+    """Keeps the last `k` frames, oldest first. Frames are copied in and stacks are copied out. Text is not stacked.
 
-    With `n`, frames and stacks have a leading batch axis, and `rows` (a bool mask over it) chooses the envs that a call
-    affects. Frames are always given as a full batch. The other arguments are `FrameStack`'s.
+    With `n`, frames and stacks have a leading batch axis, and `rows` chooses envs: a mask goes with a full batch of
+    frames, and an index with that env's own frame. The other arguments are `FrameStack`'s.
 
     Attributes:
         space: One env's stacked space. Zero padding widens its bounds to take in 0.
@@ -25,58 +27,34 @@ class FrameStacker:
     def __init__(
         self, space: Space[Any], k: int, axis: int | None = None, padding: str = "reset", n: int | None = None
     ) -> None:
-        k = whole_number("k", k)
-        zeros = one_of("padding", padding, ("reset", "zero")) == "zero"
-        batch = () if n is None else (n,)
-        self._parts = [
-            _LatestText(path, leaf) if path and _is_text(leaf) else _BoxStack(path, leaf, k, axis, zeros, batch)
-            for path, leaf in leaves(space)
-        ]
-        self.space = assemble_space(space, [part.space for part in self._parts])
+        k, zeros = whole_number("k", k), one_of("padding", padding, ("reset", "zero")) == "zero"
+        self._leaves, batch = dict(leaves(space)), () if n is None else (n,)
+        arrays = {path: leaf for path, leaf in self._leaves.items() if not (path and np.dtype(leaf.dtype).kind == "U")}
+        self._stacks = {path: _BoxStack(path, leaf, k, axis, zeros, batch) for path, leaf in arrays.items()}
+        self._leaves |= {path: stack.space for path, stack in self._stacks.items()}
+        self.space = assemble_space(space, self._leaves.values())
 
-    def reset(self, frames: Any, rows: np.ndarray | None = None) -> None:
+    def reset(self, frames: Any, rows: Rows = ...) -> None:
         """Start new stacks that hold padding and then `frames`."""
-        for part in self._parts:
-            part.reset(pick(frames, part.path), rows)
+        for path, stack in self._stacks.items():
+            stack.add(pick(frames, path), rows, first=True)
 
-    def push(self, frames: Any, rows: np.ndarray | None = None) -> None:
+    def push(self, frames: Any, rows: Rows = ...) -> None:
         """Drop the oldest frame and add `frames` as the newest."""
-        for part in self._parts:
-            part.push(pick(frames, part.path), rows)
+        for path, stack in self._stacks.items():
+            stack.add(pick(frames, path), rows, first=False)
 
-    def stacked(self) -> Any:
-        """Return a fresh copy of the stack, or of the whole batch of stacks."""
-        return assemble(self.space, [part.stacked() for part in self._parts])
+    def stacked(self, frames: Any = None, rows: int | EllipsisType = ...) -> Any:
+        """Return a fresh copy of the stacks, with the text of the latest `frames`."""
+        parts = {path: stack.stacked(rows) for path, stack in self._stacks.items()}
+        if frames is not None:
+            parts |= {path: pick(frames, path) for path in self._leaves if path not in parts}
+        return assemble(self.space, map(parts.get, self._leaves))
 
     def load(self, stacks: Any) -> None:
         """Go on from `stacks`, which `stacked` returned."""
-        for part in self._parts:
-            part.load(pick(stacks, part.path))
-
-    def peek(self, row: int, frame: Any) -> Any:
-        """Return the stack that env `row` would have after its single `frame`, and change nothing."""
-        return assemble(self.space, [part.peek(row, pick(frame, part.path)) for part in self._parts])
-
-
-class _LatestText:
-    """A text part, which is not stacked: one text, or a tuple of them for a batch."""
-
-    def __init__(self, path: Path, leaf: Space[Any]) -> None:
-        self.path, self.space = path, leaf
-        self._texts: Any = None
-
-    def push(self, texts: Any, rows: np.ndarray | None = None) -> None:
-        if rows is not None and self._texts is not None:
-            texts = tuple(new if chosen else old for new, old, chosen in zip(texts, self._texts, rows, strict=True))
-        self._texts = texts
-
-    reset = load = push
-
-    def stacked(self) -> Any:
-        return self._texts
-
-    def peek(self, row: int, text: str) -> str:
-        return text
+        for path, stack in self._stacks.items():
+            stack.frames[...] = np.reshape(pick(stacks, path), stack.frames.shape)
 
 
 class _BoxStack:
@@ -111,52 +89,19 @@ class _BoxStack:
             self.space = spaces.MultiDiscrete(high - low + 1, dtype=low.dtype.type, start=low)
         else:
             self.space = spaces.Box(low.reshape(stacked_shape), high.reshape(stacked_shape), dtype=low.dtype.type)
-        self._name = name
-        self.path, self._zeros, self._batch, self._shape, self._time = path, zeros, batch, shape, time
-        self._frames = np.zeros((*batch, *low.shape), low.dtype)
+        self._name, self._zeros, self._batch, self._shape = name, zeros, batch, shape
+        self.frames = np.zeros((*batch, *low.shape), low.dtype)
+        self._time_first = sorted(range(self.frames.ndim), key=lambda each: each != len(batch) + time)
 
-        before_time = (slice(None),) * (len(batch) + time)
-        self._newest: tuple[slice | int, ...] = (*before_time, -1)
-        self._older, self._newer = (*before_time, slice(None, -1)), (*before_time, slice(1, None))
-
-    def reset(self, frames: Any, rows: np.ndarray | None) -> None:
-        chosen: Any = ... if rows is None else rows
-        first = self._checked(frames, self._batch)[chosen]
-        stacks = self._frames[chosen]
-        stacks[self._older] = 0 if self._zeros else np.expand_dims(first, len(self._batch) + self._time)
-        stacks[self._newest] = first
-        if rows is not None:  # A mask gave a copy.
-            self._frames[rows] = stacks
-
-    def push(self, frames: Any, rows: np.ndarray | None) -> None:
-        newest = self._checked(frames, self._batch)
-        if rows is None:
-            self._shift(self._frames, newest)
-        else:
-            self._frames[rows] = self._shift(self._frames[rows], newest[rows])
-
-    def stacked(self) -> np.ndarray:
-        return self._frames.reshape(self._batch + self.space.shape).copy()
-
-    def load(self, stacks: np.ndarray) -> None:
-        self._frames[...] = np.reshape(stacks, self._frames.shape)
-
-    def peek(self, row: int, frame: Any) -> np.ndarray:
-        stack = self._shift(self._frames[[row]], self._checked(frame, ())[None])
-        return stack.reshape(self.space.shape)
-
-    def _shift(self, stacks: np.ndarray, newest: np.ndarray) -> np.ndarray:
-        stacks[self._older] = stacks[self._newer]
-        stacks[self._newest] = newest
-        return stacks
-
-    def _checked(self, frames: Any, batch: tuple[int, ...]) -> np.ndarray:
-        """Refuse what assignment would silently broadcast, round or wrap around."""
-        array, dtype = np.asarray(frames), self._frames.dtype
-        if array.shape != (shape := batch + self._shape):
+    def add(self, frames: Any, rows: Rows, first: bool) -> None:
+        """Refuses what assignment would silently broadcast, round or wrap around."""
+        array, dtype, alone = np.asarray(frames), self.frames.dtype, isinstance(rows, int)
+        if array.shape != (shape := self._shape if alone else self._batch + self._shape):
             raise ValueError(f"The env's {self._name} has shape {array.shape}, but its space says {shape}.")
-        return array if dtype.kind == "f" else cast(array, dtype, f"The env's {self._name}")
+        array = array if dtype.kind == "f" else cast(array, dtype, f"The env's {self._name}")
+        by_time, newest = self.frames.transpose(self._time_first), array if alone else array[rows]
+        by_time[:-1, rows] = (0 if self._zeros else newest) if first else by_time[1:, rows]
+        by_time[-1, rows] = newest
 
-
-def _is_text(leaf: Space[Any]) -> bool:
-    return leaf.dtype is not None and leaf.dtype.kind == "U"
+    def stacked(self, rows: int | EllipsisType) -> np.ndarray:
+        return self.frames.reshape(self._batch + self.space.shape)[rows].copy()

@@ -11,7 +11,7 @@ import numpy as np
 from envkit.checks import one_of, whole_number
 from envkit.outcomes import Outcome, Stepper
 from envkit.rollout.schedule import Start
-from envkit.video.camera import Camera, Film
+from envkit.video.camera import Camera
 from envkit.video.file import check_video_path, free_path
 from envkit.wrappers.record_trajectory import success_in
 
@@ -23,7 +23,7 @@ class Videos:
         if not isinstance(video, str | os.PathLike | None) or video == "":
             raise ValueError(f"video must name a folder, or a .mp4 or .webm file, not {video!r}.")
         self._stepper, self._path = stepper, Path(video or "").expanduser().absolute()
-        self._films: dict[int, tuple[Film, Path]] = {}
+        self._films: dict[int, tuple[Camera, Path]] = {}
         self._only_failures, self._knows_success = record == "failures", False
         if isinstance(record, str):
             one_of("record, if it is not a count,", record, ("all", "failures"))
@@ -49,7 +49,8 @@ class Videos:
             if env not in self._films and number < self._count:
                 name = f"episode{number:06}{'' if seed is None else f'-seed{seed}'}.mp4"
                 path = self._path if self._is_file else free_path(self._path / name)
-                self._films[env] = Film(Camera(stepper.inside, env, stepper.rows_per_env), path), path
+                self._films[env] = Camera(stepper.envs, env), path
+                self._films[env][0].start(path)
                 self._films[env][0].shoot()
         for film, _ in self._films.values():
             film.before_step()
@@ -73,11 +74,11 @@ class Videos:
                 self.discard(env)
         if env in self._films:
             film, path = self._films.pop(env)
-            film.close()
+            film.stop()
             for result in results:
                 result.video = path
 
     def discard(self, env: int | None = None) -> None:
         """Drop the film of `env`, or of every env, if there is one."""
         for each in [each for each in self._films if env in (None, each)]:
-            self._films.pop(each)[0].discard()
+            self._films.pop(each)[0].stop(keep=False)

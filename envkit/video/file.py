@@ -74,26 +74,23 @@ class VideoFile:
             self._container.mux(self._stream.encode(picture))
         self._frames += 1
 
-    def close(self) -> None:
-        """Finish the file. Closing again does nothing."""
-        if self._frames and not self._inherited:
+    def close(self, keep: bool = True) -> None:
+        """Finish the file, or else write none and leave an older one of this name as it is. Only once."""
+        frames, self._frames = self._frames, 0
+        if self._inherited:
+            return
+        if keep and frames:
             with self._failing_cleanly():
                 self._container.mux(self._stream.encode())
                 self._stack.close()
-        self.discard()
-
-    def discard(self) -> None:
-        """Write no file, and leave an older one of this name as it is. After `close`, this does nothing."""
-        self._frames = 0
-        if not self._inherited:
-            self._stack.__exit__(GeneratorExit, GeneratorExit(), None)  # Any exception makes atomic_write discard.
+        self._stack.__exit__(GeneratorExit, GeneratorExit(), None)  # Any exception makes atomic_write discard.
 
     @contextmanager
     def _failing_cleanly(self) -> Iterator[None]:
         try:
             yield
         except (OSError, ValueError, self._av.FFmpegError) as error:
-            self.discard()
+            self.close(keep=False)
             cause = getattr(error, "strerror", None) or error
             raise OSError(f"Cannot write the video {self._path}: {cause}") from error
 

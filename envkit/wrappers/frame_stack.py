@@ -29,12 +29,12 @@ class FrameStack(Wrapper):
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         frame, info = self.env.reset(seed=seed, options=options)
         self._stacker.reset(frame)
-        return self._stacker.stacked(), info
+        return self._stacker.stacked(frame), info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
         frame, reward, terminated, truncated, info = self.env.step(action)
         self._stacker.push(frame)
-        return self._stacker.stacked(), reward, terminated, truncated, info
+        return self._stacker.stacked(frame), reward, terminated, truncated, info
 
     def envkit_snapshot(self) -> Any:
         """Save the stack as plain arrays, so that a stored snapshot depends on no class."""

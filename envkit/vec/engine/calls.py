@@ -4,6 +4,7 @@ import difflib
 from collections.abc import Callable
 from typing import Any
 
+from envkit.introspection.layers import layers
 from envkit.multi import rows as parallel
 from envkit.preprocessing.normalizer import Normalizer
 from envkit.seeding import undoing_draws
@@ -21,7 +22,7 @@ def get(env: Any, name: str) -> Any:
 
 def put(env: Any, name: str, value: Any) -> str | None:
     """Set an attribute. Returns a warning if no layer had it."""
-    stack = parallel.layers(env)
+    stack = layers(env)
     known = any(hasattr(type(layer), name) or hasattr(layer, name) for layer in stack)
     near = () if known else difflib.get_close_matches(name, {key for layer in stack for key in dir(layer)})
     parallel.set_attribute(env, name, value)
@@ -46,14 +47,14 @@ def frozen_statistics(env: Any) -> dict[int, dict[str, Any]]:
         depth: layer.envkit_snapshot()
         if isinstance(layer, Normalizer)
         else {name: getattr(layer, name) for name in _GYMNASIUMS_STATE if hasattr(layer, name)}
-        for depth, layer in enumerate(parallel.layers(env))
+        for depth, layer in enumerate(layers(env))
         if hasattr(type(layer), "update_running_mean") and not layer.update_running_mean
     }
 
 
 def put_statistics(env: Any, states: dict[int, dict[str, Any]] | None) -> None:
     for depth, state in (states or {}).items():
-        if isinstance(layer := parallel.layers(env)[depth], Normalizer):
+        if isinstance(layer := layers(env)[depth], Normalizer):
             layer.envkit_restore(state)
         else:
             for name, value in state.items():

@@ -9,7 +9,7 @@ import numpy as np
 from gymnasium.vector import AutoresetMode, VectorEnv, VectorWrapper
 
 from envkit.introspection.layers import layers
-from envkit.introspection.sub_envs import Indices, sub_envs
+from envkit.introspection.sub_envs import Indices
 from envkit.outcomes.record import Decoder, Moves, Outcome
 from envkit.preprocessing.freezing import TrainingSwitch
 from envkit.spaces import detached
@@ -19,7 +19,6 @@ Infos = dict[str, Any]
 Step = tuple[Any, np.ndarray, np.ndarray, np.ndarray, Infos]
 Options = dict[str, Any] | None
 _Self = TypeVar("_Self", bound="VecWrapper")
-_SAME_STEP = AutoresetMode.SAME_STEP
 
 
 class _Inner:
@@ -83,13 +82,9 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         """What the latest step or reset asked of each row."""
         return self._moves
 
-    def outcome(self, *result: Any) -> Outcome:
-        """The record of a `result`: the five values that `after_step` was given, or `after_reset`'s first two."""
-        return Outcome(self._decoder, result, self._moves)
-
     def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
         """Return the `observations` and `infos` that `reset` should return. `mask` marks the envs that were reset."""
-        return observations, infos
+        return self._after_either(observations, infos)
 
     def after_step(
         self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Infos, mask: np.ndarray
@@ -99,12 +94,12 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         `mask` marks the envs that moved. The arrays may be the inner env's own buffers: copy what you keep, and
         change none in place.
         """
-        return observations, rewards, terminations, truncations, infos
+        return self._after_either(observations, rewards, terminations, truncations, infos)
 
     def reset(self, *, seed: Any = None, options: Options = None) -> tuple[Any, Infos]:
         """Reset every env, or those marked by `options["reset_mask"]`."""
         options, mask = self._before_reset(seed, options)
-        return self._run(self._finish_reset, mask, partial(self.env.reset, seed=seed, options=options))
+        return self._run(mask, partial(self.env.reset, seed=seed, options=options))
 
     def reset_async(self, seed: Any = None, options: Options = None) -> None:
         """Start `reset(seed, options)`. If the layer inside has no `reset_async`, `reset_wait` does the work."""
@@ -114,13 +109,12 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
 
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, Infos]:
         """Finish the reset that `reset_async` started, waiting for workers at most `timeout` seconds."""
-        return self._run(self._finish_reset, self._reset_mask, self._wait, self.env, "reset", timeout)
+        return self._run(self._reset_mask, self._wait, self.env, "reset", timeout)
 
     def step(self, actions: Any) -> Step:
         """Step every env."""
-        if self._pending or self._cut_short:
-            self._check_ready()
-        return self._run(self._finish_step, None, self.env.step, self._before_step(actions))
+        self._check_ready()
+        return self._run(None, self.env.step, self._before_step(actions))
 
     def step_masked(self, actions: Any, mask: Any) -> Step:
         """Step only the envs that `mask` marks, with their rows of `actions`. Every layer inside must support this."""
@@ -129,8 +123,7 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
             raise NotImplementedError(
                 f"{type(self.env).__name__} cannot step only some of its envs. envkit's vector envs and wrappers can."
             )
-        mask = detached(mask)
-        return self._run(self._finish_step, mask, self.env.step_masked, self._before_step(actions), mask)
+        return self._run(None, self.env.step_masked, self._before_step(actions), detached(mask))
 
     def step_async(self, actions: Any) -> None:
         """Start `step(actions)`. If the layer inside has no `step_async`, `step_wait` does the work."""
@@ -140,21 +133,21 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
 
     def step_wait(self, timeout: float | None = None) -> Step:
         """Finish the step that `step_async` started, waiting for workers at most `timeout` seconds."""
-        return self._run(self._finish_step, None, self._wait, self.env, "step", timeout)
+        return self._run(None, self._wait, self.env, "step", timeout)
 
     def apply(self, fn: Callable[[Any], Any], indices: Indices = None) -> tuple[Any, ...]:
         """Return `fn(env)` for each env in `indices`, by default all, run where that env lives."""
-        return sub_envs(self).apply(fn, indices)
+        return self._decoder.inside.apply(fn, indices)
 
     def call(self, name: str, /, *args: Any, indices: Indices = None, **kwargs: Any) -> tuple[Any, ...]:
         """Call `name(*args, **kwargs)` on the envs in `indices`. An attribute that is not callable is returned."""
-        return sub_envs(self).call(name, *args, indices=indices, **kwargs)
+        return self._decoder.inside.call(name, *args, indices=indices, **kwargs)
 
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
         """Start `call(name, *args, **kwargs)`. If the innermost vector env cannot, `call_wait` does the work."""
-        self._check_idle()
-        inner = self.unwrapped
-        self._start(inner if hasattr(inner, "call_async") else sub_envs(self), "call", name, *args, **kwargs)
+        self._check_ready(may_be_cut_short=True)
+        inner = self.unwrapped if hasattr(self.unwrapped, "call_async") else self._decoder.inside
+        self._start(inner, "call", name, *args, **kwargs)
 
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Finish the call that `call_async` started, waiting for workers at most `timeout` seconds."""
@@ -162,11 +155,11 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
 
     def get_attr(self, name: str, indices: Indices = None) -> tuple[Any, ...]:
         """Return the attribute `name` of each env in `indices`."""
-        return sub_envs(self).get_attr(name, indices=indices)
+        return self._decoder.inside.get_attr(name, indices=indices)
 
     def set_attr(self, name: str, values: Any, indices: Indices = None) -> None:
         """Set the attribute `name` of the envs in `indices`. If `values` is a list or a tuple, it has one for each."""
-        sub_envs(self).set_attr(name, values, indices=indices)
+        self._decoder.inside.set_attr(name, values, indices=indices)
 
     def set_reset_options(self, options: Options, indices: Indices = None) -> None:
         """Set the `options` for every later reset of the envs in `indices`, autoresets and restarts included."""
@@ -189,35 +182,45 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
     def __del__(self) -> None:
         """Leave the envs open. Before version 1.4, Gymnasium closes them when any wrapper is collected."""
 
+    def _after_either(self, *result: Any) -> Any:
+        """Both hooks in one, for a wrapper that treats resets and steps alike. `result` is two values or five."""
+        return result
+
+    def _outcome(self, result: tuple[Any, ...]) -> Outcome:
+        return Outcome(self._decoder, result, self._moves)
+
     def _before_step(self, actions: Any) -> Any:
         """Return the actions for the layer inside. Every way of stepping starts here."""
         return actions
 
     def _before_reset(self, seed: Any, options: Options) -> tuple[Options, np.ndarray]:
         """Check a reset, and return the options for the layer inside and the mask of the envs that it concerns."""
-        self._check_idle()
-        if not isinstance(options, Mapping) or options.get("reset_mask") is None:
-            return copy(options), np.ones(len(self.ended), bool)
-        # A new dict, because Gymnasium's vector envs take the mask out of the one that they are given.
-        options = {**options, "reset_mask": detached(options["reset_mask"])}
-        mask = np.array(options["reset_mask"], bool)
-        if mask.all():
-            return options, mask
-        self._check_ready()
-        if type(self.unwrapped).__module__.startswith("gymnasium.envs."):
+        given = detached(options.get("reset_mask")) if isinstance(options, Mapping) else None
+        mask = np.ones(self.num_envs, bool) if given is None else np.array(given, bool)
+        self._check_ready(may_be_cut_short=mask.all())
+        if not mask.all() and type(self.unwrapped).__module__.startswith("gymnasium.envs."):
             raise NotImplementedError(
                 f"{type(self.unwrapped).__name__} ignores reset_mask and would reset every env. "
                 "Build the envs with envkit.make_vec, or with vectorization_mode='sync'."
             )
-        return options, mask
+        # A new dict, because Gymnasium's vector envs take the mask out of the one that they are given.
+        return copy(options) if given is None else dict(options or {}, reset_mask=given), mask
 
-    def _run(self, finish: Callable[[Any, Any], Any], mask: Any, call: Callable[..., Any], *arguments: Any) -> Any:
-        """Return `finish(call(*arguments), mask)`. If the envs moved and their result is lost, require a reset."""
+    def _run(self, reset: np.ndarray | None, call: Callable[..., Any], *arguments: Any) -> Any:
+        """Make a step, or a reset of the rows `reset`. If the envs moved and their result is lost, require a reset."""
         shared, result = self._shared, None
         results = None if shared is None else shared.results
         try:
             result = call(*arguments)
-            return finish(result, mask)
+            self._moves = moves = self._decoder.moves(self.ended, reset)
+            mask = moves.moved | moves.reset
+            if reset is not None:
+                self.ended, self._cut_short = self.ended & ~mask, False
+                return self.after_reset(result[0], result[1], mask)
+            step = self.after_step(*result, mask)
+            if self.autoreset_mode is not AutoresetMode.SAME_STEP:
+                self.ended = np.where(mask, np.logical_or(*map(detached, result[2:4])), self.ended)
+            return step
         except BaseException as error:
             if shared is None:
                 self._cut_short |= result is not None or not isinstance(error, Exception)
@@ -225,30 +228,12 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
                 shared.cut_short()
             raise
 
-    def _finish_reset(self, result: tuple[Any, Infos], mask: Any) -> tuple[Any, Infos]:
-        self._moves, self.ended, self._cut_short = self._decoder.reset_moves(mask), self.ended & ~mask, False
-        return self.after_reset(*result, mask)
-
-    def _finish_step(self, step: Step, chosen: Any) -> Step:
-        ended = self.ended
-        self._moves = moves = self._decoder.step_moves(ended)
-        mask = moves.moved | moves.reset if chosen is None else np.array(chosen, bool)
-        if self.autoreset_mode is not _SAME_STEP:
-            over = np.logical_or(*(step[2:4] if type(step[2]) is np.ndarray else map(detached, step[2:4])))
-            ended = over if chosen is None else np.where(mask, over, ended)
-        step = self.after_step(*step, mask)
-        self.ended = ended
-        return step
-
-    def _check_ready(self) -> None:
-        self._check_idle()
-        if self._cut_short:
-            raise OrderError("The last step or reset did not finish, so the envs are out of step. Reset them all.")
-
-    def _check_idle(self) -> None:
+    def _check_ready(self, may_be_cut_short: bool | np.bool_ = False) -> None:
         if self._pending:
             kind = self._pending[0]
             raise PendingCallError(f"A {kind} is under way. Call {kind}_wait() first.", kind)
+        if self._cut_short and not may_be_cut_short:
+            raise OrderError("The last step or reset did not finish, so the envs are out of step. Reset them all.")
 
     def _start(self, inner: Any, kind: str, /, *args: Any, **kwargs: Any) -> None:
         if hasattr(inner, f"{kind}_async"):
@@ -269,22 +254,3 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
             if callable(method := getattr(layer, name, None)):
                 return method
         raise NotImplementedError(f"{type(self.unwrapped).__name__} has no {name}(). Build the envs with make_vec.")
-
-
-class OutcomeWrapper(VecWrapper):
-    """A wrapper that works from the record alone, and so treats steps and resets alike."""
-
-    def _change(self, outcome: Outcome, mask: np.ndarray) -> tuple[Any, np.ndarray, Infos]:
-        """Return the observations, the rewards and the infos. `mask` marks the rows that moved or were reset."""
-        raise NotImplementedError
-
-    def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
-        observations, _, infos = self._change(self.outcome(observations, infos), mask)
-        return observations, infos
-
-    def after_step(
-        self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Infos, mask: np.ndarray
-    ) -> Step:
-        outcome = self.outcome(observations, rewards, terminations, truncations, infos)
-        observations, changed, infos = self._change(outcome, mask)
-        return observations, rewards if changed is outcome.rewards else changed, terminations, truncations, infos

@@ -2,18 +2,15 @@
 
 from typing import Any
 
-import numpy as np
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
-from envkit.outcomes import Outcome
 from envkit.preprocessing.stacking import FrameStacker
-from envkit.spaces import row
-from envkit.vec.wrappers.base import Infos, OutcomeWrapper
+from envkit.vec.wrappers.base import VecWrapper
 
 
-class VecFrameStack(OutcomeWrapper, RecordConstructorArgs):
+class VecFrameStack(VecWrapper, RecordConstructorArgs):
     """Observes each env's last `k` frames, oldest first, as `FrameStack` around each env would.
 
     Args:
@@ -32,18 +29,17 @@ class VecFrameStack(OutcomeWrapper, RecordConstructorArgs):
         self.single_observation_space = self._stacker.space
         self.observation_space = batch_space(self._stacker.space, self.num_envs)
 
-    def _change(self, outcome: Outcome, mask: np.ndarray) -> tuple[Any, np.ndarray, Infos]:
-        stacker = self._stacker
-        # A failed step repeats a frame that is in the stack already.
-        lasts = {
-            index: row(stacker.space, stacker.stacked(), index) if outcome.failed[index] else stacker.peek(index, frame)
-            for index, frame in outcome.hidden_observations.items()
-        }
+    def _after_either(self, *result: Any) -> Any:
+        outcome, stacker, lasts = self._outcome(result), self._stacker, {}
+        for index, frame in outcome.hidden_observations.items():
+            if not outcome.failed[index]:  # A failed step repeats a frame that is in the stack already.
+                stacker.push(frame, index)
+            lasts[index] = stacker.stacked(frame, index)
         new = outcome.moved & ~outcome.failed
-        stacker.push(outcome.observations, None if new.all() else new)
+        stacker.push(outcome.observations, ... if new.all() else new)
         if outcome.began.any():
             stacker.reset(outcome.observations, outcome.began)
-        return stacker.stacked(), outcome.rewards, outcome.infos_with(lasts)
+        return outcome.changed(stacker.stacked(outcome.observations), lasts)
 
     def envkit_snapshot(self) -> Any:
         """The stacks."""

@@ -9,18 +9,17 @@ from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from envkit.errors import EnvError
-from envkit.outcomes import Outcome
 from envkit.preprocessing import statistics
 from envkit.preprocessing.normalizer import Normalizer
 from envkit.spaces import leaves, pick
-from envkit.vec.wrappers.base import Infos, OutcomeWrapper
+from envkit.vec.wrappers.base import VecWrapper
 
 
 class _BadValue(EnvError, ValueError):
     """Caught as an env's failure, or as the `ValueError` that `Normalize` raises for the same cause."""
 
 
-class VecNormalize(Normalizer, OutcomeWrapper):
+class VecNormalize(Normalizer, VecWrapper):
     """Standardises observations, and divides rewards by the standard deviation of the discounted return.
 
     The arithmetic is Stable-Baselines3's. The statistics update until `training` is set to False, and only from envs
@@ -60,29 +59,26 @@ class VecNormalize(Normalizer, OutcomeWrapper):
         """Wrap `envs`, frozen, with the live statistics of the normaliser in `source`, a single or vector env."""
         return cls._from_source(source, envs)
 
-    def _change(self, outcome: Outcome, mask: np.ndarray) -> tuple[Any, np.ndarray, Infos]:
-        observations, rewards, finals = outcome.observations, outcome.rewards, outcome.hidden_observations
-        counted, paid, showing_last = mask, outcome.acted, outcome.ended
-        if outcome.ended_rows:  # An episode's last observation does not count, and the 0 of a restart is no reward.
-            showing_last = outcome.ended & ~outcome.began
-            counted, paid = mask & ~showing_last, paid & ~outcome.failed
-        alive = None if self.agents is None else outcome.infos["alive"]
+    def _after_either(self, *result: Any) -> Any:
+        outcome = self._outcome(result)
+        observations, finals, rows = outcome.observations, outcome.hidden_observations, outcome.moved | outcome.reset
         for index, final in finals.items():
             for path, name in self.names.items():
                 self._check_row(pick(final, path), index, f"last {name}")
-        counted = counted if alive is None else counted & alive
-        self._learn(observations, mask, counted, (rewards, paid) if outcome.is_step else None)
-        if outcome.ended_rows or not outcome.is_step:
-            self._returns[outcome.ended | outcome.reset] = 0
-        if outcome.is_step:
-            self.raw_rewards = np.array(rewards)
-        scaled = self._scaled(observations)
-        lasts = {index: self.normalize_observation(final) for index, final in finals.items()}
-        if alive is not None:
+        showing_last, alive = outcome.ended & ~outcome.began, outcome.infos["alive"] if self.agents else np.True_
+        # An episode's last observation does not count, and the 0 of a restart is no reward.
+        paid = (outcome.rewards, outcome.acted & ~outcome.failed) if outcome.is_step else None
+        self._learn(observations, rows, rows & alive & ~showing_last, paid)
+        self._returns[outcome.ended | outcome.reset] = 0
+        scaled, lasts = self._scaled(observations), {i: self.normalize_observation(last) for i, last in finals.items()}
+        if self.agents:
             self._keep_zeros(observations, scaled, ~alive & ~(showing_last & outcome.acted))
-            for index in [index for index in finals if not outcome.acted[index]]:
-                self._keep_zeros(finals[index], lasts[index], np.True_)
-        return scaled, self.normalize_reward(rewards), outcome.infos_with(lasts)
+            for index, final in finals.items():
+                self._keep_zeros(final, lasts[index], ~outcome.acted[index])
+        if not outcome.is_step:
+            return scaled, outcome.infos
+        self.raw_rewards = np.array(outcome.rewards)
+        return scaled, self.normalize_reward(outcome.rewards), *outcome.changed(scaled, lasts)[2:]
 
     def _keep_zeros(self, raw: Any, scaled: Any, absent: np.ndarray | np.bool_) -> None:
         """Put zeros back into `scaled` for the `absent` agents whose `raw` rows are blank. One bool means no batch."""

@@ -7,7 +7,7 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from envkit.extras import require
-from envkit.vec.wrappers.base import Infos, Step, VecWrapper
+from envkit.vec.wrappers.base import VecWrapper
 
 if TYPE_CHECKING:
     import torch
@@ -29,6 +29,7 @@ class VecToTorch(VecWrapper):
     """
 
     _needs_arrays = True
+    envkit_ignores = ("device", "exact_rewards", "_torch", "_on_cpu")
 
     def __init__(self, envs: VectorEnv, device: "str | torch.device" = "cpu") -> None:
         super().__init__(envs)
@@ -45,31 +46,17 @@ class VecToTorch(VecWrapper):
         """Return each multi-agent env's global state, as tensors."""
         return self.to_tensors(super().state())
 
-    def after_reset(self, observations: Any, infos: Infos, mask: np.ndarray) -> tuple[Any, Infos]:
-        return self.to_tensors(observations), infos
-
-    def after_step(
-        self, observations: Any, rewards: Any, terminations: Any, truncations: Any, infos: Infos, mask: np.ndarray
-    ) -> Step:
-        convert = self.to_tensors
+    def _after_either(self, *result: Any) -> Any:
+        observations, *columns, infos = result
+        if columns:
+            self.exact_rewards, columns[0] = columns[0], np.asarray(columns[0], np.float32)
         if "final_obs" in infos:
-            outcome = self.outcome(observations, rewards, terminations, truncations, infos)
-            infos = outcome.infos_with({index: convert(last) for index, last in outcome.hidden_observations.items()})
-        self.exact_rewards = rewards
-        rewards = np.asarray(rewards, np.float32)
-        if self._on_cpu and type(terminations) is np.ndarray:  # These three are always plain arrays of numbers.
-            share = self._torch.from_numpy
-            return convert(observations), share(rewards), share(terminations), share(truncations), infos
-        return convert(observations), convert(rewards), convert(terminations), convert(truncations), infos
+            outcome = self._outcome(result)
+            infos = outcome.changed(observations, self.to_tensors(outcome.hidden_observations))[-1]
+        return self.to_tensors(observations), *map(self.to_tensors, columns), infos
 
     def _before_step(self, actions: Any) -> Any:
         return self.to_arrays(actions)
-
-    def envkit_snapshot(self) -> None:
-        """Save nothing. The device belongs to the wrapper that is restored into."""
-
-    def envkit_restore(self, state: None) -> None:
-        """Restore nothing."""
 
     def to_tensors(self, value: Any) -> Any:
         """Return `value` with a tensor for each array or number in it."""

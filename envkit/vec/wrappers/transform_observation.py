@@ -3,19 +3,17 @@
 from collections.abc import Callable
 from typing import Any
 
-import numpy as np
 from gymnasium import Space
 from gymnasium.utils import RecordConstructorArgs
 from gymnasium.vector import VectorEnv
 from gymnasium.vector.utils import batch_space
 
 from envkit.checks import switch
-from envkit.outcomes import Outcome
 from envkit.spaces import assemble, batch_of, cast, is_array, named_leaves, numbers, row, split
-from envkit.vec.wrappers.base import Infos, OutcomeWrapper
+from envkit.vec.wrappers.base import VecWrapper
 
 
-class VecTransformObservation(OutcomeWrapper, RecordConstructorArgs):
+class VecTransformObservation(VecWrapper, RecordConstructorArgs):
     """Observes `func(observation)`, in `final_obs` too.
 
     Args:
@@ -48,13 +46,13 @@ class VecTransformObservation(OutcomeWrapper, RecordConstructorArgs):
             self.single_observation_space = observation_space
             self.observation_space = batch_space(observation_space, self.num_envs)
 
-    def _change(self, outcome: Outcome, mask: np.ndarray) -> tuple[Any, np.ndarray, Infos]:
-        finals = outcome.hidden_observations
-        if finals:
+    def _after_either(self, *result: Any) -> Any:
+        outcome = self._outcome(result)
+        if finals := outcome.hidden_observations:
             batch = batch_of(self.env.single_observation_space, list(finals.values()), "final_obs")
             batch = self._transformed(batch, len(finals))
             finals = {index: row(self.single_observation_space, batch, i) for i, index in enumerate(finals)}
-        return self._transformed(outcome.observations, self.num_envs), outcome.rewards, outcome.infos_with(finals)
+        return outcome.changed(self._transformed(outcome.observations, self.num_envs), finals)
 
     def _transformed(self, batch: Any, size: int) -> Any:
         space, inner, name = self.single_observation_space, self.env.single_observation_space, "func's results"

@@ -9,15 +9,13 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from envkit.checks import whole_number
-from envkit.introspection.sub_envs import rows_per_env
-from envkit.outcomes import Outcome
 from envkit.outcomes.lives import Lives
-from envkit.vec.wrappers.base import Infos, Options, OutcomeWrapper, VecWrapper
-from envkit.video.camera import Camera, Film
+from envkit.vec.wrappers.base import Options, VecWrapper
+from envkit.video.camera import Camera
 from envkit.video.file import check_video_path, free_path
 
 
-class VecVideo(OutcomeWrapper):
+class VecVideo(VecWrapper):
     """Writes a video of every `every`-th episode of one env, starting with its first. Needs the `video` extra.
 
     Only that env is rendered, and only in those episodes. Frames are encoded as they come, so memory stays flat. The
@@ -35,15 +33,13 @@ class VecVideo(OutcomeWrapper):
 
     def __init__(self, envs: VectorEnv, folder: str | os.PathLike[str], index: int = 0, every: int = 1) -> None:
         super().__init__(envs)
-        self._every = whole_number("every", every)
-        self._camera, self._row = camera_for(self, index)
+        self._every, self._camera = whole_number("every", every), Camera(envs, index)
         self._stem = Path(folder).expanduser().absolute() / f"env{index}-episode"
         check_video_path(self._stem.with_suffix(".mp4"))
         self._stem.parent.mkdir(parents=True, exist_ok=True)
-        self._lives = Lives(self._decoder.scoring, self)
+        self._lives, self._row = Lives(self._decoder), self._camera.row
         self._number, self._steps, self._game_goes_on = 0, 0, False
-        self._open: list[Film] = []  # The one being written, if any.
-        weakref.finalize(self, _close, self._open)  # A script that never closes its envs still gets its last video.
+        weakref.finalize(self, self._camera.stop)  # A script that never closes its envs still gets its last video.
 
     def close(self, **kwargs: Any) -> None:
         """Finish the video under way, and close the envs."""
@@ -65,8 +61,7 @@ class VecVideo(OutcomeWrapper):
         self._lives.left[self._row], self._game_goes_on = state["lives"], state["goes_on"]
 
     def _before_step(self, actions: Any) -> Any:
-        if self._open:
-            self._camera.before_step()
+        self._camera.before_step()
         return actions
 
     def _before_reset(self, seed: Any, options: Options) -> tuple[Options, np.ndarray]:
@@ -75,12 +70,10 @@ class VecVideo(OutcomeWrapper):
             self._game_goes_on = False
         return options, mask
 
-    def _change(self, outcome: Outcome, mask: np.ndarray) -> tuple[Any, np.ndarray, Infos]:
+    def _after_either(self, *result: Any) -> Any:
         """Finish the video where a game ends, and start one where a game begins."""
-        for film in self._open if outcome.is_step else ():
-            film.after_step(outcome)
-        row = self._row
-        self._lives.note(outcome)
+        outcome, row = self._lives.note(self._outcome(result)), self._row
+        self._camera.after_step(outcome)
         self._steps += int(outcome.moved[row])
         if outcome.ended[row]:
             self._game_goes_on = row in outcome.goes_on
@@ -90,29 +83,12 @@ class VecVideo(OutcomeWrapper):
             if not self._game_goes_on or row in outcome.reports or outcome.restarted[row]:
                 self._next_episode()
                 if self._number % self._every == 0:
-                    self._open.append(Film(self._camera, free_path(Path(f"{self._stem}{self._number:06}.mp4"))))
+                    self._camera.start(free_path(Path(f"{self._stem}{self._number:06}.mp4")))
             self._game_goes_on = False
-            for film in self._open:
-                film.shoot()
-        return outcome.observations, outcome.rewards, outcome.infos
+            self._camera.shoot()
+        return result
 
     def _next_episode(self) -> None:
         """Finish the episode under way. One without a step does not count."""
         self._number, self._steps = self._number + (self._steps > 0), 0
-        _close(self._open)
-
-
-def camera_for(envs: VecWrapper, index: int) -> tuple[Camera, int]:
-    """Return a camera on env `index`, and that env's first row."""
-    rows = rows_per_env(envs)
-    index = whole_number("index", index, 0, envs.num_envs // rows - 1)
-    return Camera(envs, index, rows), index * rows
-
-
-def _close(videos: list[Film]) -> None:
-    while videos:
-        film = videos.pop()
-        if film.has_steps:
-            film.close()
-        else:
-            film.discard()
+        self._camera.stop()
