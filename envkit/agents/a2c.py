@@ -1,32 +1,17 @@
 """Advantage actor-critic (Mnih et al., 2016), in lock-step: one gradient step for each short rollout."""
 
-from dataclasses import dataclass
-from typing import Any
-
 import numpy as np
 from torch import Tensor
 from torch.distributions import Distribution
 
 from envkit.agents.agent import OnPolicyAgent, flat
-from envkit.agents.settings import GAESettings
-
-
-@dataclass(frozen=True)
-class A2CSettings(GAESettings):
-    DEFAULTS = {"rollout_steps": 10, "eval_every": 20_000}
-    IMAGE_DEFAULTS = {
-        "n_envs": 16,
-        "rollout_steps": 5,
-        "gae_lambda": 1.0,
-        "learning_rate": 7e-4,
-        "entropy_weight": 0.01,
-    }
 
 
 class A2C(OnPolicyAgent):
     """Advantage actor-critic."""
 
-    SETTINGS: Any = A2CSettings
+    DEFAULTS = {"rollout_steps": 10, "eval_every": 20_000}
+    IMAGE_DEFAULTS = {"n_envs": 16, "rollout_steps": 5, "gae_lambda": 1.0, "learning_rate": 7e-4}
 
     def advance(self) -> dict[str, float]:
         rollout = self.gather()

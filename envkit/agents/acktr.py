@@ -1,6 +1,5 @@
 """ACKTR (Wu et al., 2017): A2C that follows the natural gradient, within a trust region."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -9,28 +8,10 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from envkit.agents.a2c import A2C
-from envkit.agents.settings import GAESettings, setting
+from envkit.agents.settings import Setting
 
 _MOMENTUM = 0.9
 _MEMORY = 0.95  # Of the running averages.
-
-
-@dataclass(frozen=True)
-class ACKTRSettings(GAESettings):
-    DEFAULTS = {
-        "rollout_steps": 10,
-        "gamma": 0.98,
-        "eval_every": 20_000,
-        "learning_rate": 0.25,
-        "max_grad_norm": 0.0,
-        "entropy_weight": 0.01,
-        "hold_steps": 50_000,
-    }
-    IMAGE_DEFAULTS = {"n_envs": 25, "gamma": 0.99, "trust_region": 0.002, "rollout_steps": 20}
-
-    trust_region: float = setting(0.003, "bound on the squared Fisher norm of a step, before momentum", 1e-12)
-    damping: float = setting(0.01, "added to the Fisher matrix before it is inverted", 1e-12)
-    invert_every: int = setting(10, "updates between inversions of the Fisher matrix", 1)
 
 
 class KFAC(torch.optim.Optimizer):
@@ -101,11 +82,23 @@ class KFAC(torch.optim.Optimizer):
 class ACKTR(A2C):
     """A2C with a K-FAC optimiser."""
 
-    SETTINGS = ACKTRSettings
+    DEFAULTS = {
+        "rollout_steps": 10,
+        "gamma": 0.98,
+        "eval_every": 20_000,
+        "learning_rate": 0.25,
+        "max_grad_norm": 0.0,
+        "entropy_weight": 0.01,
+        "hold_steps": 50_000,
+    }
+    IMAGE_DEFAULTS = {"n_envs": 25, "gamma": 0.99, "rollout_steps": 20}
+
+    trust_region = Setting(0.003, "bound on the squared Fisher norm of a step, before momentum", 1e-12, images=0.002)
+    damping = Setting(0.01, "added to the Fisher matrix before it is inverted", 1e-12)
+    invert_every = Setting(10, "updates between inversions of the Fisher matrix", 1)
 
     def make_optimizer(self, module: nn.Module) -> KFAC:
-        settings = self.settings
-        return KFAC(module, settings.learning_rate, settings.trust_region, settings.damping, settings.invert_every)
+        return KFAC(module, self.learning_rate, self.trust_region, self.damping, self.invert_every)
 
     def predict(self, observations: np.ndarray) -> tuple[Distribution, Tensor]:
         policy, values = self.network(observations)

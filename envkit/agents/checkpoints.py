@@ -16,10 +16,11 @@ from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.vector import VectorEnv
 
 from envkit.agents.agent import Agent
 from envkit.agents.run_folder import VERSION, check_version
-from envkit.agents.wrapper_statistics import Statistics, read_statistics, statistics_in_snapshot
+from envkit.agents.wrapper_statistics import read_statistics
 from envkit.snapshots.migration import Unpickler
 from envkit.system.files import atomic_write
 from envkit.vec import VecNormalize
@@ -32,7 +33,7 @@ def save(path: Path, header: dict[str, Any], agent: Agent, state: dict[str, Any]
         parts = {name: part.state_dict() for name, part in agent.parts().items()}
         with archive.open("network.pt", "w") as member:
             torch.save(parts.pop("network"), member)
-        if agent.settings.normalize:
+        if agent.normalize:
             with tempfile.TemporaryDirectory() as folder:
                 agent.collector.envs.save(Path(folder, "normalize.npz"))
                 archive.write(Path(folder, "normalize.npz"), "normalize.npz")
@@ -46,53 +47,38 @@ def save(path: Path, header: dict[str, Any], agent: Agent, state: dict[str, Any]
                 pickle.dump(({name: getattr(agent, name) for name in agent.KEPT}, state), member, protocol=5)
 
 
-def read_header(path: Path) -> dict[str, Any]:
-    with _opened(path) as archive:
-        header = json.loads(archive.read("header.json"))
-    return check_version(header, path)
+class Checkpoint:
+    """The checkpoint at `path`, with its `header`, its network's `weights` and its wrappers' `statistics`."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        with self.opened() as archive:
+            self.header = check_version(json.loads(archive.read("header.json")), path)
+            self.weights = _tensors(archive, "network.pt")
+            names = [name for name in archive.namelist() if name.startswith("wrapper")]
+            self.statistics = [dict(np.load(io.BytesIO(archive.read(name)), allow_pickle=False)) for name in names]
+
+    def normalize(self, envs: VectorEnv) -> VecNormalize:
+        """Return `envs` under the saved statistics, frozen."""
+        with tempfile.TemporaryDirectory() as folder, self.opened() as archive:
+            return VecNormalize.load(archive.extract("normalize.npz", folder), envs)
+
+    def state(self) -> dict[str, Any]:
+        """Unpickle the `state` that was saved, with the agent's "parts" and "kept" attributes."""
+        with self.opened() as archive:
+            if "state.pkl" not in archive.namelist():
+                raise ValueError(f"{self.path} holds only a policy, as best.ckpt does, so training cannot be resumed.")
+            kept, state = Unpickler(archive.open("state.pkl")).load()
+            return {**state, "kept": kept, "parts": {"network": self.weights, **_tensors(archive, "learner.pt")}}
+
+    @contextmanager
+    def opened(self) -> Iterator[zipfile.ZipFile]:
+        try:
+            with zipfile.ZipFile(self.path) as archive:
+                yield archive
+        except (zipfile.BadZipFile, KeyError, EOFError, pickle.UnpicklingError, json.JSONDecodeError) as error:
+            raise ValueError(f"{self.path} is damaged or is not an envkit checkpoint ({error}).") from error
 
 
-def read_network(path: Path) -> dict[str, torch.Tensor]:
-    with _opened(path) as archive:
-        return _read_tensors(archive, "network.pt")
-
-
-def read_normalizer(path: Path, envs: Any) -> VecNormalize:
-    """Return `envs` under the saved statistics, frozen."""
-    with tempfile.TemporaryDirectory() as folder:
-        with _opened(path) as archive:
-            extracted = archive.extract("normalize.npz", folder)
-        return VecNormalize.load(extracted, envs)
-
-
-def read_wrapper_statistics(path: Path, from_snapshot: bool = False) -> Statistics:
-    with _opened(path) as archive:
-        if from_snapshot:
-            return statistics_in_snapshot(archive.open("state.pkl"))
-        names = [name for name in archive.namelist() if name.startswith("wrapper")]
-        return [dict(np.load(io.BytesIO(archive.read(name)), allow_pickle=False)) for name in names]
-
-
-def read_resumable(path: Path) -> dict[str, Any]:
-    """Return the `state` that was saved, with the "header" and the agent's "parts" and "kept" attributes."""
-    header = read_header(path)
-    with _opened(path) as archive:
-        if "state.pkl" not in archive.namelist():
-            raise ValueError(f"{path} holds only a policy, as best.ckpt does, so training cannot be resumed from it.")
-        parts = {"network": _read_tensors(archive, "network.pt"), **_read_tensors(archive, "learner.pt")}
-        with archive.open("state.pkl") as member:
-            kept, state = Unpickler(member).load()
-    return {**state, "header": header, "parts": parts, "kept": kept}
-
-
-def _read_tensors(archive: zipfile.ZipFile, name: str) -> dict[str, Any]:
+def _tensors(archive: zipfile.ZipFile, name: str) -> dict[str, Any]:
     return torch.load(io.BytesIO(archive.read(name)), map_location="cpu", weights_only=True)
-
-
-@contextmanager
-def _opened(path: Path) -> Iterator[zipfile.ZipFile]:
-    try:
-        with zipfile.ZipFile(path) as archive:
-            yield archive
-    except (zipfile.BadZipFile, KeyError, EOFError, pickle.UnpicklingError, json.JSONDecodeError) as error:
-        raise ValueError(f"{path} is damaged or is not an envkit checkpoint ({error}).") from error

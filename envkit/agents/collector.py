@@ -91,7 +91,3 @@ class Collector:
             self.scores += [float(episode.r) for episode in finished_episodes(infos)]
         self.seconds += time.perf_counter() - started
         return Transitions(before, actions, rewards.astype(np.float32), after, terminated, truncated)
-
-    def rollout(self, policy: Callable[[np.ndarray], np.ndarray], steps: int) -> Transitions:
-        """Step every env `steps` times."""
-        return stacked([self.step(policy) for _ in range(steps)])

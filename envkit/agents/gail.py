@@ -4,7 +4,7 @@ A discriminator learns to tell the expert's steps from the learner's, and PPO is
 rewards are never learned from.
 """
 
-from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,32 +12,11 @@ from torch import Tensor, nn
 from torch.nn.functional import one_hot, softplus
 
 from envkit.agents.agent import flat
-from envkit.agents.cloning import Demonstrations, ImitationSettings
+from envkit.agents.cloning import Imitator
 from envkit.agents.collector import ActionCodec, Collector
 from envkit.agents.networks import Inputs, torso
-from envkit.agents.ppo import PPO, PPOSettings
-from envkit.agents.settings import setting
-
-
-@dataclass(frozen=True)
-class GAILSettings(ImitationSettings, PPOSettings):
-    DEFAULTS = {"normalize": False, "hold_noise": 0.0, "eval_every": 5000}
-
-    discriminator_steps: int = setting(10, "the discriminator's gradient steps for each rollout", 1)
-    reward: str = setting(
-        "auto",
-        "positive is -log(1 - D), which also pays for staying alive; negative is log D, which pays for ending the "
-        "episode; auto is positive unless the expert's episodes terminate more often than the untrained policy's",
-        choices=("auto", "positive", "negative"),
-    )
-    bottleneck: bool = setting(False, "limit what the discriminator may know of a step (VAIL)")
-    information: float = setting(0.5, "that limit, in nats")
-    dual_rate: float = setting(0.01, "step size of the limit's Lagrange multiplier")
-
-
-@dataclass(frozen=True)
-class VAILSettings(GAILSettings):
-    DEFAULTS = {**GAILSettings.DEFAULTS, "bottleneck": True}
+from envkit.agents.ppo import PPO
+from envkit.agents.settings import Setting
 
 
 class Discriminator(nn.Module):
@@ -61,30 +40,39 @@ class Discriminator(nn.Module):
         return self.judge(mean + noise * log_std.exp()).squeeze(1), divergence
 
 
-class GAIL(PPO):
+class GAIL(Imitator, PPO):
     """Generative adversarial imitation learning."""
 
-    SETTINGS = GAILSettings
     KEPT = (*PPO.KEPT, "multiplier", "positive")
+    DEFAULTS = {"normalize": False, "hold_noise": 0.0, "eval_every": 5000}
 
-    def __init__(self, collector: Collector, settings: GAILSettings) -> None:
+    discriminator_steps = Setting(10, "the discriminator's gradient steps for each rollout", 1)
+    reward = Setting(
+        "auto",
+        "positive is -log(1 - D), which also pays for staying alive; negative is log D, which pays for ending the "
+        "episode; auto is positive unless the expert's episodes terminate more often than the untrained policy's",
+        choices=("auto", "positive", "negative"),
+    )
+    bottleneck = Setting(False, "limit what the discriminator may know of a step (VAIL)")
+    information = Setting(0.5, "that limit, in nats")
+    dual_rate = Setting(0.01, "step size of the limit's Lagrange multiplier")
+
+    def __init__(self, collector: Collector, settings: dict[str, Any]) -> None:
         super().__init__(collector, settings)
-        self.expert = Demonstrations(settings.demos, collector)
-        self.discriminator = Discriminator(self.shape, collector.codec, settings.hidden).to(settings.device)
+        self.discriminator = Discriminator(self.shape, collector.codec, self.hidden).to(self.device)
         self.discriminator_optimizer = self.make_optimizer(self.discriminator)
-        self.network.inputs.fit(self.expert.observations)
-        self.discriminator.inputs.fit(self.expert.observations)
+        self.discriminator.inputs.fit(self.expert_observations)
         self.multiplier = 0.0
-        self.positive = {"positive": True, "negative": False}.get(settings.reward)
+        self.positive = {"positive": True, "negative": False}.get(self.reward)
 
     def advance(self) -> dict[str, float]:
         rollout = self.gather()
         if self.positive is None:
             # A reward that is always positive pays for staying alive, and a negative one for ending the episode.
             # Take the sign that pushes an untrained policy toward the expert's episode lengths.
-            self.positive = bool(rollout.terminated.mean() >= self.expert.termination_rate)
+            self.positive = bool(rollout.terminated.mean() >= self.expert_termination_rate)
         observations, actions = flat(rollout.observations), flat(rollout.actions)
-        for _ in range(self.settings.discriminator_steps):
+        for _ in range(self.discriminator_steps):
             losses = self.discriminate(observations, actions)
         with torch.no_grad():
             odds, _ = self.discriminator(observations, self.tensor(actions))
@@ -94,24 +82,24 @@ class GAIL(PPO):
 
     def discriminate(self, observations: np.ndarray, actions: np.ndarray) -> dict[str, float]:
         """Take one gradient step on as many of the expert's steps as of the learner's."""
-        settings, expert, size = self.settings, self.expert, self.settings.batch_size
-        theirs, ours = self.rng.integers(len(expert.actions), size=size), self.rng.integers(len(actions), size=size)
+        size, recorded = self.batch_size, len(self.expert_actions)
+        theirs, ours = self.rng.integers(recorded, size=size), self.rng.integers(len(actions), size=size)
         odds, divergence = self.discriminator(
-            np.concatenate([expert.observations[theirs], observations[ours]]),
-            self.tensor(np.concatenate([expert.actions[theirs], actions[ours]])),
-            self.tensor(self.rng.normal(size=(2 * size, settings.hidden))) if settings.bottleneck else 0.0,
+            np.concatenate([self.expert_observations[theirs], observations[ours]]),
+            self.tensor(np.concatenate([self.expert_actions[theirs], actions[ours]])),
+            self.tensor(self.rng.normal(size=(2 * size, self.hidden))) if self.bottleneck else 0.0,
         )
         loss = softplus(-odds[:size]).mean() + softplus(odds[size:]).mean()
         self.discriminator_optimizer.zero_grad()
         (loss + self.multiplier * divergence).backward()
         self.discriminator_optimizer.step()
-        if not settings.bottleneck:
+        if not self.bottleneck:
             return {"discriminator_loss": loss.item()}
-        self.multiplier = max(0.0, self.multiplier + settings.dual_rate * (divergence.item() - settings.information))
+        self.multiplier = max(0.0, self.multiplier + self.dual_rate * (divergence.item() - self.information))
         return {"discriminator_loss": loss.item(), "information": divergence.item()}
 
 
 class VAIL(GAIL):
     """GAIL with a variational bottleneck in the discriminator."""
 
-    SETTINGS = VAILSettings
+    DEFAULTS = {**GAIL.DEFAULTS, "bottleneck": True}

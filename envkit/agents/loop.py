@@ -3,20 +3,18 @@
 import math
 import signal
 import sys
-import threading
 import time
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from types import FrameType
+from contextlib import ExitStack, suppress
+from threading import current_thread, main_thread
 from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
 from tqdm import tqdm
 
-from envkit.agents import checkpoints
 from envkit.agents.agent import Agent
+from envkit.agents.checkpoints import Checkpoint, save
 from envkit.agents.run_folder import RunFolder
 from envkit.agents.trained import greedy
 from envkit.agents.wrapper_statistics import read_statistics, write_statistics
@@ -31,40 +29,49 @@ class _EvaluationStopped(Exception):
 
 class Loop:
     def __init__(self, agent: Agent, eval_envs: VectorEnv, folder: RunFolder) -> None:
-        self.agent, self.collector, self.settings = agent, agent.collector, agent.settings
-        self.eval_envs, self.folder = eval_envs, folder
+        self.agent, self.collector, self.eval_envs, self.folder = agent, agent.collector, eval_envs, folder
         self.seconds = {"sampling_seconds": 0.0, "learning_seconds": 0.0, "evaluation_seconds": 0.0}
-        self.best = checkpoints.read_header(folder.best) if folder.best.exists() else {}
-        if self.best and read_statistics(eval_envs) and not checkpoints.read_wrapper_statistics(folder.best):
-            self.best = {}  # It was saved, and scored, without the statistics that its policy needs.
+        best = Checkpoint(folder.best) if folder.best.exists() else None
+        # One that was saved without the statistics that its policy needs was also scored without them.
+        self.best = best.header if best and (best.statistics or not read_statistics(eval_envs)) else {}
         self.saved_at = time.monotonic()
         self.stop_requested = False
         # An update that is not evaluated and logged yet: the step at which it began, and its losses.
         self.unreported: tuple[int, dict[str, float]] | None = None
 
     def run(self, steps: int, progress: bool | None) -> dict[str, Any]:
-        agent, settings = self.agent, self.settings
-        hidden = None if progress is None else not progress
-        with self.catching_signals(), tqdm(total=steps, initial=agent.steps, unit="step", disable=hidden) as bar:
+        agent, hidden = self.agent, None if progress is None else not progress
+        with ExitStack() as stack, tqdm(total=steps, initial=agent.steps, unit="step", disable=hidden) as bar:
+            for number in (signal.SIGINT, signal.SIGTERM) if current_thread() is main_thread() else ():
+                stack.callback(signal.signal, number, signal.signal(number, self.request_stop) or signal.SIG_DFL)
             while agent.steps < steps or self.unreported:
                 before, row = self.unreported = self.unreported or (agent.steps, self.advance())
                 finished = agent.steps >= steps
-                evaluating = finished or agent.steps // settings.eval_every > before // settings.eval_every
+                evaluating = finished or agent.due(agent.eval_every, before)
                 with suppress(_EvaluationStopped):
                     if evaluating:
                         row.update(self.evaluate())
                         bar.set_postfix(eval=row["eval_mean"], best=self.best["eval_mean"], refresh=False)
-                    if evaluating or agent.steps // settings.log_every > before // settings.log_every:
+                    if evaluating or agent.due(agent.log_every, before):
                         self.log(row)
                     self.unreported = None
                 bar.update(min(agent.steps, steps) - bar.n)
-                if evaluating or self.stop_requested or time.monotonic() - self.saved_at >= settings.checkpoint_seconds:
+                if evaluating or self.stop_requested or time.monotonic() - self.saved_at >= agent.checkpoint_seconds:
                     self.save()
                     if self.stop_requested and (self.unreported or not finished):
                         bar.write(f"Saved step {agent.steps}. Add --resume to go on.", file=sys.stderr)
                         raise KeyboardInterrupt
         best = {"best_mean": self.best.get("eval_mean"), "best_steps": self.best.get("steps")}
         return {"steps": agent.steps, **best, **agent.summary()}
+
+    def request_stop(self, number: int, frame: object) -> None:
+        """Take Ctrl-C and SIGTERM as a request to stop between updates. A second Ctrl-C stops at once.
+
+        A second SIGTERM does not: a launcher that forwards the signal, inside a job that gets it too, sends two.
+        """
+        if self.stop_requested and number == signal.SIGINT:
+            raise KeyboardInterrupt
+        self.stop_requested = True
 
     def advance(self) -> dict[str, float]:
         started, self.collector.seconds = time.perf_counter(), 0.0
@@ -79,22 +86,22 @@ class Loop:
         return losses
 
     def evaluate(self) -> dict[str, float]:
-        started, settings = time.perf_counter(), self.settings
-        act = greedy(self.agent.network, self.collector.codec, self.collector.envs if settings.normalize else None)
+        started, agent = time.perf_counter(), self.agent
+        act = greedy(agent.network, self.collector.codec, self.collector.envs if agent.normalize else None)
 
-        def policy(observations: np.ndarray, episode_start: np.ndarray | None = None) -> np.ndarray:
+        def policy(observations: np.ndarray, episode_start: np.ndarray) -> np.ndarray:
             if self.stop_requested:
                 raise _EvaluationStopped
             return act(observations, episode_start)
 
         write_statistics(self.eval_envs, read_statistics(self.collector.envs))
         # The same starts every time, so that scores compare, but not the small seeds that `envkit eval` is given.
-        seed, cap = 1_000_000 + 1000 * settings.seed, settings.eval_max_steps
-        result = evaluate(policy, self.eval_envs, settings.eval_episodes, seed, max_episode_steps=cap, progress=False)
+        seed, cap = 1_000_000 + 1000 * agent.seed, agent.eval_max_steps
+        result = evaluate(policy, self.eval_envs, agent.eval_episodes, seed, max_episode_steps=cap, progress=False)
         scores = {"eval_mean": result.mean, "eval_std": result.std}
         if result.mean >= self.best.get("eval_mean", -math.inf):  # Of equals, the one that trained longer.
-            self.best = {"steps": self.agent.steps, **scores}
-            checkpoints.save(self.folder.best, self.best, self.agent)
+            self.best = {"steps": agent.steps, **scores}
+            save(self.folder.best, self.best, agent)
         self.seconds["evaluation_seconds"] += time.perf_counter() - started
         return scores
 
@@ -112,7 +119,7 @@ class Loop:
         except SnapshotError as error:
             state["no_snapshot"] = str(error)
         header = {"steps": self.agent.steps, "log_positions": self.collector.envs.call("log_position")}
-        checkpoints.save(self.folder.latest, header, self.agent, state)
+        save(self.folder.latest, header, self.agent, state)
         self.folder.note_checkpoint()
         self.saved_at = time.monotonic()
 
@@ -131,23 +138,3 @@ class Loop:
             reason = str(error).partition("\n")[0]
             warnings.warn(f"This resume is not bit-exact: every env starts a new episode. {reason}", stacklevel=3)
             collector.observations, _ = collector.envs.reset(seed=int(self.agent.rng.integers(2**31)))
-
-    @contextmanager
-    def catching_signals(self) -> Iterator[None]:
-        """Turn Ctrl-C and SIGTERM into a request to stop between updates. A second Ctrl-C stops at once.
-
-        A second SIGTERM does not: a launcher that forwards the signal, inside a job that gets it too, sends two.
-        """
-
-        def note(number: int, frame: FrameType | None) -> None:
-            if self.stop_requested and number == signal.SIGINT:
-                raise KeyboardInterrupt
-            self.stop_requested = True
-
-        numbers = (signal.SIGINT, signal.SIGTERM) if threading.current_thread() is threading.main_thread() else ()
-        previous = {number: signal.signal(number, note) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in previous.items():
-                signal.signal(number, signal.SIG_DFL if handler is None else handler)

@@ -72,11 +72,11 @@ def torso(shape: Shape, hidden: int, activation: type[nn.Module] = nn.Tanh) -> t
 class ActorCritic(nn.Module):
     """A categorical or Gaussian policy and a value function. They share a CNN, but each has its own MLP."""
 
-    def __init__(self, shape: Shape, codec: ActionCodec, settings: Any) -> None:
+    def __init__(self, shape: Shape, codec: ActionCodec, settings: dict[str, Any]) -> None:
         super().__init__()
         self.inputs, self.action_size = Inputs(shape), codec.size
-        self.actor_torso, features = torso(self.inputs.shape, settings.hidden)
-        self.critic_torso = None if self.inputs.image else torso(self.inputs.shape, settings.hidden)[0]
+        self.actor_torso, features = torso(self.inputs.shape, settings["hidden"])
+        self.critic_torso = None if self.inputs.image else torso(self.inputs.shape, settings["hidden"])[0]
         self.actor = orthogonal(nn.Linear(features, codec.size), 0.01)
         self.critic = orthogonal(nn.Linear(features, 1), 1.0)
         self.log_std = None if codec.discrete else nn.Parameter(torch.zeros(codec.size))
@@ -115,13 +115,13 @@ class ActorCritic(nn.Module):
 class QNetwork(nn.Module):
     """The value of each action. A dueling network learns the state's value apart from the actions' advantages."""
 
-    def __init__(self, shape: Shape, codec: ActionCodec, settings: Any) -> None:
+    def __init__(self, shape: Shape, codec: ActionCodec, settings: dict[str, Any]) -> None:
         super().__init__()
         if not codec.discrete:
             raise ValueError(f"DQN needs Discrete actions, but this env has {codec.space}. Use ppo.")
         self.inputs = Inputs(shape)
-        self.torso, features = torso(self.inputs.shape, settings.hidden, nn.ReLU)
-        self.dueling = settings.dueling
+        self.torso, features = torso(self.inputs.shape, settings["hidden"], nn.ReLU)
+        self.dueling = settings["dueling"]
         self.head = nn.Linear(features, codec.size + self.dueling)
 
     def forward(self, observations: np.ndarray) -> Tensor:

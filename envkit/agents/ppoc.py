@@ -4,7 +4,6 @@ An option is a policy that stays in control until its termination function ends 
 chooses the next one. Each termination is charged a deliberation cost (Harb et al., 2018), so options learn to last.
 """
 
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,23 +11,13 @@ import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
 
-from envkit.agents.agent import OnPolicyAgent, flat, standardized
+from envkit.agents.agent import flat, standardized
 from envkit.agents.collector import ActionCodec, Collector, Transitions, stacked
 from envkit.agents.networks import ActorCritic, Policy, Shape, orthogonal
-from envkit.agents.ppo import PPOSettings, clipped_objective
-from envkit.agents.settings import setting
+from envkit.agents.ppo import PPO, clipped_objective
+from envkit.agents.settings import Setting
 
 NO_OPTION = -1  # At the start of an episode.
-
-
-@dataclass(frozen=True)
-class PPOCSettings(PPOSettings):
-    DEFAULTS = {"gamma": 0.98}
-    IMAGE_DEFAULTS = {**PPOSettings.IMAGE_DEFAULTS, "gamma": 0.99}
-
-    options: int = setting(2, "options to learn", 1, 256)
-    deliberation_cost: float = setting(0.02, "reward, after normalisation, that it costs to end an option")
-    option_entropy_weight: float = setting(0.01, "weight of the entropy bonus for ending and choosing options")
 
 
 class Heads(NamedTuple):
@@ -52,9 +41,9 @@ class Heads(NamedTuple):
 class OptionCritic(ActorCritic):
     """An actor-critic with a policy, a value and a termination function for each option, and a policy over options."""
 
-    def __init__(self, shape: Shape, codec: ActionCodec, settings: PPOCSettings) -> None:
+    def __init__(self, shape: Shape, codec: ActionCodec, settings: dict[str, Any]) -> None:
         super().__init__(shape, codec, settings)
-        features, options = self.actor.in_features, settings.options
+        features, options = self.actor.in_features, settings["options"]
         self.actor = orthogonal(nn.Linear(features, options * codec.size), 0.01)
         self.log_std = None if codec.discrete else nn.Parameter(torch.zeros(options, codec.size))
         # Values are small offsets from one shared critic. Independent heads would start far apart, and the option
@@ -106,17 +95,22 @@ class OptionCritic(ActorCritic):
         return policy
 
 
-class PPOC(OnPolicyAgent):
+class PPOC(PPO):
     """Option-critic, trained with PPO."""
 
-    SETTINGS = PPOCSettings
     NETWORK = OptionCritic
-    KEPT = (*OnPolicyAgent.KEPT, "options", "usage")
+    KEPT = (*PPO.KEPT, "options", "usage")
+    DEFAULTS = {"gamma": 0.98}
+    IMAGE_DEFAULTS = {**PPO.IMAGE_DEFAULTS, "gamma": 0.99}
 
-    def __init__(self, collector: Collector, settings: PPOCSettings) -> None:
+    n_options = Setting(2, "options to learn", 1, 256, name="options")
+    deliberation_cost = Setting(0.02, "reward, after normalisation, that it costs to end an option")
+    option_entropy_weight = Setting(0.01, "weight of the entropy bonus for ending and choosing options")
+
+    def __init__(self, collector: Collector, settings: dict[str, Any]) -> None:
         super().__init__(collector, settings)
         self.options = np.full(len(collector.observations), NO_OPTION)  # The one in control of each env.
-        self.usage = np.zeros(settings.options, np.int64)  # The steps that each has taken in this run.
+        self.usage = np.zeros(self.n_options, np.int64)  # The steps that each has taken in this run.
 
     def explore(self, observations: np.ndarray) -> np.ndarray:
         outputs, going_on, choices = self.network.arrays(observations)
@@ -127,7 +121,7 @@ class PPOC(OnPolicyAgent):
     def gather_options(self) -> tuple[Transitions, np.ndarray, np.ndarray]:
         """Return a rollout and, for its flattened rows, the option that arrived there and the one that acted."""
         steps, arrived, acted = [], [], []
-        for _ in range(self.settings.rollout_steps):
+        for _ in range(self.rollout_steps):
             arrived.append(self.options)
             steps.append(self.collector.step(self.explore))
             acted.append(self.options)
@@ -137,21 +131,21 @@ class PPOC(OnPolicyAgent):
 
     def advance(self) -> dict[str, float]:
         rollout, arrived, acted = self.gather_options()
-        counts = np.bincount(acted, minlength=self.settings.options)
+        counts = np.bincount(acted, minlength=self.n_options)
         self.usage += counts
         usage = {f"option_{option}_usage": count / len(acted) for option, count in enumerate(counts.tolist())}
-        return {**self.learn(rollout, self.tensor(arrived), self.tensor(acted)), **usage}
+        return {**self.learn_options(rollout, self.tensor(arrived), self.tensor(acted)), **usage}
 
     @torch.no_grad()
     def option_advantages(self, rollout: Transitions, values: Tensor, options: Tensor) -> Tensor:
         """GAE for the flattened rollout. Each step bootstraps from the value of arriving under its own option."""
-        settings, after = self.settings, self.network.heads(flat(rollout.next_observations))
-        next_values = pick(after.arrival_values(settings.deliberation_cost), options)
+        after = self.network.heads(flat(rollout.next_observations))
+        next_values = pick(after.arrival_values(self.deliberation_cost), options)
         now, then = (array.cpu().numpy().reshape(rollout.rewards.shape) for array in (values, next_values))
-        return self.tensor(rollout.gae(now, then, settings.gamma, settings.gae_lambda).ravel())
+        return self.tensor(rollout.gae(now, then, self.gamma, self.gae_lambda).ravel())
 
-    def learn(self, rollout: Transitions, arrived: Tensor, options: Tensor) -> dict[str, float]:
-        settings, network = self.settings, self.network
+    def learn_options(self, rollout: Transitions, arrived: Tensor, options: Tensor) -> dict[str, float]:
+        network = self.network
         observations, actions = flat(rollout.observations), self.tensor(flat(rollout.actions))
         with torch.no_grad():
             old = network.heads(observations)
@@ -162,7 +156,7 @@ class PPOC(OnPolicyAgent):
         # Ending and choosing an option are decisions too. The critic values all of their outcomes, so each outcome
         # gets PPO's objective, weighted by its old probability. Columns: go on, end, then choose each option.
         # The gains stay in units of reward: standardised, a negligible lead would give one option all the steps.
-        old_endings, outcomes = pick(old.endings, arrived), pick(old.outcomes(settings.deliberation_cost), arrived)
+        old_endings, outcomes = pick(old.endings, arrived), pick(old.outcomes(self.deliberation_cost), arrived)
         old_decisions = torch.cat([old_endings, old.choices], dim=1)
         gains = torch.cat([centered(outcomes, old_endings), centered(old.values, old.choices)], dim=1)
         faced = torch.ones_like(gains)
@@ -172,11 +166,11 @@ class PPOC(OnPolicyAgent):
             rows, heads = self.tensor(chosen), network.heads(observations[chosen])
             policy = network.policy(heads, options[rows])
             ratio = (policy.log_prob(actions[rows]) - old_log_probs[rows]).exp()
-            policy_loss = -clipped_objective(ratio, advantages[rows], settings.clip).mean()
+            policy_loss = -clipped_objective(ratio, advantages[rows], self.clip).mean()
 
             decisions, before = torch.cat([pick(heads.endings, arrived[rows]), heads.choices], 1), old_decisions[rows]
-            objective = before.exp() * clipped_objective((decisions - before).exp(), gains[rows], settings.clip)
-            bonus = -settings.option_entropy_weight * decisions.exp() * decisions
+            objective = before.exp() * clipped_objective((decisions - before).exp(), gains[rows], self.clip)
+            bonus = -self.option_entropy_weight * decisions.exp() * decisions
             option_loss = -(faced[rows] * (objective + bonus)).sum(1).mean()
 
             value_loss = (pick(heads.values, options[rows]) - returns[rows]).square().mean()

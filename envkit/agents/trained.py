@@ -10,12 +10,12 @@ import gymnasium
 import numpy as np
 from gymnasium.vector import VectorEnv
 
-from envkit.agents import checkpoints
 from envkit.agents.algorithms import ALGORITHMS
+from envkit.agents.checkpoints import Checkpoint
 from envkit.agents.collector import ActionCodec
 from envkit.agents.networks import Policy
 from envkit.agents.run_folder import RunFolder
-from envkit.agents.wrapper_statistics import read_statistics, write_statistics
+from envkit.agents.wrapper_statistics import read_statistics, statistics_in_snapshot, write_statistics
 from envkit.checks import one_of
 from envkit.make import make_vec
 from envkit.vec import VecEnv
@@ -52,27 +52,28 @@ def load_policy(
     if not path.exists():
         hint = " It was not evaluated yet: use the latest checkpoint." if folder.latest.exists() else ""
         raise FileNotFoundError(f"The run in {folder.path} has no {path.name}.{hint}")
-    header, space = checkpoints.read_header(path), envs.single_observation_space
-    if space.shape != (shape := tuple(header["shape"])):
+    saved, space = Checkpoint(path), envs.single_observation_space
+    if space.shape != (shape := tuple(saved.header["shape"])):
         raise ValueError(f"The policy takes observations of shape {shape}, but these envs have {space}.")
     algorithm, codec = ALGORITHMS[description["algorithm"]], ActionCodec(envs.single_action_space)
-    settings = algorithm.SETTINGS.create(description["settings"])
+    settings = algorithm.choose(description["settings"])
     network = algorithm.NETWORK(shape, codec, settings)
     try:
-        network.load_state_dict(checkpoints.read_network(path))
+        network.load_state_dict(saved.weights)
     except RuntimeError as error:
         raise ValueError(f"The network in {path} does not fit envs with the actions {codec.space}.") from error
-    if settings.wrappers:
-        saved, needed = checkpoints.read_wrapper_statistics(path), len(read_statistics(envs))
-        if needed and not saved and folder.latest.exists():
-            saved = checkpoints.read_wrapper_statistics(folder.latest, from_snapshot=True)
-            if saved and header["steps"] != checkpoints.read_header(folder.latest)["steps"]:
+    if settings["wrappers"]:
+        found, needed = saved.statistics, len(read_statistics(envs))
+        if needed and not found and folder.latest.exists():
+            with (latest := Checkpoint(folder.latest)).opened() as archive:
+                found = statistics_in_snapshot(archive.open("state.pkl"))
+            if found and saved.header["steps"] != latest.header["steps"]:
                 warnings.warn(f"{path} lacks its wrappers' statistics, so latest.ckpt's are used.", stacklevel=2)
-        if len(saved) != needed:
-            hint = "Build them with make_envs." if saved else "If it trained with them, resume the run to save them."
-            raise ValueError(f"The envs have {needed} normalisers, but {path} has statistics for {len(saved)}. {hint}")
-        write_statistics(envs, saved)
-    return greedy(network, codec, checkpoints.read_normalizer(path, envs) if settings.normalize else None)
+        if len(found) != needed:
+            hint = "Build them with make_envs." if found else "If it trained with them, resume the run to save them."
+            raise ValueError(f"The envs have {needed} normalisers, but {path} has statistics for {len(found)}. {hint}")
+        write_statistics(envs, found)
+    return greedy(network, codec, saved.normalize(envs) if settings["normalize"] else None)
 
 
 def greedy(network: Any, codec: ActionCodec, normalizer: Any) -> Policy:
@@ -86,7 +87,7 @@ def greedy(network: Any, codec: ActionCodec, normalizer: Any) -> Policy:
     return policy
 
 
-def build_envs(env_id: str, settings: dict[str, Any], n: int, **options: Any) -> Any:
+def build_envs(env_id: str, settings: dict[str, Any], n: int, wrappers: Any = None, **options: Any) -> Any:
     # A local function is sent to workers by value, so they need not import this package, and torch with it.
     def as_array(env: Any) -> Any:
         """Networks take one array: Discrete observations become one-hot, and a Dict's or Tuple's parts are joined."""
@@ -106,5 +107,5 @@ def build_envs(env_id: str, settings: dict[str, Any], n: int, **options: Any) ->
         except ModuleNotFoundError as error:
             raise ModuleNotFoundError(f"This run imports {module}: {error}. Install it, or set PYTHONPATH.") from error
     stored = {name: settings[name] for name in ("atari", "max_episode_steps", "env_kwargs")}
-    wrappers = [*options.pop("wrappers", settings.get("wrappers", ())), as_array]
+    wrappers = [*(settings.get("wrappers", ()) if wrappers is None else wrappers), as_array]
     return make_vec(env_id, n, **{"backend": "dummy", "wrappers": wrappers, **stored, **options})

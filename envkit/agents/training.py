@@ -1,23 +1,23 @@
 """Starting and resuming a run."""
 
 import os
-from collections.abc import Mapping
-from contextlib import ExitStack, closing
-from dataclasses import asdict
+from contextlib import ExitStack
+from functools import partial
 from typing import Any
 
 import torch
 
 from envkit.agents.algorithms import ALGORITHMS
-from envkit.agents.checkpoints import read_normalizer, read_resumable
+from envkit.agents.checkpoints import Checkpoint
 from envkit.agents.collector import Collector
 from envkit.agents.loop import Loop
 from envkit.agents.networks import is_image
 from envkit.agents.run_folder import RunFolder, provenance
-from envkit.agents.settings import Settings
 from envkit.agents.trained import build_envs
 from envkit.checks import one_of, switch, whole_number
 from envkit.vec import VecNormalize
+
+_FREE_ON_RESUME = ("backend", "device", "threads", "checkpoint_seconds")  # They change where and how fast a run goes.
 
 
 def train(
@@ -55,65 +55,56 @@ def train(
     folder = RunFolder(run_dir)
     if resume := switch("resume", resume):
         description = folder.read()
-        _check_same_run(description, algorithm, env_id, settings)
+        _check_unchanged(description, {"algorithm": algorithm, "env_id": env_id})
+        settings = description["settings"] | settings
+        _check_unchanged(agent_type.choose(description["settings"]), agent_type.choose(settings))
     elif steps is None:
         raise ValueError("A new run needs a length: give --steps N.")
     else:
         description = {"algorithm": algorithm, "env_id": env_id, **provenance()}
     steps = whole_number("steps", description["steps"] if steps is None else steps)
-    changes = {**description.get("settings", {}), **settings}
-    chosen = agent_type.SETTINGS.create(changes)
+    chosen = agent_type.choose(settings)
     try:
-        torch.zeros(1, device=chosen.device).cpu()
+        torch.zeros(1, device=chosen["device"]).cpu()
     except (RuntimeError, AssertionError) as error:
-        raise ValueError(f"torch cannot use device={chosen.device!r}: {error}") from None
+        raise ValueError(f"torch cannot use device={chosen['device']!r}: {error}") from None
 
     with ExitStack() as stack:
-        eval_envs = build_envs(env_id, asdict(chosen), min(chosen.eval_episodes, 10), seed=chosen.seed)
-        stack.enter_context(closing(eval_envs))
-        chosen = agent_type.SETTINGS.create(changes, is_image(eval_envs.single_observation_space.shape))
+        build = partial(build_envs, env_id, chosen, seed=chosen["seed"])
+        eval_envs = stack.enter_context(build(min(chosen["eval_episodes"], 10)))
+        chosen = agent_type.choose(settings, is_image(eval_envs.single_observation_space.shape))
         stack.enter_context(folder.locked())
         stack.callback(torch.set_num_threads, torch.get_num_threads())
-        torch.set_num_threads(chosen.threads)
-        checkpoint = read_resumable(folder.latest) if resume and folder.has_checkpoint() else {}
+        torch.set_num_threads(chosen["threads"])
+        saved = Checkpoint(folder.latest) if resume and folder.has_checkpoint() else None
+        header, state = (saved.header, saved.state()) if saved else ({"steps": 0}, {})
         if resume:
-            folder.rewind(checkpoint["header"]["steps"] - bool(checkpoint.get("unreported")) if checkpoint else 0)
+            folder.rewind(header["steps"] - bool(state.get("unreported")))
         else:
             folder.check_unused()
-        folder.write({**description, "checkpointed": bool(checkpoint), "steps": steps, "settings": asdict(chosen)})
+        folder.write({**description, "checkpointed": bool(saved), "steps": steps, "settings": chosen})
         try:
-            options = {"seed": chosen.seed, "log_dir": folder.path, "backend": chosen.backend}
-            envs = stack.enter_context(closing(build_envs(env_id, asdict(chosen), chosen.n_envs, **options)))
-            if chosen.normalize:
-                envs = read_normalizer(folder.latest, envs) if checkpoint else VecNormalize(envs, gamma=chosen.gamma)
+            envs = stack.enter_context(build(chosen["n_envs"], log_dir=folder.path, backend=chosen["backend"]))
+            if chosen["normalize"]:
+                envs = saved.normalize(envs) if saved else VecNormalize(envs, gamma=chosen["gamma"])
                 envs.training = True
             with torch.random.fork_rng(devices=[]):
-                torch.default_generator.manual_seed(chosen.seed)
+                torch.default_generator.manual_seed(chosen["seed"])
                 loop = Loop(agent_type(Collector(envs), chosen), eval_envs, folder)
         except BaseException:
             for path in [] if resume else folder.files():
                 path.unlink()
             raise
-        if checkpoint:
-            loop.restore(checkpoint)
-        if resume:
-            _rewind_logs(envs, checkpoint.get("header", {}))
+        if saved:
+            loop.restore(state)
+        # Do for envs without snapshots what `restore` does. Early checkpoints know only the logs' sizes.
+        sizes = [header.get("log_sizes", {}).get(f"{rank}.monitor.csv", 0) for rank in range(envs.num_envs)]
+        for rank, position in enumerate(header.get("log_positions", sizes)) if resume else ():
+            envs.call("rewind_log", position, indices=[rank])
         return loop.run(steps, progress)
 
 
-def _rewind_logs(envs: Any, header: dict[str, Any]) -> None:
-    """Do for envs without snapshots what `restore` does. Early checkpoints know only the logs' sizes."""
-    sizes = [header.get("log_sizes", {}).get(f"{rank}.monitor.csv", 0) for rank in range(envs.num_envs)]
-    for rank, position in enumerate(header.get("log_positions", sizes)):
-        envs.call("rewind_log", position, indices=[rank])
-
-
-def _check_same_run(description: dict[str, Any], algorithm: str, env_id: str, changes: Mapping[str, Any]) -> None:
-    create = ALGORITHMS[description["algorithm"]].SETTINGS.create
-    stored = {**description, **vars(create(description["settings"]))}
-    given = {"algorithm": algorithm, "env_id": env_id}
-    if algorithm == description["algorithm"]:
-        given |= vars(create({**description["settings"], **changes}))
+def _check_unchanged(stored: dict[str, Any], given: dict[str, Any]) -> None:
     for name, value in given.items():
-        if stored[name] != value and name not in Settings.FREE_ON_RESUME:
+        if stored[name] != value and name not in _FREE_ON_RESUME:
             raise ValueError(f"This run has {name}={stored[name]!r}, so it cannot be resumed with {name}={value!r}.")

@@ -10,6 +10,7 @@ from typing import NoReturn
 import gymnasium
 
 import envkit
+from envkit.cli.env_options import import_modules
 from envkit.errors import EnvError, SnapshotError
 
 COMMANDS = {
@@ -35,16 +36,17 @@ def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     parser = _Parser(prog="envkit", description=envkit.__doc__)
     parser.add_argument("--version", action="version", version=f"envkit {envkit.__version__}")
-    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    commands = parser.add_subparsers(required=True, metavar="COMMAND")
     try:
         for name, summary in COMMANDS.items():
             subparser = commands.add_parser(name, help=summary, description=summary)
             if words[:1] == [name]:  # Only the chosen command is loaded: some need torch or pandas.
                 command = import_module(f"envkit.cli.{name}")
                 command.add_arguments(subparser)
-                subparser.set_defaults(run=command.run)
         args = parser.parse_args(words)
-        args.run(args)
+        if "imports" in args:
+            import_modules(args.imports)
+        command.run(args)
     except KeyboardInterrupt:
         print("envkit: interrupted", file=sys.stderr)
         return 130

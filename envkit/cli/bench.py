@@ -29,12 +29,11 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> None:
     rounds, seconds = whole_number("--rounds", args.rounds), positive_number("--turn-seconds", args.turn_seconds)
-    import_modules(args.imports)
-    ours = partial(make_vec, args.id, whole_number("-n", args.n), seed=0, atari=args.atari, wrappers=args.wrappers)
+    n, options = whole_number("-n", args.n), {"seed": 0, "atari": args.atari, "wrappers": args.wrappers or ()}
     with ExitStack() as stack:
         field = {}
         for backend in ("auto", "subproc", "dummy"):
-            envs = stack.enter_context(ours(backend=backend))
+            envs = stack.enter_context(make_vec(args.id, n, backend=backend, **options))
             field[f"envkit {backend}"] = peers.lock_step(envs)
         for name, build in _peers(args).items():
             try:

@@ -6,7 +6,6 @@ import os
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from functools import partial
 from importlib import import_module
 from typing import Any
 
@@ -20,22 +19,22 @@ def add_env_arguments(parser: argparse.ArgumentParser) -> None:
     protocols = "deepmind (default), dopamine, gymnasium, machado, ram or raw"
     add("--atari", default="deepmind", metavar="PROTOCOL", help=protocols)
     add("--max-episode-steps", type=int, metavar="N", help="replace the time limit; -1 removes it")
-    add("--env-kwargs", type=_json_object, metavar="JSON", help="arguments for the env, such as '{\"g\": 9.81}'")
+    add("--env-kwargs", type=json_object, metavar="JSON", help="arguments for the env, such as '{\"g\": 9.81}'")
     add_extension_arguments(parser)
 
 
-def add_extension_arguments(parser: argparse.ArgumentParser, default: Any = None) -> None:
-    """Add `--import` and `--wrappers`, which fill `args.imports` and `args.wrappers`. `default` may be `SUPPRESS`."""
-    add = partial(parser.add_argument, default=default or [])
+def add_extension_arguments(parser: argparse.ArgumentParser) -> None:
+    """Add `--import`, which `main` acts on, and `--wrappers`."""
+    add = parser.add_argument
     add("--import", dest="imports", action="append", metavar="MODULE", help="a module that registers ids; repeatable")
     add("--wrappers", type=_json_wrappers, metavar="JSON", help=f"a wrapper to add, or a list such as {_WRAPPERS}")
 
 
-def import_modules(names: Iterable[str]) -> None:
+def import_modules(names: Iterable[str] | None) -> None:
     """Import `names`. The working folder is searched last, here and in workers, so that it hides no package."""
     if (folder := os.getcwd()) not in sys.path:
         sys.path.append(folder)
-    for name in names:
+    for name in names or ():
         try:
             import_module(name)
         except Exception as error:
@@ -43,19 +42,13 @@ def import_modules(names: Iterable[str]) -> None:
             raise ImportError(f"--import {name} failed: {type(error).__name__}: {error}.{hint}") from error
 
 
-def env_options(args: argparse.Namespace, render: bool) -> dict[str, Any]:
-    """Import what `--import` names, and return the keyword arguments for `make_env` or `make_vec`."""
-    import_modules(args.imports)
-    return {
-        "atari": args.atari,
-        "max_episode_steps": args.max_episode_steps,
-        "env_kwargs": args.env_kwargs,
-        "wrappers": args.wrappers,
-        "render_mode": "rgb_array" if render else None,
-    }
+def env_options(args: argparse.Namespace, render: bool = False) -> dict[str, Any]:
+    """The keyword arguments for `make_env` or `make_vec`."""
+    given = {name: getattr(args, name) for name in ("atari", "max_episode_steps", "env_kwargs")}
+    return {**given, "wrappers": args.wrappers or (), "render_mode": "rgb_array" if render else None}
 
 
-def _json_object(text: str) -> dict[str, Any]:
+def json_object(text: str) -> dict[str, Any]:
     return _parsed(text, dict, """a JSON object such as '{"g": 9.81}'""")
 
 

@@ -8,7 +8,7 @@ from typing import Any, Literal
 from envkit.agents import load_policy, make_envs
 from envkit.agents.run_folder import RunFolder
 from envkit.checks import whole_number
-from envkit.cli.env_options import add_extension_arguments, import_modules
+from envkit.cli.env_options import add_extension_arguments
 from envkit.rollout import collect, evaluate
 
 
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--video", metavar="PATH", help="a folder for videos, or a .mp4 or .webm file for the first episode")
     add("--record", default="all", metavar="WHICH", help="episodes for the folder: all (default), failures or a count")
     add("--save-episodes", metavar="F", help="also save N episodes to a .npz file, for bc, gail and vail")
-    add_extension_arguments(parser, argparse.SUPPRESS)
+    add_extension_arguments(parser)
     parser.epilog = "The run's own imports and wrappers are used. --import adds to them, and --wrappers replaces them."
 
 
@@ -34,10 +34,8 @@ def run(args: argparse.Namespace) -> None:
     starts: dict[str, Any] = {"seeds": args.seeds} if args.seeds else {"seed": whole_number("--seed", args.seed, 0)}
     starts["max_episode_steps"] = folder.read()["settings"]["eval_max_steps"]
     checkpoint: Literal["best", "latest"] = args.checkpoint or ("best" if folder.best.exists() else "latest")
-    import_modules(getattr(args, "imports", ()))
-    options: dict[str, Any] = {"wrappers": args.wrappers} if "wrappers" in args else {}
-    render_mode = "rgb_array" if args.video else None
-    with make_envs(args.run_dir, min(count, 10), seed=args.seed, render_mode=render_mode, **options) as envs:
+    options = {"seed": args.seed, "wrappers": args.wrappers, "render_mode": "rgb_array" if args.video else None}
+    with make_envs(args.run_dir, min(count, 10), **options) as envs:
         policy = load_policy(args.run_dir, envs, checkpoint)
         if checkpoint == "latest" and not args.checkpoint:
             print("This run has no best checkpoint yet, so the latest is used.", file=sys.stderr)

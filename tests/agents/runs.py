@@ -6,8 +6,8 @@ from pathlib import Path
 import torch
 
 import envkit
-from envkit.agents import checkpoints
 from envkit.agents.algorithms import ALGORITHMS
+from envkit.agents.checkpoints import Checkpoint
 
 QUICK = {"n_envs": 2, "backend": "dummy", "log_every": 100, "eval_every": 400, "eval_episodes": 1, "eval_max_steps": 30}
 PPO = {**QUICK, "epochs": 2}
@@ -20,7 +20,7 @@ def rows(run_dir):
 
 def assert_same_run(first, second):
     for name in ("latest.ckpt", "best.ckpt"):
-        torch.testing.assert_close(*(checkpoints.read_network(run / name) for run in (first, second)), rtol=0, atol=0)
+        torch.testing.assert_close(*(Checkpoint(run / name).weights for run in (first, second)), rtol=0, atol=0)
     timeless = [[{k: v for k, v in row.items() if "seconds" not in k} for row in rows(run)] for run in (first, second)]
     assert timeless[0] == timeless[1]
     logs = [

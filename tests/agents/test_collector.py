@@ -5,11 +5,10 @@ from gymnasium import spaces
 
 import envkit
 from envkit.agents.a2c import A2C
-from envkit.agents.collector import ActionCodec, Collector
+from envkit.agents.collector import ActionCodec, Collector, stacked
 from envkit.agents.dqn import DQN
 from envkit.agents.networks import ActorCritic
 from envkit.agents.reinforce import Reinforce
-from envkit.agents.settings import Settings
 from envkit.testing.envs import Count
 
 
@@ -27,7 +26,7 @@ def counting(*lengths, truncate=False):
 
 def test_an_ending_leads_to_the_final_observation():
     collector = counting(3)
-    rollout = collector.rollout(lambda observations: np.zeros(1, int), 4)
+    rollout = stacked([collector.step(lambda observations: np.zeros(1, int)) for _ in range(4)])
     assert rollout.observations.ravel().tolist() == [0, 1, 2, 0]
     assert rollout.next_observations.ravel().tolist() == [1, 2, 3, 1]
     assert rollout.terminated.ravel().tolist() == [False, False, True, False]
@@ -36,7 +35,7 @@ def test_an_ending_leads_to_the_final_observation():
 
 @pytest.mark.parametrize(("truncate", "last"), [(False, 1 - 20), (True, 1 + 0.5 * 30 - 20)])
 def test_advantages_bootstrap_from_the_final_observation_only_at_a_truncation(truncate, last):
-    settings = A2C.SETTINGS.create({"gamma": 0.5, "gae_lambda": 0.0, "rollout_steps": 4})
+    settings = A2C.choose({"gamma": 0.5, "gae_lambda": 0.0, "rollout_steps": 4})
     agent = A2C(counting(3, truncate=truncate), settings)
     rollout = agent.gather()
     agent.network = lambda observations: (None, 10 * torch.as_tensor(observations).ravel())
@@ -45,7 +44,7 @@ def test_advantages_bootstrap_from_the_final_observation_only_at_a_truncation(tr
 
 @pytest.mark.parametrize(("truncate", "double", "target"), [(False, True, 1), (True, True, 2.5), (True, False, 4)])
 def test_dqn_targets(truncate, double, target):
-    agent = DQN(counting(3, truncate=truncate), DQN.SETTINGS.create({"double": double}))
+    agent = DQN(counting(3, truncate=truncate), DQN.choose({"double": double}))
     for _ in range(3):
         agent.replay.add(agent.collector.step(agent.explore))
     agent.network = lambda observations: torch.as_tensor(observations) * torch.tensor([1, 0])
@@ -55,7 +54,7 @@ def test_dqn_targets(truncate, double, target):
 
 
 def test_reinforce_plays_one_whole_episode_in_each_env():
-    agent = Reinforce(counting(2, 5), Reinforce.SETTINGS.create({"n_envs": 2}))
+    agent = Reinforce(counting(2, 5), Reinforce.choose({"n_envs": 2}))
     agent.advance()
     assert (agent.steps, agent.collector.scores) == (7, [2, 5])
 
@@ -73,13 +72,13 @@ def test_actions_are_scaled_clipped_and_offset():
     ("shape", "convolutions"), [((4,), 0), ((2, 2, 3), 0), ((10, 10, 10), 1), ((4, 84, 84), 3), ((40, 50, 3), 3)]
 )
 def test_the_network_suits_the_observations(shape, convolutions):
-    network = ActorCritic(shape, ActionCodec(spaces.Discrete(3)), Settings())
+    network = ActorCritic(shape, ActionCodec(spaces.Discrete(3)), A2C.choose({}))
     assert sum(isinstance(layer, torch.nn.Conv2d) for layer in network.modules()) == convolutions
     assert network.act(np.zeros((2, *shape), np.uint8)).shape == (2,)
 
 
 def test_sampled_actions_follow_the_policy():
-    network = ActorCritic((1,), ActionCodec(spaces.Discrete(3)), Settings())
+    network = ActorCritic((1,), ActionCodec(spaces.Discrete(3)), A2C.choose({}))
     network.actor.bias.data = torch.tensor([0.1, 0.2, 0.7]).log()
     actions = network.act(np.zeros((20_000, 1)), network.noise(np.random.default_rng(0), 20_000))
     np.testing.assert_allclose(np.bincount(actions) / 20_000, [0.1, 0.2, 0.7], atol=0.01)

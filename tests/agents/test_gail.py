@@ -18,7 +18,7 @@ def learner(tmp_path):
     def make(algorithm, env_id, wrappers=()):
         with envkit.make_vec(env_id, backend="dummy") as envs:
             envkit.collect(EXPERTS[env_id], envs, 1, seed=0).save(tmp_path / "demos.npz")
-        settings = ALGORITHMS[algorithm].SETTINGS.create({"demos": tmp_path / "demos.npz", "n_envs": 2, "epochs": 1})
+        settings = ALGORITHMS[algorithm].choose({"demos": tmp_path / "demos.npz", "n_envs": 2, "epochs": 1})
         envs = envkit.make_vec(env_id, 2, seed=0, backend="dummy", wrappers=wrappers)
         torch.manual_seed(0)
         return ALGORITHMS[algorithm](Collector(envs), settings)

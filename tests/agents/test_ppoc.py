@@ -10,7 +10,7 @@ from tests.agents.test_collector import counting
 
 def agent_with(collector, ending, choice, values=(0, 0), **settings):
     """Option 0 plays action 0 and option 1 plays 1. The chances and values given hold in every state."""
-    agent = PPOC(collector, PPOC.SETTINGS.create({"hold_noise": 0.0, **settings}))
+    agent = PPOC(collector, PPOC.choose({"hold_noise": 0.0, **settings}))
     network, ending = agent.network, torch.tensor(ending)
     biases = {
         network.actor: 50 * torch.eye(2, network.action_size),

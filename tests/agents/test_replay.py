@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import envkit
-from envkit.agents.collector import Collector, Transitions
+from envkit.agents.collector import Collector, Transitions, stacked
 from envkit.agents.replay import Replay
 
 
@@ -75,7 +75,8 @@ def test_every_sample_is_a_step_that_was_added(capacity, n, depth, sliding, endi
 def test_each_atari_frame_is_stored_once(protocol):
     rng = np.random.default_rng(0)
     with envkit.make_vec("Breakout", 1, seed=0, atari=protocol, backend="dummy") as envs:
-        rollout = Collector(envs).rollout(lambda _: rng.integers(4, size=1), 300)
+        collector = Collector(envs)
+        rollout = stacked([collector.step(lambda _: rng.integers(4, size=1)) for _ in range(300)])
     replay = Replay(1000, rollout.observations[0], stacked=True)
     for step in zip(*rollout, strict=True):
         replay.add(Transitions(*step))

@@ -11,7 +11,8 @@ import zipfile
 
 import pytest
 
-from envkit.agents import checkpoints, train
+from envkit.agents import train
+from envkit.agents.checkpoints import Checkpoint
 from envkit.agents.networks import ActorCritic
 from tests.agents.runs import PPO, SAMPLE, after_update, assert_same_run, contents, crash, rows
 
@@ -106,7 +107,7 @@ def test_only_a_second_ctrl_c_stops_without_saving(second, saved, tmp_path, monk
     after_update(monkeypatch, "ppo", 500, lambda: [signal.raise_signal(number) for number in (signal.SIGTERM, second)])
     with pytest.raises(KeyboardInterrupt):
         train("ppo", "CartPole-v1", tmp_path, 4000, **PPO)
-    assert checkpoints.read_header(tmp_path / "latest.ckpt")["steps"] == saved
+    assert Checkpoint(tmp_path / "latest.ckpt").header["steps"] == saved
 
 
 @pytest.mark.parametrize("at", [400, 4000])
@@ -119,7 +120,7 @@ def test_a_stop_during_an_evaluation_leaves_it_to_the_resumed_run(at, whole, tmp
     with pytest.raises(KeyboardInterrupt):
         train("ppo", "CartPole-v1", tmp_path, 4000, **PPO)
     monkeypatch.undo()
-    assert (checkpoints.read_header(tmp_path / "latest.ckpt")["steps"], rows(tmp_path)[-1]["steps"]) == (at, at - 100)
+    assert (Checkpoint(tmp_path / "latest.ckpt").header["steps"], rows(tmp_path)[-1]["steps"]) == (at, at - 100)
     train("ppo", "CartPole-v1", tmp_path, resume=True)
     assert_same_run(whole, tmp_path)
 
@@ -139,7 +140,7 @@ def test_sigterm_to_every_process_of_the_job_resumes_exactly(tmp_path):
         finally:
             process.kill()
     assert "Saved step" in printed
-    saved = checkpoints.read_header(job / "latest.ckpt")["steps"]
+    saved = Checkpoint(job / "latest.ckpt").header["steps"]
     assert (process.returncode, f"Saved step {saved}." in printed) == (130, True)
     train("ppo", "CartPole-v1", job, saved + 300, resume=True, backend="dummy")
     train("ppo", "CartPole-v1", unbroken, saved + 300, **PPO)

@@ -13,7 +13,8 @@ import pytest
 import torch
 
 import envkit
-from envkit.agents import checkpoints, load_policy, make_envs, train
+from envkit.agents import load_policy, make_envs, train
+from envkit.agents.checkpoints import Checkpoint
 from envkit.agents.run_folder import RunFolder
 from envkit.agents.wrapper_statistics import read_statistics, statistics_in_snapshot
 from tests.agents.runs import PPO, QUICK, SAMPLE, after_update, assert_same_run, crash, rows
@@ -46,7 +47,7 @@ def test_a_crashed_run_resumes_exactly(algorithm, env_id, settings, tmp_path, mo
     after_update(monkeypatch, algorithm, 700, crash)
     with pytest.raises(MemoryError):
         train(algorithm, env_id, tmp_path / "broken", 1000, **QUICK, **settings)
-    assert rows(tmp_path / "broken")[-1]["steps"] > checkpoints.read_header(tmp_path / "broken/latest.ckpt")["steps"]
+    assert rows(tmp_path / "broken")[-1]["steps"] > Checkpoint(tmp_path / "broken/latest.ckpt").header["steps"]
     train(algorithm, env_id, tmp_path / "broken", resume=True)
     assert_same_run(tmp_path / "whole", tmp_path / "broken")
 
@@ -58,7 +59,7 @@ def test_a_signal_saves_a_checkpoint(number, whole, tmp_path, monkeypatch):
     with pytest.raises(KeyboardInterrupt):
         train("ppo", "CartPole-v1", tmp_path, 4000, **PPO)
     assert signal.getsignal(number) is handler
-    assert checkpoints.read_header(tmp_path / "latest.ckpt")["steps"] == 500
+    assert Checkpoint(tmp_path / "latest.ckpt").header["steps"] == 500
     train("ppo", "CartPole-v1", tmp_path, resume=True)
     assert_same_run(whole, tmp_path)
 
@@ -75,7 +76,7 @@ def test_a_killed_process_resumes_exactly_on_another_back_end(whole, tmp_path):
             process.kill()
     with (tmp_path / "metrics.jsonl").open("a") as file:
         file.write('{"steps": 12')
-    steps = max(4000, checkpoints.read_header(tmp_path / "latest.ckpt")["steps"] + 400)
+    steps = max(4000, Checkpoint(tmp_path / "latest.ckpt").header["steps"] + 400)
     if steps > 4000:  # The kill came late.
         train("ppo", "CartPole-v1", whole := tmp_path / "longer", steps, **PPO)
     train("ppo", "CartPole-v1", tmp_path, steps, resume=True, backend="subproc")
@@ -172,7 +173,7 @@ def test_a_run_repeats_on_an_env_that_draws_from_global_generators(tmp_path):
 
 def test_evaluating_does_not_change_what_is_learned(whole, tmp_path):
     train("ppo", "CartPole-v1", tmp_path, 4000, **{**PPO, "eval_every": 10**6})
-    weights = [checkpoints.read_network(run / "latest.ckpt") for run in (whole, tmp_path)]
+    weights = [Checkpoint(run / "latest.ckpt").weights for run in (whole, tmp_path)]
     torch.testing.assert_close(*weights, rtol=0, atol=0)
 
 
@@ -216,6 +217,14 @@ def test_a_failed_start_leaves_the_folder_unused(tmp_path):
     assert RunFolder(tmp_path).files() == []
 
 
+def test_demos_may_lie_in_the_home_folder(tmp_path, monkeypatch):
+    for name in "HOME", "USERPROFILE":
+        monkeypatch.setenv(name, str(tmp_path))
+    demos = record(tmp_path / "demos.npz", "CartPole-v1")
+    train("bc", "CartPole-v1", tmp_path / "run", 50, **QUICK, demos="~/demos.npz")
+    assert RunFolder(tmp_path / "run").read()["settings"]["demos"] == str(demos)
+
+
 def test_divergence_is_an_error_and_is_never_saved(tmp_path):
     with pytest.raises(ValueError, match="diverged"):
         train("ppo", "Pendulum-v1", tmp_path, 400, **{**PPO, "learning_rate": 1e30, "checkpoint_seconds": 0})
@@ -239,7 +248,7 @@ def test_a_stored_version_1_run_still_plays():
         for checkpoint in ("best", "latest"):
             actions = load_policy(SAMPLE, envs, checkpoint)(np.float32([[1, 0, 0], [0, -1, 2]]))
             np.testing.assert_allclose(actions, [[0.23278688], [-0.5146911]], atol=1e-5)
-    assert checkpoints.read_header(SAMPLE / "latest.ckpt")["steps"] == 200
+    assert Checkpoint(SAMPLE / "latest.ckpt").header["steps"] == 200
 
 
 def test_a_policy_refuses_other_envs():

@@ -88,7 +88,7 @@ def test_help_lists_an_algorithms_settings(capsys):
         ("train pop CartPole-v1 --steps 9 --run-dir {tmp}", "invalid choice"),
         ("train ppo CartPole-v1 --steps 9 --run-dir {tmp} --gamma 2", "gamma"),
         ("train ppo CartPole-v1 --steps 9 --run-dir {tmp} --device toaster", "toaster"),
-        ("train ppo CartPole-v1 --steps 9 --run-dir {tmp} --env-kwargs g=3", "not JSON"),
+        ("train ppo CartPole-v1 --steps 9 --run-dir {tmp} --env-kwargs g=3", "expected a JSON object"),
         ("train gail CartPole-v1 --steps 9 --run-dir {tmp}", "--demos"),
         ("train bc CartPole-v1 --steps 9 --run-dir {tmp} --demos {tmp}/none.npz", "none.npz"),
         ("eval {tmp}", "holds no run"),
