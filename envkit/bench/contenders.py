@@ -39,7 +39,7 @@ def sb3_envs(id: str, n: int) -> Any:
     from stable_baselines3.common.env_util import make_atari_env
     from stable_baselines3.common.vec_env import SubprocVecEnv, VecFrameStack
 
-    build = functools.partial(_console, _game(id))
+    build = functools.partial(_console, resolve(id))
     return VecFrameStack(make_atari_env(build, n, seed=0, vec_env_cls=SubprocVecEnv), 4)
 
 
@@ -47,7 +47,7 @@ def ale_envs(id: str, n: int, **options: Any) -> Any:
     """ale-py's C++ vector env, set as near as it goes to the `gymnasium` protocol."""
     from ale_py.vector_env import AtariVectorEnv
 
-    game = _game(id)
+    game: Any = resolve(id)
     options |= {"use_fire_reset": False, "reward_clipping": False, "repeat_action_probability": stickiness(game)}
     return AtariVectorEnv(game.spec.kwargs["game"], n, **options)
 
@@ -64,18 +64,12 @@ def envpool_envs(id: str, n: int, **options: Any) -> Any:
     return envpool.make_gymnasium(id, num_envs=n, **options)
 
 
-def _game(id: str) -> atari.Game:
-    if (game := atari.find_game(id)) is None:
-        raise LookupError(f"{id} is not an Atari game")
-    return game
-
-
 def stickiness(game: atari.Game) -> float:
     """The chance of a repeated action that envkit gives this id."""
     return 0.0 if game.bare else game.spec.kwargs["repeat_action_probability"]
 
 
-def _console(game: atari.Game, **options: Any) -> gymnasium.Env[Any, Any]:
+def _console(game: Any, **options: Any) -> gymnasium.Env[Any, Any]:
     import ale_py
 
     ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)

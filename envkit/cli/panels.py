@@ -8,6 +8,7 @@ import numpy as np
 from gymnasium import spaces
 
 from envkit.logs.figures import NotebookFigure, literal
+from envkit.spaces import Path, leaves, pick
 
 _ATARI_RAM = spaces.Box(0, 255, (128,), np.uint8)
 
@@ -24,7 +25,7 @@ def draw_view(
     title: str, screen: np.ndarray | None, space: spaces.Space[Any], observation: Any, stacked: bool = False
 ) -> NotebookFigure:
     """Draw the screen, if there is one, and the observation. `stacked` says that its parts are frames in time."""
-    panels = list(_panels("", space, observation))
+    panels = [panel for path, leaf in leaves(space) for panel in _panels(path, leaf, pick(observation, path))]
     if stacked and len(panels) > 1:
         ages = reversed(range(len(panels)))
         panels = [panel._replace(title=f"t - {age}" if age else "t") for age, panel in zip(ages, panels, strict=True)]
@@ -50,21 +51,16 @@ def draw_view(
     return figure
 
 
-def _panels(name: str, space: spaces.Space[Any], value: Any) -> Iterator[_Panel]:
-    if isinstance(space, spaces.Dict):
-        for key, part in space.items():
-            yield from _panels(f"{name} {key}", part, value[key])
-    elif isinstance(space, spaces.Tuple):
-        for index, part in enumerate(space):
-            yield from _panels(f"{name}[{index}]", part, value[index])
-    elif not space.shape:
+def _panels(path: Path, space: Any, value: Any) -> Iterator[_Panel]:
+    name = "".join(f"[{key}]" if isinstance(key, int) else f" {key}" for key in path)
+    if not space.shape:
         yield _Panel(name, textwrap.fill(textwrap.shorten(str(value), 120), 20))
     elif space == _ATARI_RAM:
         yield _Panel(f"{name} 16 bytes a row", np.reshape(value, (8, 16)), (0, 255))
     else:
         array = np.asarray(value)
         bounded = isinstance(space, spaces.Box) and space.is_bounded() and space.high.min() == space.high.max()
-        low, high = (space.low.min(), space.high.max()) if bounded else (array.min(), array.max())  # type: ignore[attr-defined]
+        low, high = (space.low.min(), space.high.max()) if bounded else (array.min(), array.max())
         yield from _array_panels(name, array, (float(low), float(high)))
 
 

@@ -1,12 +1,14 @@
 """`envkit profile`: the share of a step's time that each layer of an env takes."""
 
 import argparse
-import statistics
-from array import array
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Hashable
 from contextlib import closing
+from functools import partial
+from itertools import product
+from statistics import median
 from time import perf_counter
-from types import SimpleNamespace
+from timeit import repeat
 from typing import Any
 
 import gymnasium
@@ -16,6 +18,8 @@ from envkit.cli.env_options import add_env_arguments, env_options
 from envkit.introspection.layers import layers
 from envkit.make import make_env
 from envkit.make.probes import attach, watchable
+
+_METHODS = ("step", "reset")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -29,19 +33,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> None:
     seconds = positive_number("--seconds", args.seconds)
     most = None if args.steps is None else whole_number("--steps", args.steps)
-    with closing(make_env(args.id, args.seed, **env_options(args, render=False))) as seeded:
+    with closing(make_env(args.id, args.seed, **env_options(args))) as seeded:
         seeded.reset()
         env = layers(seeded)[1]  # The outermost layer only seeds the first reset, and vector envs do without it.
         _play(env, 3, seconds)  # The very first steps are slow.
         stack = watchable(env)
-        inner = array("d")
-        timers = [{method: _Timer(inner) for method in ("step", "reset")} for _ in stack]
-        for layer, pair in zip(stack, timers, strict=True):
-            for method, timer in pair.items():
-                attach(layer, method, timer.time)
+        clock = _Clock()
+        for layer, method in product(stack, _METHODS):
+            attach(layer, method, partial(clock.time, (id(layer), method)))
         steps, resets = _play(env, most, seconds)
     overhead = _overhead()
-    spent = [[timer.own_seconds(*overhead) * 1e6 / steps for timer in pair.values()] for pair in timers]
+    own = {call: max(0.0, total - clock.spells[call] * overhead) for call, total in clock.seconds.items()}
+    spent = [[own.get((id(layer), method), 0.0) * 1e6 / steps for method in _METHODS] for layer in stack]
     names = [type(layer).__name__ for layer in stack]
     if stack[-1] is not env.unwrapped:
         names[-1] += f" + {type(env.unwrapped).__name__}"
@@ -53,41 +56,32 @@ def run(args: argparse.Namespace) -> None:
         print(f"{name:<{width}}{stepping:>10.1f}{resetting:>10.1f}{(stepping + resetting) / total:>8.1%}")
 
 
-class _Timer:
-    """Times one method, less the timed calls inside it, each of which leaves its duration in the shared `inner`."""
+class _Clock:
+    """Charges the time between two switches to the call that was running, so that no call pays for those inside it."""
 
-    def __init__(self, inner: "array[float]") -> None:
-        self._inner = inner
-        self.seconds, self.calls, self.inner_calls = 0.0, 0, 0
+    def __init__(self) -> None:
+        self.seconds, self.spells = defaultdict[Hashable, float](float), defaultdict[Hashable, int](int)
+        self._running: Hashable = None
+        self._since = perf_counter()
 
-    def time(self, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-        inner = self._inner
-        depth, start = len(inner), perf_counter()
+    def time(self, call: Hashable, method: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+        outer = self._switch(call)
         result = method(*args, **kwargs)
-        elapsed = perf_counter() - start
-        self.seconds += elapsed - sum(inner[depth:])
-        self.calls += 1
-        self.inner_calls += len(inner) - depth
-        del inner[depth:]
-        inner.append(elapsed)
+        self._switch(outer)
         return result
 
-    def own_seconds(self, per_call: float, per_inner_call: float) -> float:
-        return max(0.0, self.seconds - self.calls * per_call - self.inner_calls * per_inner_call)
+    def _switch(self, call: Hashable) -> Hashable:
+        previous, now = self._running, perf_counter()
+        self.seconds[previous] += now - self._since
+        self.spells[previous] += 1
+        self._running, self._since = call, now
+        return previous
 
 
-def _overhead(calls: int = 500) -> tuple[float, float]:
-    """What a timer adds to its own reading, and to that of the timer around it. A light wrapper takes no longer."""
-    readings = []
-    for _ in range(9):
-        layer, timer = SimpleNamespace(step=abs), _Timer(array("d"))
-        attach(layer, "step", timer.time)
-        start = perf_counter()
-        for _ in range(calls):
-            layer.step(0)
-        readings.append((timer.seconds / calls, (perf_counter() - start - timer.seconds) / calls))
-    own, around = map(statistics.median, zip(*readings, strict=True))
-    return own, around
+def _overhead() -> float:
+    """What the clock adds to one spell. A light wrapper takes no longer."""
+    timed = partial(_Clock().time, "step", abs, 0)
+    return median(repeat(timed, timer=perf_counter, repeat=9, number=500)) / (2 * 500)
 
 
 def _play(env: gymnasium.Env[Any, Any], most: int | None, seconds: float) -> tuple[int, int]:
