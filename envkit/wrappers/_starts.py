@@ -1,5 +1,3 @@
-"""The base of wrappers that choose at random where an episode starts."""
-
 import zlib
 from typing import Any
 

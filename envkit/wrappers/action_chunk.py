@@ -1,5 +1,3 @@
-"""Play several actions in one step."""
-
 from typing import Any, SupportsFloat
 
 import gymnasium

@@ -4,7 +4,7 @@ from typing import Any
 import numpy as np
 from gymnasium import Space, spaces
 
-from envkit.wrappers._leafwise import Leafwise
+from envkit.wrappers._leafwise import Conversion, Leafwise
 
 _MOST_CHANNELS = 16
 
@@ -18,7 +18,7 @@ class ChannelsFirst(Leafwise):
 
     needs = "an image"
 
-    def _convert_space(self, leaf: Space[Any]) -> Space[Any] | None:
+    def _conversion(self, leaf: Space[Any]) -> Conversion:
         fewest_axes = 2 if isinstance(self.env.observation_space, spaces.Box) else 3
         if not isinstance(leaf, spaces.Box) or len(leaf.shape) < fewest_axes:
             return None
@@ -28,8 +28,8 @@ class ChannelsFirst(Leafwise):
                 "axis for the channels. If it is, leave this wrapper out.",
                 stacklevel=2,
             )
-        return spaces.Box(self._convert(leaf.low, leaf), self._convert(leaf.high, leaf), dtype=leaf.low.dtype.type)
+        return spaces.Box(_moved(leaf.low), _moved(leaf.high), dtype=leaf.low.dtype.type), _moved
 
-    def _convert(self, value: Any, leaf: spaces.Box) -> np.ndarray:
-        image = np.asarray(value)
-        return (image[None] if len(leaf.shape) == 2 else np.moveaxis(image, -1, -3)).copy()
+
+def _moved(image: Any) -> np.ndarray:
+    return np.moveaxis(np.atleast_3d(image), -1, -3).copy()

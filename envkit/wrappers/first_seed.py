@@ -1,5 +1,3 @@
-"""Keep a seed for the first reset."""
-
 from typing import Any
 
 import gymnasium

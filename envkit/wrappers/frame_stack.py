@@ -1,5 +1,3 @@
-"""Observe the last few frames."""
-
 from typing import Any, SupportsFloat
 
 import gymnasium

@@ -1,5 +1,3 @@
-"""Scale observations and rewards by their running statistics."""
-
 from __future__ import annotations
 
 import os

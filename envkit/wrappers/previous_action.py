@@ -1,11 +1,13 @@
+from functools import partial
 from typing import Any, SupportsFloat
 
 import gymnasium
 import numpy as np
 from gymnasium import Space, spaces
 
-from envkit.spaces import assemble, assemble_space, describe, is_array, leaves, pick
+from envkit.spaces import assemble, is_array, leaves, named_leaves
 from envkit.wrappers._base import Wrapper
+from envkit.wrappers._leafwise import LeafMap
 
 
 class PreviousAction(Wrapper):
@@ -16,37 +18,33 @@ class PreviousAction(Wrapper):
     The env's actions must be a Box or a discrete space, or Dicts and Tuples of those.
     """
 
+    envkit_ignores = ("_copy",)  # It follows from the spaces.
+
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
-        parts = list(leaves(env.action_space))
-        for path, leaf in parts:
+        for name, leaf in named_leaves(env.action_space, "action"):
             if not is_array(leaf):
-                raise TypeError(f"PreviousAction needs numeric actions, but {describe('action', path)} is {leaf}.")
-        self._parts = [(path, leaf.shape or (), leaf.dtype) for path, leaf in parts]
-        actions = assemble_space(env.action_space, [_with_zero(leaf) for _, leaf in parts])
+                raise TypeError(f"PreviousAction needs numeric actions, but {name} is {leaf}.")
+        self._copy = LeafMap(env.action_space, lambda leaf: (_with_zero(leaf), partial(_copied, leaf)))
         rewards = spaces.Box(-np.inf, np.inf, (1,), np.float32)
-        self.observation_space = spaces.Dict(
-            [("observation", env.observation_space), ("action", actions), ("reward", rewards)]
-        )
+        parts = [("observation", env.observation_space), ("action", self._copy.space), ("reward", rewards)]
+        self.observation_space = spaces.Dict(parts)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
         observation, info = self.env.reset(seed=seed, options=options)
-        return self._joined(observation, [np.zeros(shape, dtype) for _, shape, dtype in self._parts], 0.0), info
+        zeros = assemble(self._copy.space, (np.zeros(leaf.shape or ()) for _, leaf in leaves(self._copy.space)))
+        return {"observation": observation, "action": self._copy(zeros), "reward": np.zeros(1, np.float32)}, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:
-        # Copied first: the env may write into the action.
-        taken = [np.array(pick(action, path), dtype).reshape(shape) for path, shape, dtype in self._parts]
+        taken = self._copy(action)  # Before the step, because the env may write into the action.
         observation, reward, terminated, truncated, info = self.env.step(action)
-        return self._joined(observation, taken, reward), reward, terminated, truncated, info
+        seen = {"observation": observation, "action": taken, "reward": np.array([float(reward)], np.float32)}
+        return seen, reward, terminated, truncated, info
 
-    def _joined(self, observation: Any, parts: list[np.ndarray], reward: SupportsFloat) -> dict[str, Any]:
-        space = self.env.action_space
-        values = [
-            part[()] if isinstance(leaf, spaces.Discrete) else part
-            for part, (_, leaf) in zip(parts, leaves(space), strict=True)
-        ]
-        paid = np.array([float(reward)], np.float32)
-        return {"observation": observation, "action": assemble(space, values), "reward": paid}
+
+def _copied(leaf: Space[Any], value: Any) -> Any:
+    array = np.array(value, leaf.dtype).reshape(leaf.shape)
+    return array[()] if isinstance(leaf, spaces.Discrete) else array
 
 
 def _with_zero(leaf: Space[Any]) -> Space[Any]:

@@ -1,5 +1,3 @@
-"""Hand over each whole episode in its last info."""
-
 import math
 from collections.abc import Callable, Mapping
 from copy import deepcopy

@@ -1,3 +1,4 @@
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -5,7 +6,7 @@ import numpy as np
 from gymnasium import Space, spaces
 
 from envkit.checks import real_number
-from envkit.wrappers._leafwise import Leafwise
+from envkit.wrappers._leafwise import Conversion, Leafwise
 
 
 class RescaleObservation(Leafwise):
@@ -25,20 +26,16 @@ class RescaleObservation(Leafwise):
         gymnasium.utils.RecordConstructorArgs.__init__(self, min_obs=self._min, max_obs=self._max)
         super().__init__(env)
 
-    def _convert_space(self, leaf: Space[Any]) -> Space[Any] | None:
+    def _conversion(self, leaf: Space[Any]) -> Conversion:
         if not isinstance(leaf, spaces.Box) or not (bounded := _bounded(leaf)).any():
             return None
-        low = np.where(bounded, self._min, leaf.low.astype(np.float64))
-        high = np.where(bounded, self._max, leaf.high.astype(np.float64))
-        return spaces.Box(low.astype(_dtype(leaf)), high.astype(_dtype(leaf)), dtype=_dtype(leaf))
+        dtype: Any = np.float64 if leaf.dtype == np.float64 else np.float32
+        low, high = leaf.low.astype(np.float64), leaf.high.astype(np.float64)
+        convert = partial(self._rescaled, bounded, low[bounded], high[bounded] - low[bounded], dtype)
+        low[bounded], high[bounded] = self._min, self._max
+        return spaces.Box(low.astype(dtype), high.astype(dtype), dtype=dtype), convert
 
-    def _prepare(self, leaf: spaces.Box) -> tuple[Any, ...]:
-        bounded = _bounded(leaf)
-        low = leaf.low[bounded].astype(np.float64)
-        return bounded, low, leaf.high[bounded] - low, _dtype(leaf)
-
-    def _convert(self, value: Any, plan: tuple[Any, ...]) -> np.ndarray:
-        bounded, low, width, dtype = plan
+    def _rescaled(self, bounded: np.ndarray, low: np.ndarray, width: np.ndarray, dtype: Any, value: Any) -> np.ndarray:
         result = np.array(value, np.float64)
         share = np.divide(result[bounded] - low, width, out=np.full_like(low, 0.5), where=width > 0)
         # This form gives both ends exactly.
@@ -50,7 +47,3 @@ def _bounded(box: spaces.Box) -> np.ndarray:
     largest = np.maximum(np.abs(box.low, dtype=np.float64), np.abs(box.high, dtype=np.float64))
     # An integer Box stores an infinite bound as its dtype's extreme, and remembers it in these two masks.
     return np.asarray(box.bounded_below & box.bounded_above & (largest < np.finfo(np.float32).max))
-
-
-def _dtype(box: spaces.Box) -> Any:
-    return np.float64 if box.dtype == np.float64 else np.float32

@@ -1,9 +1,10 @@
+from functools import partial
 from typing import Any
 
 import numpy as np
 from gymnasium import Space, spaces
 
-from envkit.wrappers._leafwise import Leafwise
+from envkit.wrappers._leafwise import Conversion, Leafwise
 
 
 class ScaleFrame(Leafwise):
@@ -15,13 +16,14 @@ class ScaleFrame(Leafwise):
 
     needs = "a uint8 or bool Box"
 
-    def _convert_space(self, leaf: Space[Any]) -> Space[Any] | None:
+    def _conversion(self, leaf: Space[Any]) -> Conversion:
         if isinstance(leaf, spaces.Box) and leaf.dtype in (np.uint8, np.bool_):
-            return spaces.Box(0, 1, leaf.shape, np.float32)
+            largest = 255 if leaf.dtype == np.uint8 else 1
+            return spaces.Box(0, 1, leaf.shape, np.float32), partial(_scaled, largest)
         return None
 
-    def _convert(self, value: Any, leaf: spaces.Box) -> np.ndarray:
-        frame = np.array(value, np.float32)
-        if leaf.dtype == np.uint8:
-            frame /= 255
-        return frame
+
+def _scaled(largest: int, value: Any) -> np.ndarray:
+    frame = np.array(value, np.float32)
+    frame /= largest
+    return frame

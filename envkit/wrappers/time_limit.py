@@ -1,5 +1,3 @@
-"""Cut episodes short after some steps or seconds."""
-
 import time
 import warnings
 from dataclasses import replace
@@ -89,7 +87,6 @@ def replace_time_limit(env: gymnasium.Env, steps: int | None) -> gymnasium.Env:
     """Return `env` with its step limits kept (None), removed (-1), or replaced by one of `steps` outer steps."""
     if steps is None:
         return env
-    steps = limit("max_episode_steps", steps)
     env = RemoveTimeLimit(env)
     return env if steps == -1 else TimeLimit(env, steps)
 

@@ -137,7 +137,7 @@ def test_gymnasium_recognises_the_limit():
         (lambda: TimeLimit(Count(), 2.5), TypeError, "max_episode_steps"),
         (lambda: TimeLimit(Count(), None, float("nan")), ValueError, "max_episode_seconds"),
         (lambda: TimeLimit(Count(), 2).step(0), gymnasium.error.ResetNeeded, "reset"),
-        (lambda: replace_time_limit(Count(), 0), ValueError, "-1 for no limit"),
+        (lambda: envkit.make_env(Count, max_episode_steps=0), ValueError, "-1 for no limit"),
         (lambda: replace_time_limit(Count(), -2), ValueError, "max_episode_steps=-2"),
     ],
 )
