@@ -16,12 +16,8 @@ from envkit.multi.rows import is_pettingzoo
 from envkit.spaces import describe, is_array, named_leaves, numbers, split
 
 
-class BadOutput(EnvError, ValueError):
-    """A layer gave a NaN, an infinity, or an observation outside its space."""
-
-
 class LayerChecker:
-    """Raises `BadOutput` as soon as a layer of `env` gives one. `name` stands for the env in errors.
+    """Raises `EnvError`, about the env `name`, once a layer gives a NaN, an infinity or a value outside its space.
 
     Inner layers return first, so the first bad output is the innermost. Steps are counted at the outermost. Turn-based
     layers inside a PettingZoo env are judged by the parallel one around them.
@@ -54,12 +50,12 @@ class LayerChecker:
             raise self._error(depth, "step", f"{fault} Its action was {' '.join(str(action).split()):.120}.")
         return result
 
-    def _error(self, depth: int, method: str, fault: str) -> BadOutput:
+    def _error(self, depth: int, method: str, fault: str) -> EnvError:
         when = f"step {self._steps}" if self._steps else "the reset"
         layer = f"{type(self._stack[depth]).__name__}.{method}()"
         place = f"wrapper {depth} of {len(self._stack) - 1}, from the inside" if depth else "the env itself"
         episode = f"of episode {self._episodes}" if self._episodes else "after a restore"
-        return BadOutput(f"{self._name}, at {when} {episode}: bad output from {layer} ({place}). {fault}")
+        return EnvError(f"{self._name}, at {when} {episode}: bad output from {layer} ({place}). {fault}")
 
 
 def _fault(layer: Any, observation: Any, *reward: Any) -> str | None:

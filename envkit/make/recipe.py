@@ -147,17 +147,12 @@ class Recipe(EnvFactory):
             return known and _is_builtin((*source.kwargs.values(), *self.kwargs.values(), *self.wrappers))
         return isinstance(source, games.Game) and _is_builtin((*self.kwargs.values(), *self.wrappers))
 
-    def _converts_itself(self) -> bool:
-        """With no Monitor in between, the first wrapper may be the user's own cure for a half-ported env."""
-        is_ported = isinstance(self.source, type) and issubclass(self.source, gymnasium.Env)
-        return is_ported and bool(self.wrappers) and not self.monitor
-
     def _plain(self, source: EnvSpec | Callable[..., Any]) -> Any:
         kwargs = dict(self.kwargs)
         if self.render_mode is not None:
             kwargs["render_mode"] = self.render_mode
         if not isinstance(source, EnvSpec):
-            env = source(**kwargs) if self._converts_itself() else old_gym.build(source, **kwargs)
+            env = old_gym.build(source, **kwargs)
             if is_pettingzoo(env) and not isinstance(env, gymnasium.Env):
                 return env
             env = as_env(env, source)

@@ -71,7 +71,9 @@ def test_a_bad_reset():
     def halving(env):
         return TransformObservation(env, lambda seen: {**seen, "grip": 0.5}, env.observation_space)
 
-    with pytest.raises(ValueError, match=r"the reset of episode 1.*TransformObservation.reset\(\) \(wrapper 2 of 2"):
+    with pytest.raises(
+        envkit.EnvError, match=r"the reset of episode 1.*TransformObservation.reset\(\) \(wrapper 2 of 2"
+    ):
         envkit.make_env(Arm, wrappers=[halving], debug=True).reset()
 
 
