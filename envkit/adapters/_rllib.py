@@ -32,7 +32,8 @@ _NUMBERS = itertools.count()
 def register(id: EnvIds, seed: int | None, log_dir: Folder, start_rank: int, options: EnvOptions) -> str:
     """Check the arguments here, where an error is easy to read, and register the function that builds each env."""
     recipes(id, seed, [whole_number("start_rank", start_rank, 0)], log_dir, options)
-    folder = None if log_dir is None else os.path.abspath(log_dir)  # Runners have working folders of their own.
+    # Runners have working folders of their own. Each expands ~ on its own machine.
+    folder = log_dir if log_dir is None or str(log_dir).startswith("~") else os.path.abspath(log_dir)
     id, built = _portable(id), Counter[int]()  # RLlib unpickles a fresh count each time that a runner builds its envs.
 
     def create(context: EnvContext) -> gymnasium.Env:

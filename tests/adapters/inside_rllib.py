@@ -84,6 +84,12 @@ def test_the_seed_is_that_of_make_env_and_the_configs_seed_changes_it():
     assert first_steps(name, 2, seed=0) != first_steps(name, 2, seed=1)
 
 
+def test_a_tilde_is_the_home_folder(tmp_path, monkeypatch):
+    monkeypatch.setenv("HOME", str(tmp_path))
+    first_steps(to_rllib(Tagged, log_dir="~/runs"), 1)
+    assert len(list(tmp_path.glob("runs/*.csv"))) == 2
+
+
 def test_without_a_seed_it_equals_rllibs_own_env():
     assert first_steps(to_rllib("CartPole-v1"), 1, seed=3) == first_steps("CartPole-v1", 1, seed=3)
 
