@@ -10,7 +10,7 @@ from typing import Any
 import gymnasium
 import numpy as np
 from gymnasium import spaces
-from gymnasium.vector import VectorEnv
+from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.wrappers.vector import RecordEpisodeStatistics
 from stable_baselines3.common.monitor import Monitor
 from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices, VecEnvObs, VecEnvStepReturn
@@ -18,16 +18,18 @@ from stable_baselines3.common.vec_env.base_vec_env import VecEnv, VecEnvIndices,
 from envkit import vec
 from envkit.adapters._sb3_normalize import SB3Normalize
 from envkit.adapters._source import Source, is_wrapped
-from envkit.infos import info_rows
+from envkit.infos import NUMBERS, info_row, info_rows
 from envkit.introspection.layers import layers
 from envkit.logs.episodes import set_aside
 from envkit.make import old_gym
+from envkit.outcomes.record import FINAL_KEYS, Outcome
 from envkit.spaces import is_array, row
 from envkit.vec.gymnasium_api import NoCallError, PendingCallError
 from envkit.vec.wrappers.base import Step
 
 _TRUNCATED, _TERMINAL = "TimeLimit.truncated", "terminal_observation"
 _OURS = frozenset((_TRUNCATED, _TERMINAL))
+_MOVED = _OURS | {"episode", "restarted"}  # These may belong to the step, where the rest is from a reset.
 _WATCHERS = (vec.VecMonitor, vec.VecVideo, RecordEpisodeStatistics)
 
 
@@ -49,7 +51,7 @@ def _last_normalizer(envs: VectorEnv) -> vec.VecNormalize | None:
 class SB3VecEnv(VecEnv):
     """A Gymnasium vector env that behaves as Stable-Baselines3's `DummyVecEnv` over the same envs would.
 
-    It keeps that env as `vector_env`, and the record of its latest step or reset as `outcome`.
+    It keeps that env as `vector_env`.
     """
 
     envs, backend, workers, closed = (
@@ -75,11 +77,11 @@ class SB3VecEnv(VecEnv):
             raise ValueError(f"set_options got {len(self._options)} dicts for {self.num_envs} envs. Give one each.")
         same = not any(self._options) or all(options is self._options[0] for options in self._options)
         each = [options or None for options in self._options]
-        self.outcome = self._source.reset(self._seeds, each[0] if same else each)
-        self.reset_infos = info_rows(self.outcome.infos, self.num_envs)
+        outcome = self._source.reset(self._seeds, each[0] if same else each)
+        self.reset_infos = info_rows(outcome.infos, self.num_envs)
         self._reset_seeds()
         self._reset_options()
-        return self.outcome.observations
+        return outcome.observations
 
     def step(self, actions: np.ndarray) -> VecEnvStepReturn:
         return self._convert(self.vector_env.step(self._batch(actions)))
@@ -140,6 +142,10 @@ class SB3VecEnv(VecEnv):
         check = partial(is_wrapped, wrapper_class.__module__, wrapper_class.__name__)
         return self._source.ask(partial(self._source.inside.apply, check), chosen)
 
+    def latest_outcome(self) -> Outcome:
+        """The record of the latest step."""
+        return self._latest if isinstance(self._latest, Outcome) else self._source.read(self._latest)
+
     def _batch(self, actions: Any) -> Any:
         """Gymnasium's own form of a batch is taken too, where it cannot be one action for each env."""
         if self.waiting:
@@ -150,23 +156,37 @@ class SB3VecEnv(VecEnv):
         return actions if is_tuple and len(actions) != self.num_envs else self._source.batch_actions(actions)
 
     def _convert(self, step: Step) -> VecEnvStepReturn:
-        outcome = self.outcome = self._source.read(step)
+        observations, rewards, terminated, truncated, batch = step
+        source, finals = self._source, batch.get("final_info", {})
+        same_step = source.mode is AutoresetMode.SAME_STEP and not source.reuses_arrays
+        if same_step and _MOVED.isdisjoint(batch) and _OURS.isdisjoint(finals):
+            # envkit's usual step needs only to be split by row, which takes half the time without its record.
+            self._latest: Step | Outcome = step
+            ended, lasts = terminated | truncated, batch.get("final_obs")
+            infos, resets = info_rows(batch, self.num_envs, FINAL_KEYS), {}
+            for i in () if lasts is None else ended.nonzero()[0].tolist():
+                resets[i], infos[i] = infos[i], info_row(finals, i, NUMBERS)
+        else:
+            outcome = self._latest = self._in_same_step(step)
+            observations, rewards, terminated = outcome.observations, outcome.rewards, outcome.terminated
+            ended, lasts, (infos, resets) = outcome.ended, outcome.last_observations, source.infos_by_row(outcome)
+            infos = [i if _OURS.isdisjoint(i) else set_aside(set_aside(i, _TRUNCATED), _TERMINAL) for i in infos]
+        for info in infos:
+            info[_TRUNCATED] = False
+        for i, reset_info in resets.items():
+            infos[i][_TRUNCATED], infos[i][_TERMINAL], self.reset_infos[i] = not terminated[i], lasts[i], reset_info
+        return observations, rewards.astype(np.float32), ended, infos
+
+    def _in_same_step(self, step: Step) -> Outcome:
+        """The record of a step, once the envs that it ended have been reset."""
+        outcome, normalizer = self._source.read(step), self._normalizer
         if outcome.ended_rows and not outcome.hides_last:
-            normalizer, raw = self._normalizer, getattr(self._normalizer, "raw_observations", None)
+            raw = getattr(normalizer, "raw_observations", None)
             self._source.reset_ended(outcome)
             # A replay buffer undoes the scaling of a last observation, with the statistics from after the reset.
             for i in np.flatnonzero(outcome.ended & outcome.acted).tolist() if normalizer else ():
                 outcome.last_observations[i] = normalizer.normalize_observation(row(self.observation_space, raw, i))
-        infos, resets = self._source.infos_by_row(outcome)
-        for i in resets if _OURS.isdisjoint(outcome.infos) else range(self.num_envs):
-            if not _OURS.isdisjoint(infos[i]):
-                infos[i] = set_aside(set_aside(infos[i], _TRUNCATED), _TERMINAL)
-        for info in infos:
-            info[_TRUNCATED] = False
-        for i, reset_info in resets.items():
-            infos[i][_TRUNCATED], infos[i][_TERMINAL] = not outcome.terminated[i], outcome.last_observations[i]
-            self.reset_infos[i] = reset_info
-        return outcome.observations, outcome.rewards.astype(np.float32), outcome.ended, infos
+        return outcome
 
 
 class SB3SubprocVecEnv(SB3VecEnv):

@@ -2,7 +2,8 @@
 
 For the agent, an episode may be one life with clipped rewards. A score is that of the whole game, from raw rewards.
 A layer takes part by its attributes. One that keeps the score has `current_game` and `finished_game`, as `Monitor`
-describes. One that ends an episode at each lost life has `between_lives`, as `EpisodicLife` does.
+describes. One that ends an episode at each lost life has `between_lives` and `resumed_game`, as
+`EpisodicLife` does.
 """
 
 from typing import Any
@@ -16,6 +17,7 @@ Totals = tuple[float, int]  # A game's raw score, and its length in agent steps.
 # The attributes by which layers are recognised. These can be asked for in other libraries' workers too.
 KEEPS_SCORE = "finished_game"
 HAS_LIVES = "between_lives"
+RESUMED = "resumed_game"
 HAS_SB3_LIVES = "was_real_done"  # Stable-Baselines3's and CleanRL's EpisodicLifeEnv: the opposite of `between_lives`.
 ATARI_PROTOCOL = "atari_config"  # It keeps the score, and continues a game only through a wrapper with lives.
 NEW_GAME = {HAS_LIVES: False, HAS_SB3_LIVES: True}  # With these values, the next reset starts a new game.

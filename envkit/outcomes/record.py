@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from functools import cached_property, lru_cache
+from numbers import Real
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -12,10 +13,12 @@ from gymnasium.wrappers.vector import NormalizeReward
 from envkit.infos import info_row
 from envkit.introspection.layers import layers
 from envkit.introspection.sub_envs import sub_envs
-from envkit.outcomes.scoring import Info, Scoring, scoring
+from envkit.outcomes import games
+from envkit.outcomes.scoring import ENVKIT, Info, Scoring, scoring
 from envkit.spaces import any_true, detached, row
 
 Infos = dict[str, Any]
+FINAL_KEYS = ("final_obs", "final_info")
 
 
 class Moves(NamedTuple):
@@ -51,10 +54,7 @@ class Outcome:
         hides_last: Whether there are such rows, whose last observations and infos stand apart.
         restarted: The rows that are their env's first result since it was rebuilt.
         failed: Those of them that stand in for a step that crashed: the last good observation, truncated, paying 0.
-        goes_on: The rows that ended with the loss of a life, while the game goes on. A `Stepper` fills this in.
     """
-
-    goes_on: frozenset[int] = frozenset()
 
     def __init__(self, decoder: "Decoder", result: tuple[Any, ...], moves: Moves) -> None:
         self._decoder, self.result = decoder, result
@@ -67,6 +67,7 @@ class Outcome:
         self.ended: np.ndarray = np.logical_or(self.terminated, self.truncated)
         self.ended_rows: list[int] = self.ended.nonzero()[0].tolist()
         self.hides_last = bool(self.ended_rows) and decoder.mode is AutoresetMode.SAME_STEP
+        self.skipped = FINAL_KEYS if self.hides_last else ()  # The keys of the infos that are no env's own.
         self.began: np.ndarray = self.reset | self.ended if self.hides_last else self.reset
 
     @cached_property
@@ -97,6 +98,11 @@ class Outcome:
                 found[index] = report
         return found
 
+    @cached_property
+    def goes_on(self) -> set[int]:
+        """The rows that ended with the loss of a life, while the game goes on."""
+        return {i for i in self.ended_rows if not self.truncated[i] and i not in self.reports and self._lost_life(i)}
+
     @property
     def scores(self) -> dict[int, tuple[float, int]]:
         """The raw score and the length in each report, unless its monitor saw only normalised rewards."""
@@ -121,14 +127,8 @@ class Outcome:
 
     def info(self, index: int) -> Infos:
         """The info that came with one row's observation."""
-        return (
-            dict(self.infos[index]) if isinstance(self.infos, list) else info_row(self.infos, index, "", self.skipped)
-        )
-
-    @property
-    def skipped(self) -> tuple[str, ...]:
-        """The keys of the infos that are no env's own."""
-        return ("final_obs", "final_info") if self.hides_last else ()
+        infos = self.infos
+        return dict(infos[index]) if isinstance(infos, list) else info_row(infos, index, "", self.skipped)
 
     def last_info(self, index: int, as_python: str = "") -> Infos:
         """A new dict of the last info of a row that ended. `as_python` is as for `info_row`."""
@@ -145,6 +145,20 @@ class Outcome:
             lasts = np.fromiter(map(hidden_observations.get, range(len(self.ended))), object)
             infos = {**infos, "final_obs": lasts, "_final_obs": self.ended.copy()}
         return observations, *self.result[1:-1], infos
+
+    def _lost_life(self, index: int) -> bool:
+        """The lack of a report is not enough: after an ending from outside the monitor, a new game follows."""
+        decoder, info = self._decoder, self.last_infos[index]
+        how, lives = decoder.scoring[index], info.get("lives")
+        if decoder.is_envpool and "terminated" in info:
+            return bool(lives and not info["terminated"])
+        if not (how.monitor and how.resumes):
+            return False
+        if not how.always_resumes:
+            return decoder.inside.get_attr(games.RESUMED if self.hides_last else games.HAS_LIVES, [index])[0]
+        if how.monitor is ENVKIT and lives is None:
+            return decoder.inside.get_attr("_game_goes_on", [index])[0]
+        return isinstance(lives, Real) and float(lives) > 0
 
 
 class Decoder:

@@ -3,7 +3,6 @@
 import sys
 import warnings
 from collections.abc import Sequence
-from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -11,7 +10,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envkit.introspection.layers import layers
 from envkit.outcomes.record import Moves, Outcome
-from envkit.outcomes.scoring import Scoring, scales_rewards, scoring
+from envkit.outcomes.scoring import scales_rewards
 from envkit.outcomes.steppers import Options, Seeds, Stepper
 from envkit.spaces import copied
 
@@ -35,26 +34,25 @@ class SB3Stepper(Stepper):
 
     mode = AutoresetMode.SAME_STEP
 
-    @cached_property
-    def scoring(self) -> list[Scoring]:
-        found = scoring(self.envs)
-        monitor = next((each for each in layers(self.envs) if isinstance(each, sys.modules[_MODULE].VecMonitor)), None)
-        if monitor is None:
-            return found
-        if any(each.monitor for each in found):
-            warnings.warn(
-                "Stable-Baselines3's VecMonitor overwrites the reports of the envs' own monitors, so the scores may be "
-                "per life, clipped or shaped. Give the envs inside it.",
-                stacklevel=7,
-            )
-        return [each._replace(vector_monitor=True, raw=not scales_rewards(layers(monitor))) for each in found]
+    def __init__(self, envs: Any) -> None:
+        super().__init__(envs)
+        if monitor := next((each for each in layers(envs) if isinstance(each, sys.modules[_MODULE].VecMonitor)), None):
+            if any(each.monitor for each in self.scoring):
+                warnings.warn(
+                    "Stable-Baselines3's VecMonitor overwrites the reports of the envs' own monitors, so the scores "
+                    "may be per life, clipped or shaped. Give the envs inside it.",
+                    stacklevel=4,
+                )
+            raw = not scales_rewards(layers(monitor))
+            self.scoring = [each._replace(vector_monitor=True, raw=raw) for each in self.scoring]
 
     def step(self, actions: Any, mask: np.ndarray | None = None) -> Outcome:
         observations, rewards, ended, infos = self.envs.step(actions)
         truncated = ended & np.array([info.get("TimeLimit.truncated", False) for info in infos], bool)
         base, moves, raw = self.envs.unwrapped, Moves.everyone(self.n), rewards
         current = [base.reset_infos[i] if ended[i] else info for i, info in enumerate(infos)]
-        if inner := hasattr(base, "vector_env") and base.outcome:  # It comes from `to_sb3`.
+        if hasattr(base, "vector_env"):  # It comes from `to_sb3`.
+            inner = base.latest_outcome()
             moves, raw = Moves(*moves[:2], inner.acted, inner.restarted, inner.failed), inner.raw_rewards
         elif normalisers := [layer for layer in layers(self.envs) if hasattr(type(layer), "get_original_reward")]:
             raw = normalisers[-1].get_original_reward()
@@ -66,7 +64,7 @@ class SB3Stepper(Stepper):
             outcome.last_observations[i] = copied(self.observation_space, last.pop("terminal_observation"))
             if (report := self.scoring[i].report(last, last)) is not None:
                 outcome.reports[i] = report
-        return self._lives.note(outcome)
+        return outcome
 
     def _reset(self, seeds: Seeds, options: Options, mask: np.ndarray) -> Outcome:
         if isinstance(seeds, Sequence):

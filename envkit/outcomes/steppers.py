@@ -12,9 +12,8 @@ from gymnasium.wrappers.vector import DictInfoToList, RecordEpisodeStatistics
 from envkit.introspection.layers import layers
 from envkit.introspection.sub_envs import rows_per_env, task_ids
 from envkit.outcomes import games
-from envkit.outcomes.lives import Lives
 from envkit.outcomes.record import Decoder, Outcome, merged_infos
-from envkit.outcomes.scoring import ENVKIT
+from envkit.outcomes.scoring import ENVKIT, scoring
 from envkit.spaces import assemble, copied, leaves, pick
 
 Seeds = int | Sequence[int | None] | None
@@ -31,6 +30,7 @@ class Stepper(Decoder):
         is_envkit: Whether the innermost vector env is envkit's, and `envs` has Gymnasium's interface.
         can_hold: Whether `step` leaves out the rows that its mask does not mark.
         can_reset_some: Whether `reset` takes a mask.
+        reuses_arrays: Whether the envs may write over what they have returned.
     """
 
     _for_trainer = False  # Give arrays that may be kept even if the envs reuse theirs.
@@ -42,7 +42,7 @@ class Stepper(Decoder):
             raise ValueError("This EnvPool returns only some of its envs at each step. Build it without batch_size.")
         if any(isinstance(layer, DictInfoToList) for layer in stack):
             raise TypeError("The infos must be in Gymnasium's own layout. Give the envs inside DictInfoToList.")
-        self.rows_per_env = rows_per_env(envs)
+        self.rows_per_env, self.scoring = rows_per_env(envs), scoring(envs)  # Asked now, while every env is sound.
         self.agents: tuple[Any, ...] | None = getattr(stack[-1], "agents", None)
         self.is_envkit = hasattr(type(base), "latest_moves")
         self.can_hold = all(hasattr(layer, "step_masked") for layer in stack)
@@ -51,8 +51,8 @@ class Stepper(Decoder):
         self._to_torch = next((layer for layer in stack if hasattr(layer, "to_tensors")), None)
         self._counters = [layer for layer in stack if isinstance(layer, RecordEpisodeStatistics)]
         fresh = self.is_envkit and base.copy and all(vars(type(each)).get("_reuses_no_array") for each in stack[:-1])
-        self._reuses, self._copies = not fresh, self._for_trainer and not fresh
-        self._lives, self._waiting, self._has_been_reset = Lives(self), np.zeros(self.n, bool), False
+        self.reuses_arrays, self._copies = not fresh, self._for_trainer and not fresh
+        self._waiting, self._has_been_reset = np.zeros(self.n, bool), False
 
     @cached_property
     def env_ids(self) -> tuple[str | None, ...]:
@@ -67,17 +67,17 @@ class Stepper(Decoder):
     def step(self, actions: Any, mask: np.ndarray | None = None) -> Outcome:
         """Step every env, or, if they can be held still, only those that have a row in `mask`."""
         if mask is None or not self.can_hold or mask.all():
-            return self._lives.note(self.read(self.envs.step(actions)))
+            return self.read(self.envs.step(actions))
         whole_envs = mask.reshape(-1, self.rows_per_env).any(axis=1).repeat(self.rows_per_env)
-        return self._lives.note(self.read(self.envs.step_masked(actions, whole_envs)))
+        return self.read(self.envs.step_masked(actions, whole_envs))
 
     def read(self, step: tuple[Any, ...]) -> Outcome:
-        """The outcome of the step that `envs` has just returned, with `goes_on` left empty."""
+        """The outcome of the step that `envs` has just returned."""
         if self._copies:
             step = (copied(self.observation_space, step[0]), *map(np.array, step[1:4]), step[4])
         outcome = Outcome(self, step, self.moves(self._waiting))
         self._waiting = outcome.ended
-        if self._reuses and outcome.ended_rows:
+        if self.reuses_arrays and outcome.ended_rows:
             lasts = outcome.last_observations.items()
             outcome.last_observations = {i: _copy(self.observation_space, self.as_arrays(last)) for i, last in lasts}
         if self._counters and self.mode is AutoresetMode.SAME_STEP:
@@ -98,7 +98,7 @@ class Stepper(Decoder):
             chosen = np.flatnonzero(mask[:: self.rows_per_env]).tolist()
             for name, value in games.NEW_GAME.items():
                 self.inside.call("set_wrapper_attr", name, value, force=False, indices=chosen)
-        return self._lives.note(self._reset(seeds, options, mask))
+        return self._reset(seeds, options, mask)
 
     def so_far(self, row: int) -> tuple[float | None, int | None]:
         """The raw score and the length of a game that is going on, as far as a monitor inside its env knows them."""

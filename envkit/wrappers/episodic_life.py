@@ -15,7 +15,10 @@ class EpisodicLife(Wrapper):
 
     Attributes:
         between_lives: Whether the next `reset` continues the game. Set it to False to abandon the game.
+        resumed_game: Whether the latest `reset` did.
     """
+
+    resumed_game = False
 
     def __init__(self, env: gymnasium.Env) -> None:
         super().__init__(env)
@@ -31,7 +34,7 @@ class EpisodicLife(Wrapper):
         if not goes_on:
             observation, new_info = self.env.reset(seed=seed, options=options)
             info = keep_report(info, new_info)
-        self._lives = lives(self.env, info)
+        self._lives, self.resumed_game = lives(self.env, info), goes_on
         return observation, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict[str, Any]]:

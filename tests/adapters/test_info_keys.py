@@ -40,6 +40,17 @@ def test_sb3(mode):
     assert env.step(ACTIONS)[3][1] == {**moved, "TimeLimit.truncated": True, "terminal_observation": [2]}
 
 
+def test_sb3_moves_a_key_that_only_the_last_info_has():
+    class Old(Count):
+        def step(self, action):
+            return *super().step(action)[:4], {"TimeLimit.truncated": "mine"}
+
+    env = to_sb3(DummyVecEnv([partial(Old, 1)] * 2))
+    env.reset()
+    info = env.step(ACTIONS)[3][0]
+    assert (info["env_TimeLimit.truncated"], info["TimeLimit.truncated"]) == ("mine", False)
+
+
 @pytest.mark.parametrize("mode", MODES)
 @pytest.mark.parametrize("value", [8, {"r": 8, "l": 8}], ids=["counter", "like a report"])
 def test_sb3_invents_no_report_from_a_resets_info(mode, value):

@@ -356,6 +356,19 @@ def test_a_game_that_ends_inside_a_reset_counts_with_wrappers_put_on_by_hand(mod
     assert result.returns.tolist() == [frames + 1] * 2 and not result.capped.any()
 
 
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize("frame", [1, 5])
+def test_an_ending_from_outside_wrappers_put_on_by_hand_is_no_lost_life(mode, frame):
+    def build():
+        return EndsAtFrame(EpisodicLife(Monitor(Arcade(ONE_LIFE_LOST))), frame)
+
+    with envkit.vec.DummyVecEnv([build], autoreset=mode) as envs, warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "A wrapper outside the monitor")
+        result = envkit.evaluate(constant(envs), envs, 2, max_episode_steps=50)
+    hidden = frame == 5 and mode == "same_step"  # The agent's rewards lack that of the step between two lives.
+    assert result.returns.tolist() == [frame - hidden] * 2
+
+
 def test_gymnasiums_episode_statistics_around_the_envs_do_not_turn_lives_into_games():
     with envkit.make_vec(lambda: Arcade(ONE_LIFE_LOST), 2, backend="dummy", wrappers=[EpisodicLife]) as envs:
         counted = gymnasium.wrappers.vector.RecordEpisodeStatistics(envs)

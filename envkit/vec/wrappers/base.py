@@ -119,11 +119,8 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
     def step_masked(self, actions: Any, mask: Any) -> Step:
         """Step only the envs that `mask` marks, with their rows of `actions`. Every layer inside must support this."""
         self._check_ready()
-        if not hasattr(self.env, "step_masked"):
-            raise NotImplementedError(
-                f"{type(self.env).__name__} cannot step only some of its envs. envkit's vector envs and wrappers can."
-            )
-        return self._run(None, self.env.step_masked, self._before_step(actions), detached(mask))
+        step = _method("step_masked", [self.env])
+        return self._run(None, step, self._before_step(actions), detached(mask))
 
     def step_async(self, actions: Any) -> None:
         """Start `step(actions)`. If the layer inside has no `step_async`, `step_wait` does the work."""
@@ -163,7 +160,7 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
 
     def set_reset_options(self, options: Options, indices: Indices = None) -> None:
         """Set the `options` for every later reset of the envs in `indices`, autoresets and restarts included."""
-        self._inner_method("set_reset_options")(options, indices)
+        _method("set_reset_options", layers(self.env))(options, indices)
 
     def render(self, indices: Indices = None) -> Any:
         """Return the frame of each env in `indices`, by default all."""
@@ -171,7 +168,7 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
 
     def state(self) -> Any:
         """Return each multi-agent env's global state."""
-        return self._inner_method("state")()
+        return _method("state", layers(self.env))()
 
     def __enter__(self: _Self) -> _Self:
         return self
@@ -249,8 +246,9 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
         (_, call), self._pending = self._pending, None
         return call()
 
-    def _inner_method(self, name: str) -> Callable[..., Any]:
-        for layer in layers(self.env):
-            if callable(method := getattr(layer, name, None)):
-                return method
-        raise NotImplementedError(f"{type(self.unwrapped).__name__} has no {name}(). Build the envs with make_vec.")
+
+def _method(name: str, stack: list[Any]) -> Callable[..., Any]:
+    for layer in stack:
+        if callable(method := getattr(layer, name, None)):
+            return method
+    raise NotImplementedError(f"{type(stack[-1]).__name__} has no {name}(). envkit's vector envs and wrappers have.")

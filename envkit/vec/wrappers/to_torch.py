@@ -80,10 +80,7 @@ class VecToTorch(VecWrapper):
         """Return `value` with an array for each tensor in it."""
         if not isinstance(value, self._torch.Tensor):
             return _mapped(self.to_arrays, value)
-        try:
-            return value.numpy()
-        except (RuntimeError, TypeError):  # It has a gradient, is on another device, or is bfloat16.
-            return (value.float() if value.dtype is self._torch.bfloat16 else value).numpy(force=True)
+        return (value.float() if value.dtype is self._torch.bfloat16 else value).numpy(force=True)
 
 
 def _mapped(convert: Any, value: Any) -> Any:

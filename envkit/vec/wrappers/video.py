@@ -9,7 +9,6 @@ import numpy as np
 from gymnasium.vector import VectorEnv
 
 from envkit.checks import whole_number
-from envkit.outcomes.lives import Lives
 from envkit.vec.wrappers.base import Options, VecWrapper
 from envkit.video.camera import Camera
 from envkit.video.file import check_video_path, free_path
@@ -37,7 +36,6 @@ class VecVideo(VecWrapper):
         self._stem = Path(folder).expanduser().absolute() / f"env{index}-episode"
         check_video_path(self._stem.with_suffix(".mp4"))
         self._stem.parent.mkdir(parents=True, exist_ok=True)
-        self._lives, self._row = Lives(self._decoder), self._camera.row
         self._number, self._steps, self._game_goes_on = 0, 0, False
         weakref.finalize(self, self._camera.stop)  # A script that never closes its envs still gets its last video.
 
@@ -51,14 +49,12 @@ class VecVideo(VecWrapper):
     def envkit_snapshot(self) -> dict[str, Any]:
         """The count of episodes. The files stay with this object."""
         self._camera.collect()
-        lives = float(self._lives.left[self._row])
-        return {"number": self._number, "steps": self._steps, "lives": lives, "goes_on": self._game_goes_on}
+        return {"number": self._number, "steps": self._steps, "goes_on": self._game_goes_on}
 
     def envkit_restore(self, state: dict[str, Any]) -> None:
         """Finish the video under way, and go on counting from the snapshot. Recording starts with the next episode."""
         self._next_episode()
-        self._number, self._steps = state["number"], state["steps"]
-        self._lives.left[self._row], self._game_goes_on = state["lives"], state["goes_on"]
+        self._number, self._steps, self._game_goes_on = state["number"], state["steps"], state["goes_on"]
 
     def _before_step(self, actions: Any) -> Any:
         self._camera.before_step()
@@ -66,13 +62,13 @@ class VecVideo(VecWrapper):
 
     def _before_reset(self, seed: Any, options: Options) -> tuple[Options, np.ndarray]:
         options, mask = super()._before_reset(seed, options)
-        if seed is not None and mask[self._row]:  # A seed starts a new game.
+        if seed is not None and mask[self._camera.row]:  # A seed starts a new game.
             self._game_goes_on = False
         return options, mask
 
     def _after_either(self, *result: Any) -> Any:
         """Finish the video where a game ends, and start one where a game begins."""
-        outcome, row = self._lives.note(self._outcome(result)), self._row
+        outcome, row = self._outcome(result), self._camera.row
         self._camera.after_step(outcome)
         self._steps += int(outcome.moved[row])
         if outcome.ended[row]:
