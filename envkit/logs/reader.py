@@ -66,8 +66,7 @@ def load_results(path: str | os.PathLike[str], recursive: bool = False) -> "pand
     sources = np.concatenate([run.log + first for run, first in zip(runs, firsts, strict=False)])
 
     def labels(of_logs: list[Any]) -> Any:
-        codes, distinct = pd.factorize(np.array(of_logs, object))
-        return pd.Categorical.from_codes(codes.astype(np.int32)[sources], distinct)
+        return pd.Categorical(of_logs, [*dict.fromkeys(filter(None, of_logs))])[sources]
 
     table, env_ids = _stack([run.columns for run in runs]), set(filter(None, ids))
     steps = np.concatenate([run.columns["l"].cumsum() for run in runs])

@@ -17,10 +17,10 @@ class LeafMap:
     """Converts values of `space` as `choose` says for each leaf. The attribute `space` is made of the new leaves."""
 
     def __init__(self, space: Space[Any], choose: Callable[[Space[Any]], Conversion]) -> None:
-        found = [(path, *(choose(leaf) or (leaf, None))) for path, leaf in leaves(space)]
-        self._parts = [(path, convert) for path, _, convert in found]
-        self.converts = any(convert for _, convert in self._parts)
-        self.space = assemble_space(space, [new for _, new, _ in found])
+        found = [(path, leaf, choose(leaf)) for path, leaf in leaves(space)]
+        self._parts = [(path, None if new is None else new[1]) for path, _, new in found]
+        self.converts = any(new for _, _, new in found)
+        self.space = assemble_space(space, [leaf if new is None else new[0] for _, leaf, new in found])
 
     def __call__(self, value: Any) -> Any:
         parts = [convert(pick(value, path)) if convert else pick(value, path) for path, convert in self._parts]

@@ -34,9 +34,10 @@ class Float32(Leafwise):
         return spaces.Box(*_rounded_bounds(leaf), dtype=np.float32), partial(np.array, dtype=np.float32)
 
 
-def _rounded_bounds(leaf: Space[Any]) -> list[np.ndarray]:
+def _rounded_bounds(leaf: Space[Any]) -> tuple[np.ndarray, np.ndarray]:
+    low, high = bounds(leaf)
     with np.errstate(over="ignore"):  # The largest float64 stands for "no bound", and so does infinity.
-        return [bound.astype(np.float32) for bound in bounds(leaf)]
+        return low.astype(np.float32), high.astype(np.float32)
 
 
 def _action_conversion(leaf: Space[Any]) -> Conversion:
