@@ -109,12 +109,10 @@ class Panels:
 
 
 def draw_band(axes: Axes, x: Any, middle: Any, low: Any, high: Any, style: dict[str, Any]) -> None:
-    """A line, and a faint band around it."""
     axes.fill_between(x, low, high, color=style["color"], alpha=0.2, linewidth=0)
     axes.plot(x, middle, linewidth=2, **style)
 
 
 def tidy(axes: Axes) -> None:
-    """A faint grid, and no box."""
     axes.grid(alpha=0.3)
     axes.spines[["top", "right"]].set_visible(False)

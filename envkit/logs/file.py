@@ -171,7 +171,6 @@ def seconds_since(start: float) -> float:
 
 
 def file_name(path: str) -> str:
-    """Return the file that a log with this path goes to."""
     target = Path(os.path.abspath(os.path.expanduser(path)))  # The caller may change its working folder later.
     if os.path.isdir(target) or path.endswith(("/", os.sep)):
         target /= SUFFIX

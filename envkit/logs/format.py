@@ -40,7 +40,6 @@ def parse_header(text: str | bytes, path: object, line: int = 1) -> dict[str, An
 
 
 def fault(path: object, line: int, cause: str) -> ValueError:
-    """The error for a file that cannot be read."""
     return ValueError(f"{path}, line {line}: {cause}.")
 
 

@@ -223,7 +223,6 @@ def _unclear(run: Run) -> ValueError:
 
 
 def _choose_layout(doubt: str, patterns: Iterable[str]) -> ValueError:
-    """The error for a tree that can be read in two ways."""
     listed = " or ".join(f'"{pattern}"' for pattern in dict.fromkeys(patterns))
     return ValueError(f"{doubt}. Choose with --layout (or layout=): {listed}.")
 

@@ -33,7 +33,6 @@ class Log(NamedTuple):
     torn: bool = False
 
     def part(self, rows: np.ndarray, header: dict[str, Any]) -> "Log":
-        """The rows under a mask, with another header."""
         return self._replace(header=header, columns={name: cells[rows] for name, cells in self.columns.items()})
 
 

@@ -67,6 +67,5 @@ class _RemoteFile:
 
 
 def open_log(path: str, header: Mapping[str, Any], columns: Sequence[str], new_start: bool) -> LogFile | _RemoteFile:
-    """Open a log here, or in the caller."""
     log = path, header, columns
     return LogFile(*log, new_start) if _send is None else _RemoteFile(_send, LogCall(log, "open", new_start))

@@ -94,7 +94,6 @@ def x_label(runs: Sequence[Run], notes: list[str]) -> str:
 
 
 def some(names: Sequence[object], most: int = 8) -> str:
-    """List the first few names."""
     return ", ".join(map(str, names[:most])) + (f" and {len(names) - most} more" if len(names) > most else "")
 
 

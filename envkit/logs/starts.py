@@ -16,7 +16,6 @@ def read(log: str | Path) -> tuple[float, ...]:
 
 
 def write(log: str, times: Sequence[float]) -> tuple[float, ...]:
-    """Replace the times, and return them."""
     with atomic_write(_beside(log)) as file:
         file.write("".join(f"{time!r}\n" for time in times).encode())
     if not times:

@@ -50,7 +50,6 @@ class LogWriter:
         return None if self._file is None else self._file.path
 
     def row(self, r: float, l: int) -> Row:  # noqa: E741
-        """Return the first three cells of an episode's row."""
         return {"r": float(r), "l": int(l), "t": seconds_since(self._t_start)}
 
     def write(self, r: float, l: int, info: Mapping[str, Any] | None = None) -> Row:  # noqa: E741
@@ -71,7 +70,6 @@ class LogWriter:
         return () if self._file is None else self._file.position()
 
     def rewind(self, position: Position) -> None:
-        """Give the log the rows that it had at `position`."""
         if self._file is not None and position != () and not _SAME_START.get():
             self._file.rewind(position)
 

@@ -35,7 +35,6 @@ def build(entry_point: Any, /, **kwargs: Any) -> Any:
 
 
 def loaded(entry_point: Any) -> Any:
-    """The class or function that an entry point names."""
     return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
 
 

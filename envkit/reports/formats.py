@@ -76,7 +76,6 @@ def text(tables: Iterable[Table], notes: list[str]) -> Iterator[str]:
 
 
 def markdown(tables: Iterable[Table], notes: list[str]) -> Iterator[str]:
-    """Paragraphs with GitHub's tables."""
     for caption, rows, names in tables:
         yield f"{_markdown(caption)}\n\n{_tabulated(rows, names, _markdown, 'pipe')}"
     if notes:  # At the start of an item, a dash or a number would begin a list of its own.
