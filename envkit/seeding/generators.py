@@ -20,6 +20,7 @@ from numpy.random import BitGenerator, RandomState, SeedSequence
 
 PYTHON: Any = random.random.__self__  # type: ignore[attr-defined]
 NUMPY: Any = np.random.rand.__self__  # type: ignore[attr-defined]
+KINDS = (np.random.Generator, RandomState, random.Random)  # Those that an env's code draws from.
 
 _TWISTER = struct.Struct("<625I")  # CPython's: the position, then the words.
 _LEGACY = struct.Struct("6Pid")  # A RandomState's: pointers to its state and functions, then the deviate that it keeps.

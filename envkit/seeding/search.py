@@ -1,14 +1,12 @@
 """Finding the generators and spaces that an env can reach in its arguments, closures, classes and modules."""
 
-import copyreg
 import functools
 import itertools
-import random
 import sys
 from collections import Counter, deque
 from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
-from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
+from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -17,11 +15,13 @@ from gymnasium import Space
 from gymnasium.envs.registration import load_env_creator
 
 from envkit.extras import is_installed
+from envkit.introspection import reflection
 from envkit.seeding import generators
 
-_WIDEST, _MOST_VALUES = 4096, 20_000  # Larger tables are data, and would be searched again for each env.
-_ATOMS = frozenset({int, float, bool, bytes, type(None), np.ndarray})
-_HOLDERS = frozenset({"argparse", "collections", "functools", "types"})  # Their objects hold the user's values.
+_MOST_VALUES = 20_000  # The rest is data, and would be searched again for each env.
+_ATOMS = frozenset({int, float, bool, bytes, type(None), np.ndarray, set, frozenset, ModuleType})
+# The objects of the other standard modules, such as loggers and threads, hold no values of the user's.
+_OPAQUE = sys.stdlib_module_names - {"argparse", "builtins", "collections", "functools", "types"}
 
 
 class Found(NamedTuple):
@@ -112,54 +112,27 @@ def _registered(id: str) -> Iterator[Found]:
 
 def _named_by_code(item: Found) -> Iterator[Found]:
     """What a class or a function names, if it is the user's, an env's, or of the same package as the env."""
-    code, module = item.value, getattr(item.value, "__module__", None)
-    package = module.partition(".")[0] if isinstance(module, str) else ""
+    code, package = item.value, reflection.package(item.value)
     wanted = package == item.package or (isinstance(code, type) and is_env(code))
-    if package in ("envkit", "gymnasium") or (is_installed(str(module)) and not wanted):
+    if reflection.from_library(code) or (is_installed(reflection.module_of(code)) and not wanted):
         return
     if isinstance(code, type):
         yield from (Found(name, value, True, package) for name, value in list(vars(code).items()))
         yield from (Found("", base, True, package) for base in code.__bases__)
         return
-    own = {**dict(enumerate(code.__defaults__ or ())), **(code.__kwdefaults__ or {})}
-    for name, cell in zip(code.__code__.co_freevars, code.__closure__ or (), strict=True):
-        with suppress(ValueError):  # The cell is empty.
-            own[name] = cell.cell_contents
-    yield from (Found(str(name), value, item.in_code, package) for name, value in own.items())
+    yield from (Found(name, value, item.in_code, package) for name, value in reflection.variables(code).items())
     yield from (Found("", constant) for constant in code.__code__.co_consts if type(constant) is str)
-    names = _names(code.__code__)
-    modules = [value for value in (*own.values(), *map(sys.modules.get, names)) if type(value) is ModuleType]
-    namespaces = [code.__globals__, *map(vars, modules)]
-    for namespace in namespaces:  # The list grows, for names such as `game.dice.RNG`.
-        for name in filter(namespace.__contains__, names):
-            if type(value := namespace[name]) is not ModuleType:
-                yield Found(name, value, True, package)
-            elif all(vars(value) is not known for known in namespaces):
-                namespaces.append(vars(value))
+    names = reflection.names(code.__code__)
+    for _, space in reflection.namespaces(code):
+        yield from (Found(name, space[name], True, package) for name in names if name in space)
 
 
 def _held_by(item: Found) -> list[Found]:
-    value, kind = item.value, type(item.value)
-    if issubclass(kind, list | tuple | deque | dict):
-        entries = dict.items(value) if issubclass(kind, dict) else enumerate(value)
-        parts = [(key if type(key) is str else item.name, part) for key, part in itertools.islice(entries, _WIDEST)]
-        kinds = (np.random.Generator, np.random.RandomState, random.Random)
-        table = sum(name == item.name and issubclass(type(part), kinds) for name, part in parts)
-        return [item._replace(name=name, value=part, table=table) for name, part in parts if type(part) not in _ATOMS]
-    parts = [("", kind)]
-    package = str(kind.__module__).partition(".")[0]
-    if issubclass(kind, MethodType | BuiltinMethodType | functools.partial | property | staticmethod | classmethod):
-        links = ("__self__", "__func__", "func", "args", "keywords", "fget")
-        parts = [(item.name, getattr(value, link, None)) for link in links]
-    elif not is_env(kind) and (package not in sys.stdlib_module_names or package in _HOLDERS):
-        for name in ("__dict__", *copyreg._slotnames(kind)):  # type: ignore[attr-defined]
-            with suppress(AttributeError):
-                parts.append((name, object.__getattribute__(value, name)))
-    return [item._replace(name=name, value=part, table=0) for name, part in parts]
-
-
-@functools.lru_cache(maxsize=4096)
-def _names(code: CodeType) -> tuple[str, ...]:
-    """The globals, attributes and modules that `code` names, with the functions defined inside it."""
-    inner = (name for constant in code.co_consts if isinstance(constant, CodeType) for name in _names(constant))
-    return tuple(dict.fromkeys((*code.co_names, *inner)))
+    kind = type(item.value)
+    parts = [] if is_env(kind) or reflection.package(kind) in _OPAQUE else reflection.parts(item.value)
+    table = sum(type(step) is int and issubclass(type(part), generators.KINDS) for step, part in parts)
+    return [
+        item._replace(name=step if type(step) is str else item.name, value=part, table=table)
+        for step, part in (("", kind), *parts)
+        if type(part) not in _ATOMS
+    ]

@@ -22,7 +22,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 
 from envkit.checks import signature
 from envkit.errors import SnapshotError
-from envkit.snapshots import inspection
+from envkit.introspection import reflection
 from envkit.snapshots.notes import notes_on
 from envkit.snapshots.savers import Saver
 
@@ -57,9 +57,9 @@ def _sources(saver: Saver) -> list[Any]:
 
 def _describe(saver: Saver) -> dict[str, Any]:
     layer, kind = saver.layer, type(saver.layer)
-    name, origin = saver.name, inspection.module_of(kind)
+    name, origin = saver.name, reflection.module_of(kind)
     if saver.rules.from_library:  # It may move its classes between modules.
-        origin = inspection.package(kind)
+        origin = reflection.package(kind)
     facts: dict[str, Any] = {}
     if isinstance(layer, VectorEnv) and not saver.is_wrapper:
         mode = getattr(layer, "autoreset_mode", None) or AutoresetMode.NEXT_STEP
@@ -107,9 +107,9 @@ def _misfit(difference: str) -> SnapshotError:
 @lru_cache(maxsize=64)
 def versions(kinds: tuple[type, ...], innermost: str) -> dict[str, str]:
     """The versions of the packages of `kinds` that may be simulators, given the env's own package."""
-    packages = set(map(inspection.package, kinds))
+    packages = set(map(reflection.package, kinds))
     ours = {"envkit"} if innermost == "gymnasium" else {"envkit", "gymnasium"}
-    found = {package: _version(package) for package in sorted(packages - inspection.TRUSTED - ours)}
+    found = {package: _version(package) for package in sorted(packages - reflection.TRUSTED - ours)}
     return {package: version for package, version in found.items() if version}
 
 
@@ -139,7 +139,7 @@ def _nest(stack: list[dict[str, Any]]) -> str:
 
 def _arguments(saver: Saver, spec: Any) -> dict[str, Any]:
     """The arguments that a layer recorded, less those at their defaults, so that a later release may add some."""
-    defaults, own = _defaults(type(saver.layer)), partial(inspection.own_attribute, saver.layer)  # type: ignore[arg-type]
+    defaults, own = _defaults(type(saver.layer)), partial(reflection.own_attribute, saver.layer)  # type: ignore[arg-type]
     recorded = dict(zip(defaults, own("_ezpickle_args", ()), strict=False))
     given = recorded | own("_ezpickle_kwargs", {}) | own("_saved_kwargs", {}) if spec is None else spec.kwargs
     ignored = _NEVER_COMPARED | saver.rules.ignored
@@ -206,8 +206,8 @@ def _spell_object(value: Any, spell: Any) -> str:
     if isinstance(value, MethodType):
         return spell(value.__func__)
     if isinstance(value, FunctionType) and "<" in value.__qualname__:
-        code, changed = inspection.fingerprint(value.__code__), inspection.stored(value.__code__, "STORE_DEREF")
-        held = inspection.closed_over(value).items()
+        code, changed = reflection.fingerprint(value.__code__), reflection.stored(value.__code__, "STORE_DEREF")
+        held = reflection.closed_over(value).items()
         fixed = {name: item for name, item in held if name not in changed and isinstance(item, (Real, str))}
         return f"{value.__name__} #{code} {spell(value.__defaults__ or ())} {spell(fixed)}"
     if callable(value) and hasattr(value, "__name__"):

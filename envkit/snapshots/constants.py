@@ -4,13 +4,11 @@ An env's attributes may hold `WALL`, and its code may test `tile is WALL`. A sna
 together with a key under which the env's code finds it. A restore looks that key up, and uses the object that is there.
 """
 
-import copyreg
 import gc
 import operator
-import random
 import sys
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import lru_cache
 from types import FunctionType, MethodType, ModuleType
@@ -20,15 +18,16 @@ import gymnasium
 import numpy as np
 
 from envkit.extras import is_installed
-from envkit.snapshots import inspection
+from envkit.introspection import reflection
+from envkit.introspection.reflection import attributes
+from envkit.seeding import generators
 
 # The module or class that holds the object; its name there; then indices, keys, attributes and closures' variables.
 Key = tuple[Any, ...]
 
-_LONGEST_KEY, _WIDEST = 7, 4096  # Big tables are data. Nobody tests the identity of their entries.
+_LONGEST_KEY = 7
 # Pickle keeps no identity for the first kinds, and needs no help with the next. A generator is the holder's own state.
 _PASSED_OVER = (type(None), int, float, complex, np.generic, Enum, np.dtype, property, gymnasium.Env, gymnasium.Space)
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _CONTAINERS = (list, dict, set, deque, np.ndarray)
 
 
@@ -98,7 +97,7 @@ class _Survey:
             key, thing = queue.popleft()
             if isinstance(thing, (staticmethod, classmethod, MethodType)):
                 thing = thing.__func__
-            if isinstance(thing, (*_PASSED_OVER, *_GENERATORS, ModuleType)):
+            if isinstance(thing, (*_PASSED_OVER, *generators.KINDS, ModuleType)):
                 continue
             is_code = isinstance(thing, (type, FunctionType))
             if not is_code:
@@ -115,30 +114,20 @@ class _Survey:
                 queue.extend(self._named_by_function(thing, key) if _is_users(thing, root) else ())
             else:
                 queue.append(((), type(thing)))
-                if len(key) < _LONGEST_KEY and (parts := _parts(thing)) is not None:
-                    self._holders += (thing, inspection.own_attribute(thing, "__dict__", None))
-                    queue.extend(((*key, step), part) for step, part in parts)
+                if len(key) < _LONGEST_KEY and _may_hold_constants(thing):
+                    self._holders += (thing, reflection.own_attribute(thing, "__dict__", None))
+                    queue.extend(((*key, step), part) for step, part in reflection.parts(thing))
 
     def _named_by_function(self, function: FunctionType, key: Key) -> Iterator[tuple[Key, Any]]:
-        names = inspection.names(function.__code__)
-        own = inspection.closed_over(function) | (function.__kwdefaults__ or {})
-        own |= {str(index): value for index, value in enumerate(function.__defaults__ or ())}
         # A root that a snapshot holds is saved with its closure, and a constructor's arguments become the object's own.
         if key and function.__name__ != "__init__":
             self._holders += function.__closure__ or ()
-            yield from (((*key, name), value) for name, value in own.items())
-        spaces = [(inspection.module_of(function), function.__globals__)]
-        held: tuple[Any, ...] = (*own.values(), *map(sys.modules.get, names))  # It may import a module as it runs.
-        spaces += [(module.__name__, vars(module)) for module in held if _may_hold_constants(module)]
-        for module, space in spaces:  # The list grows, for names such as `game.tiles.WALL`.
+            yield from (((*key, name), value) for name, value in reflection.variables(function).items())
+        for module, space in reflection.namespaces(function):
             self._spaces[module] = space
-            for name in filter(space.__contains__, names):
-                value = space[name]
-                if not isinstance(value, ModuleType):
-                    self._globals[module, name] = space
-                    yield (module, name), value
-                elif _may_hold_constants(value) and all(vars(value) is not known for _, known in spaces):
-                    spaces.append((value.__name__, vars(value)))
+            for name in filter(space.__contains__, reflection.names(function.__code__)):
+                self._globals[module, name] = space
+                yield (module, name), space[name]
 
 
 _remembered = lru_cache(maxsize=256)(_Survey)
@@ -155,33 +144,30 @@ def _is_unchanged(before: Any, now: Any) -> bool:
 
 def _is_users(thing: Any, root: Any) -> bool:
     """Whether a class or a function is code of the env: the user's own, or of the same package as `root`."""
-    module = inspection.module_of(thing)
+    module = reflection.module_of(thing)
     package = module.partition(".")[0]
-    if package in inspection.TRUSTED or package in ("envkit", "gymnasium", "ale_py"):
+    if package in reflection.TRUSTED or package in ("envkit", "gymnasium", "ale_py"):
         return False
-    return package == inspection.package(root) or not is_installed(module)
+    return package == reflection.package(root) or not is_installed(module)
 
 
-def _may_hold_constants(module: Any) -> bool:
-    return isinstance(module, ModuleType) and module.__name__.partition(".")[0] not in inspection.TRUSTED
+def _may_hold_constants(thing: Any) -> bool:
+    if isinstance(thing, (list, tuple, dict, set, frozenset)):
+        return len(thing) <= reflection.WIDEST  # Nobody tests the identity of the entries of a big table.
+    package = reflection.package(type(thing))
+    return package == "functools" or package not in reflection.TRUSTED or type(thing).__name__.endswith("Namespace")
 
 
-def can_refill(key: Key, thing: Any, copy: Any) -> bool:
-    """Whether `thing`, which has changed since the snapshot, can be given the contents of `copy` again."""
+def contents(key: Key, thing: Any, copy: Any) -> Any:
+    """What `refill` needs to make `thing` equal its stored `copy` again, in new containers. None if it cannot."""
+    if not isinstance(thing, _CONTAINERS):
+        is_fixed = isinstance(thing, (tuple, str, bytes, frozenset)) or not (attributes(thing) or attributes(copy))
+        return None if is_fixed else attributes(copy)
+    if len(key) > 2:  # What a global list holds at some index may by now be another thing altogether.
+        return None
     if isinstance(thing, np.ndarray):
-        return len(key) == 2 and thing.flags.writeable and (thing.shape, thing.dtype) == (copy.shape, copy.dtype)
-    if isinstance(thing, _CONTAINERS):
-        return len(key) == 2  # What a global list holds at some index may by now be another thing altogether.
-    return not isinstance(thing, (tuple, str, bytes, frozenset)) and bool(_attributes(thing) or _attributes(copy))
-
-
-def contents(thing: Any) -> Any:
-    """What `refill` needs, in new containers."""
-    if isinstance(thing, np.ndarray):
-        return thing.copy()
-    if isinstance(thing, _CONTAINERS):
-        return dict(thing) if isinstance(thing, dict) else list(thing)
-    return _attributes(thing)
+        return copy.copy() if thing.flags.writeable and (thing.shape, thing.dtype) == (copy.shape, copy.dtype) else None
+    return dict(copy) if isinstance(copy, dict) else list(copy)
 
 
 def refill(thing: Any, contents: Any) -> None:
@@ -192,7 +178,7 @@ def refill(thing: Any, contents: Any) -> None:
         thing.clear()
         thing.extend(contents) if isinstance(thing, (list, deque)) else thing.update(contents)
     else:
-        for name in _attributes(thing).keys() - contents.keys():
+        for name in attributes(thing).keys() - contents.keys():
             object.__delattr__(thing, name)
         for name, value in contents.items():
             object.__setattr__(thing, name, value)
@@ -203,26 +189,4 @@ def _named_by_class(kind: type) -> Iterator[tuple[Key, Any]]:
         if isinstance(value, property):
             yield from (((kind.__qualname__, name, side), getattr(value, side)) for side in ("fget", "fset"))
         elif isinstance(value, FunctionType) or not name.startswith(("__", "_abc_")):
-            yield (f"{inspection.module_of(kind)}:{kind.__qualname__}", name), value
-
-
-def _parts(thing: Any) -> Iterable[tuple[Any, Any]] | None:
-    if isinstance(thing, (list, tuple, dict, set, frozenset)) and len(thing) > _WIDEST:
-        return None
-    if isinstance(thing, (list, tuple)):
-        return list(enumerate(thing))
-    if isinstance(thing, (set, frozenset)):  # Its order is no key, so each member goes by what it holds.
-        return [(repr(_attributes(member) or member), member) for member in thing]
-    if isinstance(thing, dict):
-        keys = [(f"key {index}", key) for index, key in enumerate(thing) if not isinstance(key, str)]
-        return keys + [(key if type(key) is str else index, item) for index, (key, item) in enumerate(thing.items())]
-    if inspection.package(type(thing)) == "functools":  # A partial, or a cached function.
-        return [(name, getattr(thing, name, None)) for name in ("__wrapped__", "func", "args", "keywords")]
-    plain = inspection.package(type(thing)) not in inspection.TRUSTED or type(thing).__name__.endswith("Namespace")
-    return _attributes(thing).items() if plain else None
-
-
-def _attributes(thing: Any) -> dict[str, Any]:
-    slots = copyreg._slotnames(type(thing))  # type: ignore[attr-defined]
-    found = dict(inspection.own_attribute(thing, "__dict__", {}))
-    return found | {name: getattr(thing, name) for name in slots if hasattr(thing, name)}
+            yield (f"{reflection.module_of(kind)}:{kind.__qualname__}", name), value

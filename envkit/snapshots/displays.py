@@ -4,7 +4,7 @@ import sys
 import zlib
 from typing import Any
 
-from envkit.snapshots import inspection
+from envkit.introspection import reflection
 
 _DISPLAYS = ("pygame.Clock", "pygame.Font", "pygame.Window", "highway_env.EnvViewer")
 
@@ -19,7 +19,7 @@ def is_display(value: Any, surfaces: bool) -> bool:
     if isinstance(value, (list, tuple, dict)):
         items = value.values() if isinstance(value, dict) else value
         return len(value) > 0 and all(is_display(item, surfaces) for item in items)
-    package, name = inspection.package(type(value)), type(value).__name__
+    package, name = reflection.package(type(value)), type(value).__name__
     if package == "pygame" and name == "Surface":
         return surfaces or value is sys.modules["pygame"].display.get_surface()
     return package == "matplotlib" or f"{package}.{name}" in _DISPLAYS

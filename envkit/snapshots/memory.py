@@ -21,8 +21,8 @@ class Block:
 
     start: int
     end: int
+    place: Any  # For a simulator's memory, which is restored in place: how to find it again.
     members: list[Any] = field(default_factory=list)
-    place: Any = None  # For a simulator's memory, which is restored in place: how to find it again.
 
     @cached_property
     def owner(self) -> Any:
@@ -34,36 +34,33 @@ class Block:
             self.start = span(root)[0]
             return root
         for member in self.members:
-            whole = type(member) is np.ndarray and span(member) == (self.start, self.end)
-            if whole and member.flags.forc:
+            if type(member) is np.ndarray and member.flags.forc and span(member) == (self.start, self.end):
                 return member
         padding = self.start % _ALIGNMENT
         data = bytes(padding) + ctypes.string_at(self.start, self.end - self.start)
         self.start -= padding
-        return np.frombuffer(bytearray(data), np.uint8).copy()
+        return np.frombuffer(data, np.uint8).copy()
 
 
 class Sharing:
     """Finds the blocks that more than one of `objects` lies in. `fixed` has simulators' arrays, with their places."""
 
     def __init__(self, objects: Iterable[Any], fixed: Iterable[tuple[Any, np.ndarray]]) -> None:
-        spans = [(*span(thing), thing, None) for thing in _holders(objects)]
-        if any(not (isinstance(thing, np.ndarray) and thing.base is None) for _, _, thing, _ in spans):
-            spans = [(*span(array), array, place) for place, array in fixed] + spans
+        things = [*fixed, *((None, thing) for thing in _holders(objects))]
+        spans = [(*span(thing), thing, place) for place, thing in things]
         blocks: list[Block] = []
         for start, end, thing, place in sorted((s for s in spans if s[0] < s[1]), key=lambda s: (s[0], -s[1])):
             if not blocks or start >= blocks[-1].end:
-                blocks.append(Block(start, end, place=place))
+                blocks.append(Block(start, end, place))
             blocks[-1].end = max(blocks[-1].end, end)
             blocks[-1].members.append(thing)
         self.blocks = [block for block in blocks if len(block.members) > 1 and any(map(_is_writable, block.members))]
         self._starts = [block.start for block in self.blocks]
         for member in (member for block in self.blocks for member in block.members):
             if not _can_be_view(member):
-                raise Unsupported(member)
+                raise TypeError(f"a {type(member).__name__} shares memory with another array, and would be cut off")
 
     def block_of(self, thing: Any) -> Block | None:
-        """The block that an array or a tensor lies in."""
         start, end = span(thing)
         index = bisect_right(self._starts, start) - 1
         return self.blocks[index] if index >= 0 and start < end <= self.blocks[index].end else None
@@ -129,14 +126,6 @@ def _can_be_view(thing: Any) -> bool:
     with suppress(TypeError, RuntimeError):  # It is on a GPU, needs gradients, or has a dtype that NumPy lacks.
         return is_tensor(thing) and type(thing).__name__ == "Tensor" and not vars(thing) and thing.numpy() is not None
     return False
-
-
-class Unsupported(Exception):
-    """`member` shares its memory, and cannot be rebuilt as a view."""
-
-    def __init__(self, member: Any) -> None:
-        super().__init__(f"a {type(member).__name__} in it shares memory with another array, and would be cut off")
-        self.member = member
 
 
 def fields(struct: Any) -> dict[str, Any]:

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from envkit.snapshots import inspection
+from envkit.introspection import reflection
 from envkit.snapshots.savers import Saver
 
 Layer = dict[str, Any]
@@ -86,7 +86,7 @@ def states(snapshot: dict[str, Any], loaded: list[Layer], savers: list[Saver]) -
             shape, frames = saver.layer.observation_space.shape, b"".join(saved["own"]["frames"])
             saved["own"] = np.frombuffer(frames, np.uint8).reshape(shape) if frames else np.zeros(shape, np.uint8)
         hooks = next((base for base in type(saver.layer).__mro__ if "envkit_restore" in vars(base)), object)
-        if inspection.package(hooks) == "envkit" and hooks.__name__ in UPGRADES:  # A user's subclass inherits them.
+        if reflection.package(hooks) == "envkit" and hooks.__name__ in UPGRADES:  # A user's subclass inherits them.
             UPGRADES[hooks.__name__](saved)
     generators = [saved["state"]["generators"] for layer, saved in pairs if _isolates(layer)]
     return [saved for _, saved in kept], snapshot.get("generators", generators)
@@ -95,7 +95,7 @@ def states(snapshot: dict[str, Any], loaded: list[Layer], savers: list[Saver]) -
 def _take_over_declared(saver: Saver, saved: Layer) -> None:
     """envkit's layers stored some attributes under "state", without their underscores, and other private ones not."""
     state, only = saved.pop("state", {}), saver.rules.only
-    assigned = inspection.assigned(tuple(b for b in type(saver.layer).__mro__ if inspection.package(b) == "envkit"))
+    assigned = reflection.assigned(tuple(b for b in type(saver.layer).__mro__ if reflection.package(b) == "envkit"))
     saved["left_out"] = [*saved["left_out"], *(assigned - {"_cut_short"})]
     for key, value in state.items():
         name = key if key in assigned and f"_{key}" not in assigned else f"_{key}"

@@ -10,17 +10,22 @@ from typing import Any
 import numpy as np
 
 from envkit.errors import SnapshotError
+from envkit.introspection import reflection
 from envkit.seeding import named_generators
-from envkit.snapshots import displays, inspection, memory, migration
+from envkit.snapshots import displays, memory, migration
 from envkit.snapshots.savers import Saver
 
 
 class Unpickler(migration.Unpickler):
-    """Loads what `serialization` dumps. The names of the builders, here and in `_BUILDERS`, are stored."""
+    """Loads what `serialization` dumps: one or more pickles that share their objects. The last has the value."""
 
     def __init__(self, data: bytes, savers: list[Saver], originals: Sequence[Any] = ()) -> None:
-        super().__init__(io.BytesIO(data))
-        self._savers, self._originals = savers, originals
+        self._file, self._size, self._savers, self._originals = io.BytesIO(data), len(data), savers, originals
+        super().__init__(self._file)
+
+    def load(self) -> Any:
+        value = super().load()
+        return value if self._file.tell() == self._size else self.load()
 
     def persistent_load(self, pid: Any) -> Any:
         if isinstance(pid, str):
@@ -29,7 +34,7 @@ class Unpickler(migration.Unpickler):
             return self._originals[pid]
         if pid[0] == "anchor":
             return self._savers[pid[1]].anchors()[pid[2]]
-        return _BUILDERS.get(pid[1]) or getattr(self, f"_{pid[1]}")
+        return getattr(self, f"_{pid[1]}", None) or BUILDERS[pid[1]]
 
     def _generator(self, name: str) -> Any:
         return named_generators(self._savers[-1].streams)[name]
@@ -42,8 +47,8 @@ class Unpickler(migration.Unpickler):
 
     def _function(self, module: str, qualname: str, digest: str, cells: Any, defaults: Any, keywords: Any) -> Any:
         for found in self._candidates(module, qualname):
-            for code in inspection.codes(found.__code__) if isinstance(found, FunctionType) else ():
-                if inspection.fingerprint(code) != digest or not _may_be_from(found, module):
+            for code in reflection.codes(found.__code__) if isinstance(found, FunctionType) else ():
+                if reflection.fingerprint(code) != digest or not _may_be_from(found, module):
                     continue
                 if code is found.__code__ and not (cells or defaults or keywords):
                     return found
@@ -62,12 +67,12 @@ class Unpickler(migration.Unpickler):
 
     def _candidates(self, module: str, qualname: str) -> Iterator[Any]:
         # The env's own come first: in a worker, a script's classes are copies that no module holds.
-        yield from inspection.reachable([saver.layer for saver in self._savers], module)
-        yield from inspection.reachable([inspection.lookup(module, qualname.partition(".")[0])], module)
+        yield from reflection.reachable([saver.layer for saver in self._savers], module)
+        yield from reflection.reachable([reflection.lookup(module, qualname.partition(".")[0])], module)
 
 
 def _may_be_from(thing: Any, module: str) -> bool:
-    return module in ("__main__", inspection.module_of(thing))
+    return module in ("__main__", reflection.module_of(thing))
 
 
 def _subclass(array: np.ndarray, kind: type[np.ndarray], attributes: dict[str, Any] | None) -> np.ndarray:
@@ -96,7 +101,9 @@ def _seed_sequence(entropy: Any, key: tuple[int, ...], pool_size: int, spawned: 
     return np.random.SeedSequence(entropy, spawn_key=key, pool_size=pool_size, n_children_spawned=spawned)
 
 
-_BUILDERS: dict[str, Callable[..., Any]] = {
+# A pickle calls these by their keys, so that the format names no function of envkit's.
+BUILDERS: dict[str, Callable[..., Any]] = {
+    **{name: getattr(Unpickler, f"_{name}") for name in ("class", "function", "generator", "view")},
     "Generator": np.random.Generator,
     "PCG64": _pcg64,
     "SeedSequence": _seed_sequence,

@@ -13,8 +13,9 @@ from gymnasium import Space, spaces
 from gymnasium.vector import VectorEnv, VectorWrapper
 
 from envkit.errors import SnapshotError
+from envkit.introspection import reflection
 from envkit.seeding import Streams
-from envkit.snapshots import displays, inspection
+from envkit.snapshots import displays
 
 WRAPPERS = (gymnasium.Wrapper, VectorWrapper)
 _SPACES = ("observation_space", "action_space", "single_observation_space", "single_action_space")
@@ -169,22 +170,22 @@ def _rules(kind: type, saver: type[Saver], *ignores: str) -> Rules:
     only = None
     if saver is HookedSaver:
         # Subclasses that inherit the hooks, and envkit's hookless bases of wrappers, have state of their own.
-        heirs = takewhile(lambda b: "envkit_snapshot" not in vars(b) and not inspection.from_library(b), kind.__mro__)
-        ours = [base for base in kind.__mro__ if inspection.package(base) == "envkit" and issubclass(base, WRAPPERS)]
-        only = inspection.assigned((*heirs, *(base for base in ours if not hasattr(base, "envkit_snapshot"))))
+        heirs = takewhile(lambda b: "envkit_snapshot" not in vars(b) and not reflection.from_library(b), kind.__mro__)
+        ours = [base for base in kind.__mro__ if reflection.package(base) == "envkit" and issubclass(base, WRAPPERS)]
+        only = reflection.assigned((*heirs, *(base for base in ours if not hasattr(base, "envkit_snapshot"))))
         only |= {"_np_random", "_np_random_seed"}
-        if inspection.package(kind) == "envkit":  # A PettingZoo wrapper's `env` leads to the layers inside it.
+        if reflection.package(kind) == "envkit":  # A PettingZoo wrapper's `env` leads to the layers inside it.
             only |= {"env"}
     slots = tuple(name for name in copyreg._slotnames(kind) if name not in skipped)  # type: ignore[attr-defined]
     passes_spaces = all(getattr(kind, name, None) is getattr(gymnasium.Wrapper, name, None) for name in _SPACES)
-    return Rules(ignored, skipped, only, slots, inspection.from_library(kind), passes_spaces)
+    return Rules(ignored, skipped, only, slots, reflection.from_library(kind), passes_spaces)
 
 
 def make_generator(owner: Any) -> np.random.Generator | None:
     """Return the generator of a space or an env. If it would be made on first use, make it now."""
-    if inspection.own_attribute(owner, "_np_random", False) is None:
+    if reflection.own_attribute(owner, "_np_random", False) is None:
         owner._np_random = np.random.default_rng()
-    return inspection.own_attribute(owner, "_np_random", None)
+    return reflection.own_attribute(owner, "_np_random", None)
 
 
 def _parts(space: Any) -> list[Space[Any]]:
@@ -200,7 +201,7 @@ def _parts(space: Any) -> list[Space[Any]]:
 
 def _is_helper(value: Any) -> bool:
     """Gymnasium's wrappers and ours make functions from their arguments, and keep no state in them."""
-    return isinstance(value, FunctionType) and inspection.from_library(value) and "<locals>" in value.__qualname__
+    return isinstance(value, FunctionType) and reflection.from_library(value) and "<locals>" in value.__qualname__
 
 
 def _is_set(value: Any) -> bool:

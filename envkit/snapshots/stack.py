@@ -16,9 +16,10 @@ import gymnasium
 from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from envkit.errors import SnapshotError
+from envkit.introspection import reflection
 from envkit.introspection.layers import layers
 from envkit.seeding import Streams
-from envkit.snapshots import compatibility, constants, inspection, migration, serialization
+from envkit.snapshots import compatibility, constants, migration, serialization
 from envkit.snapshots.ale import AtariSaver
 from envkit.snapshots.savers import WRAPPERS, HookedSaver, Saver
 
@@ -44,7 +45,7 @@ def snapshot(env: gymnasium.Env | VectorEnv) -> dict[str, Any]:
         "format": _FORMAT,
         "version": _VERSION,
         "layers": [compatibility.describe_layer(saver) for saver in savers],
-        "versions": dict(compatibility.versions(kinds, inspection.package(type(savers[-1].layer)))),
+        "versions": dict(compatibility.versions(kinds, reflection.package(type(savers[-1].layer)))),
         "generators": [each.get_state() for each in savers[-1].streams],
         "states": data,
     }
@@ -127,14 +128,14 @@ def _savers(env: Any, held: bool) -> list[Saver]:
             saver = found[id(layer)] = _saver_for(layer)
             saver.streams = streams
             if kinds and any(isinstance(value, kinds) for value in vars(layer).values()):
-                replaced = inspection.assigned(type(layer).__mro__, "__init__")
+                replaced = reflection.assigned(type(layer).__mro__, "__init__")
                 attributes = reversed(saver.attributes()[0].items())
                 waiting += [value for name, value in attributes if isinstance(value, kinds) and name not in replaced]
     return list(found.values())
 
 
 def _only_watches(kind: type) -> bool:
-    return hasattr(kind, "_envkit_watches") or (kind.__name__ in _WATCHERS and inspection.from_library(kind))
+    return hasattr(kind, "_envkit_watches") or (kind.__name__ in _WATCHERS and reflection.from_library(kind))
 
 
 def _saver_for(layer: Any) -> Saver:
@@ -151,10 +152,10 @@ def _saver_for(layer: Any) -> Saver:
         return _SyncSaver(layer)
     if isinstance(layer, AsyncVectorEnv):
         raise SnapshotError("Gymnasium's AsyncVectorEnv keeps state out of reach in its workers. Use envkit.make_vec.")
-    if inspection.derives(type(layer), "ale_py.env", "AtariEnv"):
+    if reflection.derives(type(layer), "ale_py.env", "AtariEnv"):
         return AtariSaver(layer)
-    is_physics = inspection.derives(type(layer), *_PHYSICS)
-    if is_physics or inspection.derives(type(layer), "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv"):
+    is_physics = reflection.derives(type(layer), *_PHYSICS)
+    if is_physics or reflection.derives(type(layer), "gymnasium.envs.mujoco.mujoco_env", "MujocoEnv"):
         from envkit.snapshots.physics import MujocoSaver, PhysicsSaver  # It imports MuJoCo.
 
         return PhysicsSaver(layer) if is_physics else MujocoSaver(layer)

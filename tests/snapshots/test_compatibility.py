@@ -1,4 +1,5 @@
 import gc
+import io
 import pickle
 import pickletools
 import weakref
@@ -144,11 +145,13 @@ def test_the_stored_sample_opens():
 )
 def test_the_format_names_no_code_of_envkit(make):
     def texts(data):
-        for _, value, _ in pickletools.genops(data):
-            if isinstance(value, bytes) and value.startswith(b"\x80\x04") and value.endswith(b"."):
-                yield from texts(value)
-            elif isinstance(value, str):
-                yield value
+        file = io.BytesIO(data)
+        while file.tell() < len(data):  # One pickle may follow another.
+            for _, value, _ in pickletools.genops(file):
+                if isinstance(value, bytes) and value.startswith(b"\x80\x04") and value.endswith(b"."):
+                    yield from texts(value)
+                elif isinstance(value, str):
+                    yield value
 
     found = {text for text in texts(pickle.dumps(envkit.snapshot(started(make())), 4)) if text.startswith("envkit.")}
     assert found == {"envkit.snapshot"}

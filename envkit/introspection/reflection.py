@@ -1,5 +1,6 @@
-"""Reading classes and functions: where they come from, what they touch, and their counterparts in another env."""
+"""Reading classes, functions and objects: where they come from, what they name, and what they hold."""
 
+import copyreg
 import dis
 import gc
 import hashlib
@@ -7,11 +8,14 @@ import sys
 from collections import deque
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
-from functools import lru_cache
-from types import CodeType, FunctionType, ModuleType
+from functools import lru_cache, partial
+from itertools import islice
+from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
-_SCRIPTS = ("__main__", "__mp_main__")
+WIDEST = 4096  # A container with more entries is data.
+_LINKED = (MethodType, BuiltinMethodType, partial, property, staticmethod, classmethod)
+_LINKS = ("__wrapped__", "func", "args", "keywords", "__self__", "__func__", "fget")
 # Packages that hold no env's code, and whose custom pickling leaves out only what they can work out again.
 TRUSTED = frozenset({*sys.stdlib_module_names, "numpy", "scipy", "pandas", "torch", "jax", "networkx"}) - {"__main__"}
 
@@ -21,7 +25,7 @@ def module_of(thing: Any) -> str:
     module = getattr(thing, "__module__", None) or "__main__"
     if not isinstance(module, str):  # The type of Cython's functions has a descriptor for its instances here.
         module = "builtins"
-    return "__main__" if module in _SCRIPTS else module
+    return "__main__" if module == "__mp_main__" else module
 
 
 def package(thing: Any) -> str:
@@ -74,6 +78,52 @@ def closed_over(function: FunctionType) -> dict[str, Any]:
     return found
 
 
+def variables(function: FunctionType) -> dict[str, Any]:
+    """What a function holds: the variables that it closes over, and its defaults."""
+    defaults = {str(index): value for index, value in enumerate(function.__defaults__ or ())}
+    return closed_over(function) | (function.__kwdefaults__ or {}) | defaults
+
+
+def namespaces(function: FunctionType) -> list[tuple[str, dict[str, Any]]]:
+    """A function's globals and those of the modules that it names, less the `TRUSTED`, each with its module's name."""
+
+    def of_modules(values: Iterable[Any]) -> list[tuple[str, dict[str, Any]]]:
+        spaces = (own_attribute(value, "__dict__", {}) for value in values if issubclass(type(value), ModuleType))
+        return [(name, space) for space in spaces if (name := space.get("__name__", "")).split(".")[0] not in TRUSTED]
+
+    used = names(function.__code__)
+    held = (*variables(function).values(), *map(sys.modules.get, used))  # It may import a module as it runs.
+    found = [(module_of(function), function.__globals__), *of_modules(held)]
+    for _, space in found:  # The list grows, for names such as `game.tiles.WALL`.
+        found += [new for new in of_modules(map(space.get, used)) if all(new[1] is not old for _, old in found)]
+    return found
+
+
+def attributes(thing: Any) -> dict[str, Any]:
+    """What an object holds in its `__dict__` and its slots."""
+    found = dict(own_attribute(thing, "__dict__", {}))
+    for name in copyreg._slotnames(type(thing)):  # type: ignore[attr-defined]
+        with suppress(AttributeError):
+            found[name] = object.__getattribute__(thing, name)
+    return found
+
+
+def parts(thing: Any) -> list[tuple[Any, Any]]:
+    """What an object holds, up to `WIDEST` entries, each with its index, key or attribute. Snapshots store those."""
+    kind = type(thing)
+    if issubclass(kind, list | tuple | deque):
+        return list(enumerate(islice(thing, WIDEST)))
+    if issubclass(kind, set | frozenset):  # Its order is no key, so each member goes by what it holds.
+        return [(repr(attributes(member) or member), member) for member in islice(thing, WIDEST)]
+    if issubclass(kind, dict):
+        entries = list(enumerate(islice(dict.items(thing), WIDEST)))
+        keys = [(f"key {index}", key) for index, (key, _) in entries if not isinstance(key, str)]
+        return keys + [(key if type(key) is str else index, item) for index, (key, item) in entries]
+    if issubclass(kind, _LINKED) or package(kind) == "functools":
+        return [(name, getattr(thing, name, None)) for name in _LINKS]
+    return list(attributes(thing).items())
+
+
 @lru_cache(maxsize=256)
 def assigned(kinds: tuple[type, ...], outside: str | None = None) -> frozenset[str]:
     """The attributes that the methods of these classes assign, less the method called `outside`."""
@@ -111,8 +161,7 @@ def reachable(roots: Iterable[Any], module: str) -> Iterator[Any]:
             if isinstance(thing, type):
                 queue.extend((*vars(thing).values(), *thing.__bases__))
             else:
-                queue.extend((thing.__closure__, thing.__defaults__, thing.__kwdefaults__))
-                queue.extend(thing.__globals__.get(name) for name in names(thing.__code__))
+                queue.extend((*variables(thing).values(), *map(thing.__globals__.get, names(thing.__code__))))
         elif isinstance(thing, type):
             queue.extend(thing.__bases__)
 
