@@ -128,12 +128,7 @@ def _can_be_view(thing: Any) -> bool:
     return False
 
 
-def fields(struct: Any) -> dict[str, Any]:
-    """The public fields of one of MuJoCo's structs."""
-    names = [name for name, kind in vars(type(struct)).items() if isinstance(kind, property) and name[0] != "_"]
-    return {name: getattr(struct, name) for name in names}
-
-
 def arrays(struct: Any) -> dict[str, np.ndarray]:
-    """Those of its fields that are arrays."""
-    return {name: value for name, value in fields(struct).items() if isinstance(value, np.ndarray)}
+    """The public arrays of one of MuJoCo's structs."""
+    names = [name for name, kind in vars(type(struct)).items() if isinstance(kind, property) and name[0] != "_"]
+    return {name: value for name in names if isinstance(value := getattr(struct, name), np.ndarray)}

@@ -1,11 +1,11 @@
 """The state of a MuJoCo simulation, inside Gymnasium's envs and dm_control's."""
 
-import copy
 import ctypes
+import itertools
 import pickle
+import re
+import sys
 import zlib
-from functools import cache
-from pathlib import Path
 from typing import Any
 
 import mujoco
@@ -16,8 +16,12 @@ from envkit.snapshots import memory, sparse
 from envkit.snapshots.notes import notes_on
 from envkit.snapshots.savers import Saver
 
-_VISUAL = ("global_", "quality", "headlight", "map", "scale", "rgba")
+# Those that fix the layout of a model and its data. The count of compensated bodies follows from the model's values.
+_SIZES = [name for name in vars(mujoco.MjModel) if re.fullmatch(r"n(?!ame|umeric|gravcomp)\w+", name)]
 _MOST_BYTES = 2**25  # Of the serialised states that one env keeps live copies of.
+# Windows finds a loaded library by its name. Other systems find its functions through a module that uses it.
+_LIBRARY = ctypes.CDLL("mujoco.dll" if sys.platform == "win32" else mujoco._functions.__file__)
+_SIGNED_AT: dict[type, int] = {}  # Where each struct has its `signature`, which the bindings cannot set.
 
 
 class MujocoSaver(Saver):
@@ -76,13 +80,11 @@ class MujocoSaver(Saver):
                 data = self._copies[own["data"]] = self._copies.pop(own["data"])
                 saved["own"] = None, data
                 return
-        if _differing(self._model, data.model):
-            _copy_model(trial := copy.copy(self._model), data.model)
-            if names := _differing(trial, data.model):
-                raise SnapshotError(
-                    f"The snapshot's MuJoCo model has another {names[0]}, which cannot be set. Build the env as it "
-                    "was built when the snapshot was taken."
-                )
+        if other := [name for name in _SIZES if getattr(self._model, name) != getattr(data.model, name)]:
+            raise SnapshotError(
+                f"The snapshot's MuJoCo model has another {other[0]}, which cannot be set. Build the env as it was "
+                "built when the snapshot was taken."
+            )
         saved["own"] = data.model, data
 
     def _save_own(self) -> dict[str, Any]:
@@ -99,14 +101,14 @@ class MujocoSaver(Saver):
     def _restore_own(self, own: tuple[Any, Any]) -> None:
         model, data = own  # Both are copied in place, because renderers and wrappers hold on to them.
         if model is not None:
-            _copy_model(self._model, model)
-        copy_data(self._data, self._model, data)
+            overwrite(self._model, model)
+        overwrite(self._data, self._model, data)
 
     def _keep(self, packed: sparse.Packed, data: Any, parsed: bool) -> None:
         copies, size = self._copies, 64 * len(packed[0])
         is_new = not copies or ((parsed or len(copies) > 1) and len(copies) * size < _MOST_BYTES)
         spare = mujoco.MjData(self._model) if is_new else copies.pop(next(iter(copies)))
-        copy_data(spare, self._model, data)
+        overwrite(spare, self._model, data)
         copies[packed] = spare
 
 
@@ -117,53 +119,24 @@ class PhysicsSaver(MujocoSaver):
     ignores = (*MujocoSaver.ignores, "_warnings_before", "_new_warnings")  # Scratch space.
 
 
-def copy_data(target: Any, model: Any, source: Any) -> None:
-    """Call `mj_copyData`, which some releases of MuJoCo have in their C library alone."""
-    if hasattr(mujoco, "mj_copyData"):
-        mujoco.mj_copyData(target, model, source)
+def overwrite(target: Any, *arguments: Any) -> None:
+    """Call `mj_copyModel` or `mj_copyData`. The bindings lack the first, and in some releases the second."""
+    name, signature = type(target).__name__.replace("Mj", "mj_copy"), getattr(target, "signature", 0)
+    if signature and type(target) not in _SIGNED_AT:
+        _SIGNED_AT[type(target)] = next(at for at in itertools.count(0, 8) if _word(target, at).value == signature)
+    if hasattr(mujoco, name):
+        getattr(mujoco, name)(target, *arguments)
     else:
-        _library().mj_copyData(*(ctypes.c_void_p(struct._address) for struct in (target, model, source)))
+        getattr(_LIBRARY, name)(*(ctypes.c_void_p(struct._address) for struct in (target, *arguments)))
+    if signature:  # A stored struct has none, and `bind` would then refuse the env's MjSpec.
+        _word(target, _SIGNED_AT[type(target)]).value = signature
 
 
-@cache
-def _library() -> ctypes.CDLL:
-    folder = Path(mujoco.__file__).parent
-    for path in (*folder.glob("libmujoco*"), *folder.glob("mujoco.dll")):
-        return ctypes.CDLL(str(path))
-    raise SnapshotError(f"This install of MuJoCo {mujoco.__version__} has no mj_copyData. Upgrade it.")
+def _word(struct: Any, offset: int) -> ctypes.c_uint64:
+    return ctypes.c_uint64.from_address(struct._address + offset)
 
 
 def _binary(model: Any) -> Any:
     buffer = np.empty(mujoco.mj_sizeModel(model), np.uint8)
     mujoco.mj_saveModel(model, None, buffer)
     return buffer.data
-
-
-def _copy_model(model: Any, source: Any) -> None:
-    _copy_fields(model, source)
-    if _differing(model, source):
-        # Some derived numbers can be set in no other way. The arrays that this derives may not be the source's.
-        mujoco.mj_setConst(model, mujoco.MjData(model))
-        _copy_fields(model, source)
-
-
-def _copy_fields(model: Any, source: Any) -> None:
-    for name, value in memory.arrays(source).items():
-        if value.flags.writeable:
-            getattr(model, name)[...] = value
-    for name in _differing(model, source):  # Only those, because setting a flag also sets its count.
-        if getattr(type(model), name).fset:
-            setattr(model, name, getattr(source, name))
-    parts = [(model.opt, source.opt), (model.stat, source.stat)]
-    for new, old in parts + [(getattr(model.vis, name), getattr(source.vis, name)) for name in _VISUAL]:
-        for name, value in memory.fields(old).items():
-            setattr(new, name, value)
-
-
-def _numbers(model: Any) -> dict[str, Any]:
-    found = memory.fields(model)
-    return {name: value for name, value in found.items() if isinstance(value, (int, float)) and name != "signature"}
-
-
-def _differing(model: Any, source: Any) -> list[str]:
-    return [name for name, value in _numbers(source).items() if getattr(model, name) != value]

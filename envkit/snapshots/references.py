@@ -83,10 +83,10 @@ def _subclass(array: np.ndarray, kind: type[np.ndarray], attributes: dict[str, A
 
 
 def _mujoco_data(model: Any, pickled: bytes) -> Any:
-    from envkit.snapshots.physics import copy_data, mujoco  # It imports MuJoCo.
+    from envkit.snapshots.physics import mujoco, overwrite  # It imports MuJoCo.
 
     data = mujoco.MjData(model)
-    copy_data(data, model, pickle.loads(pickled))
+    overwrite(data, model, pickle.loads(pickled))
     return data
 
 

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from functools import lru_cache
 from itertools import takewhile
 from types import FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import gymnasium
 import numpy as np
@@ -151,34 +151,32 @@ class HookedSaver(Saver):
         return self.streams[-1].call(hook, *arguments)
 
 
-class Rules(NamedTuple):
+class Rules:
     """Which attributes of a class are state."""
 
-    ignored: frozenset[str]  # Attributes to leave alone, and arguments that may differ.
-    skipped: frozenset[str]  # All the attributes that are not stored.
-    only: frozenset[str] | None  # For a class with hooks, the attributes that those cannot know of.
-    slots: tuple[str, ...]
-    from_library: bool
-    passes_spaces: bool  # Whether it is a wrapper that has the spaces of the layer inside until it sets its own.
+    def __init__(self, kind: type, saver: type[Saver], *ignores: str) -> None:
+        inherited = (name for base in kind.__mro__ for name in vars(base).get("envkit_ignores", ()))
+        # Attributes to leave alone, and arguments that may differ.
+        self.ignored = {*ignores, *inherited, *saver.ignores, *(["closed"] if issubclass(kind, VectorEnv) else [])}
+        # All the attributes that are not stored.
+        self.skipped = _SETUP | self.ignored | {*saver.resources, *(["env"] if issubclass(kind, WRAPPERS) else [])}
+        self.only = _beyond_hooks(kind) if saver is HookedSaver else None
+        self.slots = [name for name in copyreg._slotnames(kind) if name not in self.skipped]  # type: ignore[attr-defined]
+        self.from_library = reflection.from_library(kind)
+        # Whether it is a wrapper that has the spaces of the layer inside until it sets its own.
+        self.passes_spaces = all(getattr(kind, n, None) is getattr(gymnasium.Wrapper, n, None) for n in _SPACES)
 
 
-@lru_cache(maxsize=512)
-def _rules(kind: type, saver: type[Saver], *ignores: str) -> Rules:
-    inherited = (name for base in kind.__mro__ for name in vars(base).get("envkit_ignores", ()))
-    ignored = frozenset({*ignores, *inherited, *saver.ignores, *(["closed"] if issubclass(kind, VectorEnv) else [])})
-    skipped = _SETUP | ignored | {*saver.resources, *(["env"] if issubclass(kind, WRAPPERS) else [])}
-    only = None
-    if saver is HookedSaver:
-        # Subclasses that inherit the hooks, and envkit's hookless bases of wrappers, have state of their own.
-        heirs = takewhile(lambda b: "envkit_snapshot" not in vars(b) and not reflection.from_library(b), kind.__mro__)
-        ours = [base for base in kind.__mro__ if reflection.package(base) == "envkit" and issubclass(base, WRAPPERS)]
-        only = reflection.assigned((*heirs, *(base for base in ours if not hasattr(base, "envkit_snapshot"))))
-        only |= {"_np_random", "_np_random_seed"}
-        if reflection.package(kind) == "envkit":  # A PettingZoo wrapper's `env` leads to the layers inside it.
-            only |= {"env"}
-    slots = tuple(name for name in copyreg._slotnames(kind) if name not in skipped)  # type: ignore[attr-defined]
-    passes_spaces = all(getattr(kind, name, None) is getattr(gymnasium.Wrapper, name, None) for name in _SPACES)
-    return Rules(ignored, skipped, only, slots, reflection.from_library(kind), passes_spaces)
+_rules = lru_cache(maxsize=512)(Rules)
+
+
+def _beyond_hooks(kind: type) -> frozenset[str]:
+    """The state of subclasses that inherit the hooks, and of envkit's hookless bases of wrappers."""
+    heirs = takewhile(lambda b: "envkit_snapshot" not in vars(b) and not reflection.from_library(b), kind.__mro__)
+    ours = [base for base in kind.__mro__ if reflection.package(base) == "envkit" and issubclass(base, WRAPPERS)]
+    names = reflection.assigned((*heirs, *(base for base in ours if not hasattr(base, "envkit_snapshot"))))
+    # A PettingZoo wrapper's `env` leads to the layers inside it.
+    return names | {"_np_random", "_np_random_seed", *(["env"] if reflection.package(kind) == "envkit" else [])}
 
 
 def make_generator(owner: Any) -> np.random.Generator | None:

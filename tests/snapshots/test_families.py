@@ -124,6 +124,31 @@ def test_mujoco_snapshots_are_restored_in_any_order_across_changes_of_the_model(
         np.testing.assert_equal((env.unwrapped.data.contact.dist.copy(), play(env, 9)), saved[index][1:])
 
 
+def test_a_restored_mujoco_env_still_binds_the_spec_that_it_was_compiled_from():
+    mujoco = pytest.importorskip("mujoco")
+    if not hasattr(mujoco.MjData, "bind"):
+        pytest.skip("This MuJoCo cannot bind.")
+    env = gymnasium.make("Hopper-v5").unwrapped
+    spec = mujoco.MjSpec.from_file(env.fullpath)
+    env.model = spec.compile()
+    env.data = mujoco.MjData(env.model)
+    state, height = envkit.snapshot(started(env)), env.data.qpos[1]
+    env.model.dof_damping[1] = 9
+    play(env, 3)
+    envkit.restore(env, state)
+    assert env.data.bind(spec.joints[1]).qpos == height and env.model.bind(spec.joints[1]).damping == 0
+
+
+def test_a_mujoco_model_whose_data_has_another_size_is_refused(tmp_path):
+    pytest.importorskip("mujoco")
+    text, envs = Path(gymnasium.make("Hopper-v5").unwrapped.fullpath).read_text(), []
+    for size in (1, 2):
+        (tmp_path / "model.xml").write_text(text.replace("<worldbody>", f'<size nuserdata="{size}"/><worldbody>'))
+        envs.append(gymnasium.make("Hopper-v5", xml_file=str(tmp_path / "model.xml")))
+    with pytest.raises(envkit.SnapshotError, match="another nuserdata"):
+        envkit.restore(envs[0], envkit.snapshot(envs[1]))
+
+
 def test_a_mujoco_without_mj_copydata_restores(monkeypatch):
     monkeypatch.delattr(pytest.importorskip("mujoco"), "mj_copyData", raising=False)  # As in 3.3 and 3.4.
     assert_replays(partial(gymnasium.make, "Ant-v5", max_episode_steps=12), steps=24)
