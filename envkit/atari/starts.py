@@ -90,8 +90,7 @@ class Starts:
     A reset after real play vouches for all resets, and one after a load for those that follow a load.
     """
 
-    def __init__(self, variant: tuple[int, int]) -> None:
-        self._variant = variant
+    def __init__(self) -> None:
         self._states: list[tuple[State, float]] = []  # With the score so far, by the number of no-ops.
         self._confirmed: set[str] = set()
         self._refuted = False
@@ -99,7 +98,6 @@ class Starts:
     def begin(self, ale: Any, noops: int, after: str) -> tuple[int, float]:
         """Reset the game `after` a "load" or "play". Return how many of the `noops` are behind it, and their score."""
         now, done = ale_state.clone(ale), min(noops - REPAINT, len(self._states) - 1)
-        self._refuted |= (now.mode, now.difficulty) != self._variant  # Someone has called setMode or setDifficulty.
         # A reset draws one number. These games ignore it, but a mode that is chosen later may not ignore the next.
         generator = twister.advanced(now.console)
         if self._confirmed & {after, "play"} and not self._refuted and done >= 0:
@@ -130,9 +128,10 @@ def starts_for(console: Any) -> Starts | None:
     load = _last_load(console)
     if load is None or console.ale.getFloat(ale_settings.STICKY):  # Sticky actions draw numbers during the no-ops.
         return None
-    return _shared((load.state.mode, load.state.difficulty), *load.choices)
+    now = ale_state.clone(console.ale)  # Someone may have called setMode or setDifficulty.
+    return _shared(load.choices) if (now.mode, now.difficulty) == (load.state.mode, load.state.difficulty) else None
 
 
 @lru_cache(maxsize=16)
-def _shared(variant: tuple[int, int], *key: Any) -> Starts:
-    return Starts(variant)
+def _shared(choices: tuple[Any, ...]) -> Starts:
+    return Starts()

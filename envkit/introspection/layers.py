@@ -18,6 +18,13 @@ def layers(env: Any) -> list[Any]:
     return found
 
 
+def skip_passive_checker(env: Any) -> None:
+    """Make Gymnasium's checker of an env's first reset and step take them for checked."""
+    for layer in layers(env):
+        if isinstance(layer, gymnasium.wrappers.PassiveEnvChecker):
+            layer.checked_reset = layer.checked_step = layer.checked_data_reuse = True
+
+
 def _inside(layer: Any) -> Any:
     if isinstance(layer, (gymnasium.Env, VectorEnv)):
         return None

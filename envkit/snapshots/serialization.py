@@ -36,9 +36,10 @@ Refills = list[tuple[Any, Any]]
 
 def dump(states: States, savers: list[Saver]) -> tuple[bytes, tuple[type, ...]]:
     """Return a pickle of the states, and the types of its objects. An error names the attribute in the way."""
-    pickler = _Pickler(savers, isolated=False)
+    pickler = _Pickler(savers)
     try:
-        if savers[-1].streams:  # They do not serve the layers outside them, so those go first.
+        if pickler.isolated:  # The layers outside the streams are not, so they go first.
+            pickler.isolated = False
             pickler.dump([state for state, saver in zip(states, savers, strict=True) if not saver.streams])
             pickler.isolated = True
         pickler.dump(states)
@@ -102,15 +103,13 @@ Reducer = Callable[["_Pickler", Any], Any]
 class _Pickler(pickle.Pickler):
     """Each `dump` adds a pickle, which only refers to the objects that earlier ones have stored.
 
-    Args:
-        isolated: Whether the values belong to layers inside an `IsolateRNG`.
-        replaced: The ids of objects that stand for one of the unpickler's `originals`, with its index.
+    `replaced` has the ids of objects that stand for one of the unpickler's `originals`, with its index.
     """
 
-    def __init__(self, savers: list[Saver], isolated: bool = True, replaced: Mapping[int, int] = {}) -> None:
+    def __init__(self, savers: list[Saver], replaced: Mapping[int, int] = {}) -> None:
         self._file, self._savers, self._replaced = io.BytesIO(), savers, replaced
         super().__init__(self._file, _PROTOCOL)
-        self.isolated = isolated and bool(savers[-1].streams)
+        self.isolated = bool(savers[-1].streams)  # Whether the values are of layers inside an `IsolateRNG`.
         self.reducers: dict[type, Reducer | None] = {}  # For each type met so far. None if pickle needs no help.
         self.code: list[Any] = []  # The classes and functions met so far.
         self.has_views = False  # Whether any object may share memory.

@@ -10,6 +10,8 @@ A snapshot is a dict of built-in types, so reading its version and checking its 
 """
 
 import sys
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -17,7 +19,7 @@ from gymnasium.vector import AsyncVectorEnv, SyncVectorEnv, VectorEnv
 
 from envkit.errors import SnapshotError
 from envkit.introspection import reflection
-from envkit.introspection.layers import layers
+from envkit.introspection.layers import layers, skip_passive_checker
 from envkit.seeding import Streams
 from envkit.snapshots import compatibility, constants, migration, serialization
 from envkit.snapshots.ale import AtariSaver
@@ -60,27 +62,20 @@ def restore(env: gymnasium.Env | VectorEnv, state: dict[str, Any]) -> None:
     Raises:
         SnapshotError: The snapshot does not fit `env`, which is then unchanged.
     """
-    pairs, generators, refills = _checked(env, state)
+    steps = _steps(env, state)
     compatibility.warn_of_other_versions(state.get("versions", {}))
-    for thing, contents in refills:
-        constants.refill(thing, contents)
-    for saver, saved in pairs:
-        saver.restore(saved)
-    for streams, saved in generators:
-        streams.set_state(saved)
-    for layer in layers(env):
-        if isinstance(layer, gymnasium.wrappers.PassiveEnvChecker):
-            # It would compare the next step with a reset that it never saw.
-            layer.checked_reset = layer.checked_step = layer.checked_data_reuse = True
+    for step in steps:
+        step()
+    skip_passive_checker(env)  # It would compare the next step with a reset that it never saw.
 
 
 def check_fit(env: gymnasium.Env | VectorEnv, state: dict[str, Any]) -> None:
     """Raise `SnapshotError` if `restore(env, state)` would refuse. Change nothing."""
-    _checked(env, state)
+    _steps(env, state)
 
 
-def _checked(env: Any, state: Any) -> tuple[list[tuple[Saver, Any]], list[tuple[Streams, Any]], serialization.Refills]:
-    """Savers and streams, innermost first, each with a fresh copy of its state, and the constants to put back."""
+def _steps(env: Any, state: Any) -> list[Callable[[], None]]:
+    """Check that `state` fits, and return the calls that restore a fresh copy of it, innermost layer first."""
     savers = _savers(env, held=not (isinstance(state, dict) and state.get("version") == 1))
     if not isinstance(state, dict) or state.get("format") != _FORMAT:
         raise SnapshotError(f"This {type(state).__name__} is no snapshot. Give what envkit.snapshot(env) returned.")
@@ -105,7 +100,11 @@ def _checked(env: Any, state: Any) -> tuple[list[tuple[Saver, Any]], list[tuple[
     pairs = list(zip(savers, states, strict=True))[::-1]
     for saver, saved in pairs:
         saver.check(saved)
-    return pairs, list(zip(streams[::-1], generators[::-1], strict=False)), refills
+    return [
+        *(partial(constants.refill, thing, contents) for thing, contents in refills),
+        *(partial(saver.restore, saved) for saver, saved in pairs),
+        *(partial(own.set_state, saved) for own, saved in zip(streams[::-1], generators[::-1], strict=False)),
+    ]
 
 
 def _savers(env: Any, held: bool) -> list[Saver]:

@@ -1,4 +1,3 @@
-import random
 from collections.abc import Iterable, Iterator
 from copy import deepcopy
 from itertools import takewhile
@@ -14,7 +13,9 @@ from envkit.introspection.layers import layers
 from envkit.logs import same_start
 from envkit.outcomes.games import clear_score
 from envkit.outcomes.scoring import counts_episode
+from envkit.seeding import generators
 from envkit.snapshots import check_fit, restore
+from envkit.spaces import Path
 from envkit.wrappers._starts import Starter
 from envkit.wrappers.delayed_reward import DelayedReward
 from envkit.wrappers.first_seed import FirstSeed
@@ -23,9 +24,8 @@ from envkit.wrappers.record_trajectory import RecordTrajectory
 from envkit.wrappers.reset_options import ResetOptions
 from envkit.wrappers.time_observation import TimeObservation
 
-_GENERATORS = (np.random.Generator, np.random.RandomState, random.Random)
 _OUTERMOST = {"FirstSeed": FirstSeed, "ResetOptions": ResetOptions}
-_OPAQUE = (gymnasium.Env, ModuleType, *_GENERATORS)
+_OPAQUE = (gymnasium.Env, ModuleType, *generators.KINDS)
 # These would carry the saved episode's past into the new one, and the saved observation may depend on them.
 _BELONG_OUTSIDE = (DelayedReward, RecordTrajectory, TimeObservation, gymnasium.wrappers.TimeAwareObservation)
 
@@ -111,33 +111,28 @@ def _restore_as_new_episode(env: gymnasium.Env, state: dict[str, Any]) -> None:
     """Restore `state` into an env that has just been reset, but keep its counters and its generators."""
     stack = layers(env)
     counters = [(layer, dict(vars(layer))) for layer in stack[:-1] if _counts_the_episode(layer)]
-    before = {place: vars(holder)[place[-1]] for place, holder in _attributes(stack)}
+    before = {path: own[name] for level, layer in enumerate(stack) for path, own, name in _attributes(layer, (level,))}
     with same_start():
         restore(*_as_saved(env, state))
     for layer, attributes in counters:
         vars(layer).update(attributes)
     clear_score(env)
-    for place, holder in _attributes(stack):
-        name = place[-1]
-        if place in before and (name == "_np_random_seed" or isinstance(vars(holder)[name], _GENERATORS)):
-            vars(holder)[name] = before[place]
+    for level, layer in enumerate(stack):
+        for path, own, name in _attributes(layer, (level,)):
+            if path in before and (name == "_np_random_seed" or isinstance(own[name], generators.KINDS)):
+                own[name] = before[path]
 
 
 def _counts_the_episode(layer: gymnasium.Env) -> bool:
     return isinstance(layer, gymnasium.wrappers.TimeLimit) or counts_episode(layer)
 
 
-def _attributes(stack: list[gymnasium.Env]) -> Iterator[tuple[tuple[Any, ...], Any]]:
-    """Yield a path to each attribute of the layers and of the objects near them, with the object that has it."""
-
-    def inside(holder: Any, path: tuple[Any, ...], depth: int) -> Iterator[tuple[tuple[Any, ...], Any]]:
-        for name, value in list(vars(holder).items()):
-            yield (*path, name), holder
-            if isinstance(holder, gymnasium.Space) and name == "spaces":
-                for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-                    yield from inside(part, (*path, key), depth)
-            elif depth and hasattr(value, "__dict__") and not callable(value) and not isinstance(value, _OPAQUE):
-                yield from inside(value, (*path, name), depth - 1)
-
-    for level, layer in enumerate(stack):
-        yield from inside(layer, (level,), depth=3)
+def _attributes(holder: Any, path: Path, depth: int = 3) -> Iterator[tuple[Path, dict[str, Any], str]]:
+    """Yield each attribute of `holder` and of the objects near it: its path, the dict that has it, and its name."""
+    for name, value in list(vars(holder).items()):
+        yield (*path, name), vars(holder), name
+        if isinstance(holder, gymnasium.Space) and name == "spaces":
+            for key, part in value.items() if isinstance(value, dict) else enumerate(value):
+                yield from _attributes(part, (*path, key), depth)
+        elif depth and hasattr(value, "__dict__") and not callable(value) and not isinstance(value, _OPAQUE):
+            yield from _attributes(value, (*path, name), depth - 1)
