@@ -71,23 +71,16 @@ class Isolation:
         isolated.from_factory = self.from_factory
         return isolated
 
+    def call(self, factory: Factory) -> Env:
+        """Build with the user's own env function."""
+        return self.build(lambda: as_env(factory()), factory, factory)
+
     def _separate_copies(self, found: Iterable[Any], originals: Any) -> None:
         """Envs share what is in the caller. A copy would repeat it, so it starts on a stream of its own."""
         kept = {id(item.value) for item in search([originals], True)} if self._caller == this_process() else set()
         for generator in found:
             if id(generator) not in kept:
                 generators.reseed(generator, first_branch(generators.origin(generator), self.seed, self.number))
-
-
-@dataclass(frozen=True)
-class Isolated:
-    """The user's env function, with its isolation."""
-
-    build: Factory
-    isolation: Isolation
-
-    def __call__(self) -> Env:
-        return self.isolation.build(lambda: as_env(self.build()), self.build, self.build)
 
 
 def checked_mode(isolate_rng: Any, threads: bool = False) -> bool | None:
@@ -108,7 +101,7 @@ def isolating(
     mode = checked_mode(isolate_rng, threads)
     own = own_generators([None if _isolates(factory) else factory for factory in factories])
     return [
-        factory if _isolates(factory) else Isolated(factory, Isolation(mode, seed, index, own[index]))
+        factory if _isolates(factory) else functools.partial(Isolation(mode, seed, index, own[index]).call, factory)
         for index, (factory, seed) in enumerate(zip(factories, seeds, strict=True))
     ]
 

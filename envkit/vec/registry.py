@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import io
 import os
-import pickle
 import secrets
 import sys
 import types
@@ -35,11 +34,11 @@ class PickledFactory:
     """
 
     def __init__(self, factory: Callable[..., Any]) -> None:
-        file = io.BytesIO()
-        pickler = _NotingPickler(file)
+        pickler = _NotingPickler(file := io.BytesIO())
         pickler.dump(factory)
         pickler.dump({identity(env): env.unwrapped for env in pickler.envs})  # One pickler: the same objects.
-        self.payload = serialization.Pickled(file.getvalue(), pickler.shared)
+        self.payload = serialization.Pickled(file.getvalue())
+        self.payload.shared = pickler.shared
         self.imports, self.env_modules = pickler.imports, pickler.env_modules
         self.captured: dict[Any, Any] = {}
 
@@ -66,12 +65,13 @@ def pickle_factories(factories: Mapping[int, Callable[[], Any]]) -> dict[int, Pi
 
 
 class _NotingPickler(serialization.Pickler):
-    """Notes which modules the value will need."""
+    """Notes which modules the value will need, and the envs that it holds."""
 
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file, share=True)
         self.imports: set[str] = set()
         self.env_modules: set[str] = set()
+        self.envs: list[gymnasium.Env[Any, Any]] = []
 
     def persistent_id(self, obj: Any) -> None:
         kind = type(obj)
@@ -85,6 +85,8 @@ class _NotingPickler(serialization.Pickler):
                 self.imports.add(module)
                 creator = getattr(sys.modules.get(module), name, None)
             self.persistent_id(creator)
+        elif issubclass(kind, gymnasium.Env):
+            self.envs.append(obj)
         elif kind is types.ModuleType:
             self.imports.add(obj.__name__)
         elif kind is types.FunctionType or issubclass(kind, type):
@@ -112,7 +114,7 @@ def portable_spec(spec: EnvSpec) -> EnvSpec:
     return spec
 
 
-def export_registry() -> bytes:
+def export_registry() -> dict[str, serialization.Pickled]:
     """The caller's Gymnasium registry. Loading it imports nothing: code in it is loaded only if it is used."""
     specs = {}
     for name, registered in gymnasium.registry.items():
@@ -124,14 +126,14 @@ def export_registry() -> bytes:
             specs[name] = serialization.dumps(dataclasses.replace(spec, vector_entry_point=None))
         except Exception:  # An id that cannot travel matters only if it is asked for, and is then not found.
             continue
-    return pickle.dumps(specs)
+    return specs
 
 
-def import_registry(exported: bytes) -> None:
+def import_registry(exported: Mapping[str, bytes]) -> None:
     """Register the caller's ids in this process."""
     # A package that registered its ids in the caller does so again when it is imported here.
     warnings.filterwarnings("ignore", message=".*Overriding environment")
-    for name, payload in pickle.loads(exported).items():
+    for name, payload in exported.items():
         with contextlib.suppress(Exception):
             gymnasium.registry[name] = serialization.loads(payload)
 

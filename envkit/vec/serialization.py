@@ -19,7 +19,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import cloudpickle
-import gymnasium
 import numpy as np
 
 from envkit.seeding.generators import global_generator, global_generators
@@ -35,10 +34,7 @@ _known_classes: weakref.WeakSet[type] = weakref.WeakSet()
 class Pickled(bytes):
     """A value that is not plain data, as its pickle. It keeps the `shared` objects that it refers to alive."""
 
-    def __new__(cls, payload: bytes, shared: Sequence[Any] = ()) -> "Pickled":
-        pickled = super().__new__(cls, payload)
-        vars(pickled)["shared"] = shared
-        return pickled
+    shared: Sequence[Any] = ()
 
     def __reduce__(self) -> Any:
         return Pickled, (bytes(self),)
@@ -55,8 +51,7 @@ def pack(value: Any, name: str, share: bool = False) -> Packed:
     except (_NotPlain, RecursionError):
         pass
     try:
-        (pickler := Pickler(file := io.BytesIO(), share)).dump(value)
-        return Pickled(file.getvalue(), pickler.shared)
+        return dumps(value, share)
     except Exception as error:
         raise TypeError(f"{name} cannot be pickled ({error}). Put only data in it.") from error
 
@@ -91,9 +86,11 @@ def copy_argument(value: Any) -> Any:
         return value
 
 
-def dumps(value: Any) -> bytes:
-    Pickler(file := io.BytesIO()).dump(value)
-    return file.getvalue()
+def dumps(value: Any, share: bool = False) -> Pickled:
+    (pickler := Pickler(file := io.BytesIO(), share)).dump(value)
+    pickled = Pickled(file.getvalue())
+    pickled.shared = pickler.shared
+    return pickled
 
 
 def loads(payload: bytes) -> Any:
@@ -101,16 +98,10 @@ def loads(payload: bytes) -> Any:
 
 
 class Pickler(cloudpickle.Pickler):
-    """With `share`, Manager proxies, memory maps and tensors in shared memory are pickled as references.
-
-    Attributes:
-        shared: Those that it met.
-        envs: The envs that it met.
-    """
+    """With `share`, Manager proxies, memory maps and tensors in shared memory are pickled as references, and listed."""
 
     def __init__(self, file: Any, share: bool = False) -> None:
         super().__init__(file)
-        self.envs: list[Any] = []
         self.shared: list[Any] = []
         self._share = share
         self._generators = {id(generator): name for name, generator in global_generators().items()}
@@ -137,17 +128,9 @@ class Pickler(cloudpickle.Pickler):
             return _load_code, (marshal.dumps(obj), _cell_lines(obj.co_filename))
         elif id(obj) in self._generators:  # As `random.choice` or SciPy holds it. A copy would escape the env's seed.
             return global_generator, (self._generators[id(obj)],)
-        elif isinstance(obj, gymnasium.Env):
-            self.envs.append(obj)
-        elif self._share and isinstance(obj, np.memmap) and obj.mode not in (None, "c"):
+        elif self._share and (reference := _reference(obj)):
             self.shared.append(obj)
-            return _reduce_memmap(obj)
-        elif self._share and isinstance(obj, _class("multiprocessing.managers", "BaseProxy")):
-            self.shared.append(obj)
-            return _reduce_proxy(obj)
-        elif self._share and isinstance(obj, _class("torch", "Tensor")) and obj.is_cpu and _is_shared(obj):
-            self.shared.append(obj)
-            return _reduce_shared_tensor(obj)
+            return reference
         elif isinstance(obj, _class("omegaconf", "Container")):
             return loads, (cloudpickle.dumps(_resolved(copy.deepcopy(obj))),)
         try:
@@ -233,8 +216,15 @@ def _resolved(config: Any) -> Any:
     return config
 
 
-def _is_shared(tensor: Any) -> bool:
-    return tensor.layout is sys.modules["torch"].strided and tensor.numel() > 0 and tensor.is_shared()
+def _reference(obj: Any) -> Any:
+    """If the object exists to be shared, how to open it again."""
+    if isinstance(obj, np.memmap) and obj.mode not in (None, "c"):
+        return _reduce_memmap(obj)
+    if isinstance(obj, _class("multiprocessing.managers", "BaseProxy")):
+        rebuild, (*arguments, keywords) = obj.__reduce__()  # It has a key only for `multiprocessing`'s own processes.
+        return rebuild, (*arguments, {**keywords, "authkey": bytes(obj._authkey)})
+    is_dense = isinstance(obj, _class("torch", "Tensor")) and obj.is_cpu and obj.layout is sys.modules["torch"].strided
+    return _reduce_shared_tensor(obj) if is_dense and obj.numel() and obj.is_shared() else None
 
 
 def _reduce_shared_tensor(tensor: Any) -> Any:
@@ -260,12 +250,6 @@ def _open_tensor(place: Any, dtype: Any, view: Any, parameter: bool, requires_gr
         raise ValueError("A tensor in shared memory cannot be reached from this worker. Pass its clone() instead.")
     tensor = torch.empty(0, dtype=dtype).set_(storage, *view)
     return torch.nn.Parameter(tensor, requires_grad) if parameter else tensor.requires_grad_(requires_grad)
-
-
-def _reduce_proxy(proxy: Any) -> Any:
-    """With its key, which `multiprocessing` adds only for the processes that it starts itself."""
-    rebuild, (*arguments, keywords) = proxy.__reduce__()
-    return rebuild, (*arguments, {**keywords, "authkey": bytes(proxy._authkey)})
 
 
 def _reduce_memmap(array: Any) -> Any:

@@ -241,6 +241,34 @@ def test_a_restart_has_the_code_variables_and_folder_of_the_build(project, monke
             assert envs.call("view") == expected
 
 
+def test_a_restart_has_the_code_that_a_worker_imported_in_the_step_that_it_died_in(project):
+    game = """
+        import os, pathlib
+        class Game(Count):
+            def step(self, action):
+                import user_late
+                pathlib.Path(user_late.__file__).write_text("PAY = 100")
+                os._exit(1)
+            def view(self):
+                import user_late
+                return user_late.PAY
+    """
+    project.write(user_late="PAY = 1")
+    with envkit.make_vec(project.load(user_game=game).Game, on_error="restart") as envs:
+        envs.reset()
+        with pytest.warns(RuntimeWarning, match="Restarting"):
+            envs.step([0])
+        assert envs.call("view") == (1,)
+
+
+def test_a_module_with_the_name_of_a_standard_one_is_the_users(project, monkeypatch):
+    monkeypatch.delitem(sys.modules, "turtle", raising=False)
+    game = project.load(turtle="import random\nPAY, DICE = 1, random.Random(0)\n" + PAYS.format("PAY, DICE.random()"))
+    game.PAY = 5
+    first, second = views(game.Game, seed=0)
+    assert first[0] == second[0] == 5 and first[1] != second[1]
+
+
 def change_a_hook(project):
     (game := project.load(user_game="HOOK = None\n" + PAYS.format("HOOK is not None"))).HOOK = threading.Lock()
     return game.Game, r"user_game\.HOOK .*lock"
@@ -454,6 +482,8 @@ def test_a_flag_for_set_up_in_each_process_stays_behind_or_is_listed(project, mo
         assert envs.get_attr("library") == (True,)
     with pytest.raises(envkit.EnvError, match=r"user_helped\.ready"):
         SubprocVecEnv([helped])
+    with pytest.raises(envkit.EnvError, match=r"user_helped\.ready"):
+        SubprocVecEnv([lambda: __import__("user_helped").Game()])
 
 
 def test_state_that_the_script_left_in_an_installed_package_points_to_fork(tmp_path):

@@ -5,7 +5,8 @@ import mmap
 import os
 import secrets
 import sys
-import tempfile
+from tempfile import TemporaryFile
+from typing import IO
 
 Handle = int | str  # A file descriptor, or on Windows a mapping's tag.
 
@@ -18,14 +19,8 @@ class SharedBlock:
     """
 
     def __init__(self) -> None:
-        self.handle: Handle
-        if sys.platform == "win32":
-            self.handle = f"envkit-{secrets.token_hex(16)}"
-        elif hasattr(os, "memfd_create"):  # Unlike /dev/shm, which containers keep tiny, this is plain memory.
-            self.handle = os.memfd_create("envkit")
-        else:
-            with tempfile.TemporaryFile() as file:
-                self.handle = os.dup(file.fileno())
+        self._file = None if sys.platform == "win32" else nameless_file("envkit")
+        self.handle: Handle = self._file.fileno() if self._file else f"envkit-{secrets.token_hex(16)}"
 
     def allocate(self, size: int, reserve: bool = True) -> mmap.mmap:
         """Map the block. To `reserve` its pages now avoids SIGBUS from touching one that cannot be had later."""
@@ -50,9 +45,13 @@ class SharedBlock:
             ) from None
 
     def close(self) -> None:
-        if isinstance(self.handle, int):
-            os.close(self.handle)
-        self.handle = ""
+        if self._file:
+            self._file.close()
+
+
+def nameless_file(label: str) -> IO[bytes]:
+    """On Linux it is plain memory, unlike one in /dev/shm, which containers keep tiny."""
+    return open(os.memfd_create(label), "r+b", 0) if hasattr(os, "memfd_create") else TemporaryFile(buffering=0)
 
 
 def open_block(handle: Handle, size: int) -> mmap.mmap:

@@ -13,11 +13,11 @@ import sys
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from tempfile import TemporaryFile
-from typing import IO, Any
+from typing import Any
 
 from envkit.system.resources import OPENMP_BINDING, is_running
 from envkit.vec.process import output
+from envkit.vec.process.block import nameless_file
 from envkit.vec.process.channel import Channel
 
 STACK_SIGNAL = getattr(signal, "SIGWINCH", 0)  # Harmless until it has a handler, and no terminal sends it here.
@@ -82,10 +82,7 @@ class Child:
             read_end, write_end = os.pipe()
             self._far_lifeline = links.enter_context(open(read_end, "rb", 0))
             self._lifeline = links.enter_context(open(write_end, "wb"))
-            if hasattr(os, "memfd_create"):
-                self._notes: IO[bytes] = links.enter_context(open(os.memfd_create("notes"), "r+b", 0))
-            else:
-                self._notes = links.enter_context(TemporaryFile(buffering=0))
+            self._notes = links.enter_context(nameless_file("notes"))
             self._far_ends = [self._far_socket.fileno(), self._far_lifeline.fileno(), self._notes.fileno()]
             self._links = links.pop_all()
         _live.add(self)

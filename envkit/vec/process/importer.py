@@ -44,7 +44,6 @@ class Importer:
         self._program, self._modules = program, program.modules
         self.carried: dict[str, set[Name]] = {}
         self._theirs: dict[Name, Value] = {}
-        self._accepted: dict[Name, bytes] = {}  # Digests of values that differ from the caller's, and may.
         self._open: set[str] = set()  # Modules that the outermost import has yet to check.
         self._depth = 0
         self._due: set[Name] = set()
@@ -132,21 +131,19 @@ class Importer:
         return {name for name in names if name[0] not in only or name in only[name[0]]}
 
     def _differing(self, names: Collection[Name]) -> set[Name]:
-        prints, differing = Fingerprints(self._modules.values, self._modules.rewritten), set()
+        prints = Fingerprints(self._modules.values, self._modules.rewritten)
         ours = {name: value for module in {name[0] for name in names} for name, value in values_in((module,))}
-        for name in names:
-            if name not in ours or name not in self._theirs:
-                same = name not in ours and name not in self._theirs
-            elif not self._theirs[name].digest:
-                same = True
-            elif (taken := prints.take(ours[name]))[0] == self._theirs[name].digest:
-                aliases = self._theirs[name].aliases.items()
-                same = all(taken[1][at] is look_up(owner) for at, owner in aliases if owner[0] in self.carried)
-            else:
-                same = taken[0] == self._accepted.get(name)
-            if not same:
-                differing.add(name)
-        return differing
+
+        def differs(name: Name) -> bool:
+            if (theirs := self._theirs.get(name)) is None or name not in ours:
+                return theirs is not None or name in ours
+            if not theirs.digest:
+                return False
+            digest, parts = prints.take(ours[name])
+            aliases = ((at, owner) for at, owner in theirs.aliases.items() if owner[0] in self.carried)
+            return digest != theirs.digest or any(parts[at] is not look_up(owner) for at, owner in aliases)
+
+        return set(filter(differs, names))
 
     def _check(self, also: set[Name]) -> None:
         for _ in range(_ROUNDS):
@@ -212,10 +209,10 @@ class Importer:
         return look_up(name) if len(name) == 1 else vars(look_up(name[:-1]))[name[-1]]
 
     def _accept(self, name: Name, theirs: Value) -> None:
+        """From here on, this value counts as the caller's. Not every copy has the fingerprint of its original."""
         digest = Fingerprints(self._modules.values, self._modules.rewritten).take(look_up(name))[0]
-        self._accepted.pop(name, None)
         if digest != theirs.digest:
-            self._accepted[name] = digest
+            self._theirs[name] = theirs._replace(digest=digest, aliases={})
 
     def _excuse(self, name: Name, reason: str) -> bool:
         """Whether this is something of which each process makes its own, such as a library's client. If so, warn."""

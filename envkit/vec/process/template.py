@@ -169,7 +169,7 @@ def _attach(link: Any, lifeline: int, notes: Any) -> Channel:
         faulthandler.enable(2)
     if sys.platform == "win32":
         output.use_notes(notes := os.open(notes, os.O_RDWR | os.O_APPEND | os.O_TEMPORARY | os.O_BINARY))
-        threading.Thread(target=_watch_on_windows, args=(lifeline, notes), daemon=True).start()
+        threading.Thread(target=_watch, args=(lifeline, notes), daemon=True).start()
         (connection := socket.fromshare(link)).set_inheritable(False)
         return Channel(connection, blocking=True)
     import fcntl
@@ -186,9 +186,9 @@ def _attach(link: Any, lifeline: int, notes: Any) -> Channel:
         fcntl.fcntl(lifeline, getattr(fcntl, "F_SETSIG", 10), signal.SIGKILL)
         fcntl.fcntl(lifeline, fcntl.F_SETFL, os.O_ASYNC | os.O_NONBLOCK)
         with contextlib.suppress(BlockingIOError):
-            _end_with_caller(lifeline)  # It may have gone already.
+            _watch(lifeline, notes)  # It may have gone already.
     else:
-        threading.Thread(target=_end_with_caller, args=(lifeline,), name="envkit-lifeline", daemon=True).start()
+        threading.Thread(target=_watch, args=(lifeline, notes), daemon=True).start()
     return Channel(socket.socket(fileno=link), blocking=True)
 
 
@@ -210,14 +210,9 @@ def _work(channel: Channel, settings: Settings, serve: Main, factories: Factorie
     os._exit(0)  # Tearing down the interpreter would take a worker with torch a quarter of a second.
 
 
-def _end_with_caller(lifeline: int) -> None:
-    os.read(lifeline, 1)
-    os.killpg(0, signal.SIGKILL)
-
-
-def _watch_on_windows(lifeline: int, notes: int) -> None:
-    """Write the main thread's stack for each byte from the caller, and end with the caller."""
+def _watch(lifeline: int, notes: int) -> None:
+    """End with the caller. On Windows it also sends a byte for the main thread's stack."""
     while os.read(lifeline, 1):
         frame = sys._current_frames()[threading.main_thread().ident or 0]
         os.write(notes, "".join(reversed(traceback.format_stack(frame))).encode())
-    os._exit(1)
+    os._exit(1) if sys.platform == "win32" else os.killpg(0, signal.SIGKILL)

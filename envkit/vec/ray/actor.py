@@ -39,14 +39,14 @@ class Update(NamedTuple):
     """
 
     activity: Activity
-    stalled: float = 0.0
     pid: int = 0
     log_calls: Sequence[LogCall] = ()
+    last_output: Sequence[Any] = ()
+    stalled: float = 0.0
     result: Result | None = None
     rows: Sequence[np.ndarray] = ()
     ended: str = ""
     stack: str = ""
-    last_output: Sequence[Any] = ()
 
 
 def encode(message: object) -> bytes:
@@ -78,34 +78,29 @@ class EnvShard:
         if shard.buffers is not None:
             self._allocate(shard.buffers)
         self._worker: Any = self._backend.start(0, shard)
-        self._ending: dict[str, Any] = {}  # It goes with every update, because Ctrl-C may cost the caller one.
         threading.Thread(target=self._keep_watch, daemon=True).start()
 
     def exchange(self, order: bytes) -> bytes:
         """Pass on a request with its rows of actions, if there is one. Wait for the next result, or a heartbeat."""
         worker, (request, actions) = self._worker, decode(order)
-        if request is not None and not self._ending:
+        if request is not None:
             self._send(request, actions)
         deadline = time.monotonic() + HEARTBEAT_SECONDS
         try:
-            while worker.requests:
-                if (result := worker.poll()) is not None:
-                    worker.requests.popleft()
-                    rows = self._buffers.export_results(result.done) if result.done else ()
-                    return self._update(result=result, rows=rows)
-                if (left := deadline - time.monotonic()) <= 0:
-                    return self._update(stalled=worker.watch(2 * HEARTBEAT_SECONDS))
+            while (result := worker.poll()) is None:
+                if not worker.requests or (left := deadline - time.monotonic()) <= 0:
+                    return self._update(stalled=worker.watch(2 * HEARTBEAT_SECONDS) if worker.requests else 0.0)
                 self._backend.wait([worker], left)
-        except WorkerLost as lost:
-            self._note_end(str(lost))
-        return self._update()
+        except WorkerLost as lost:  # Each later call says so again, as Ctrl-C may cost the caller this one.
+            return self._update(ended=str(lost))
+        worker.requests.popleft()
+        return self._update(result=result, rows=self._buffers.export_results(result.done) if result.done else ())
 
     def end(self) -> bytes:
         """End a shard that is stuck, and say where it was."""
         stack = self._worker.stack()
         self._worker.kill()
-        self._note_end("was ended", stack)
-        return self._update()
+        return self._update(ended="was ended", stack=stack)
 
     def _send(self, request: Request, actions: Sequence[np.ndarray]) -> None:
         if (command := request.command).job == "step":
@@ -120,17 +115,13 @@ class EnvShard:
         spec = unpack(packed)
         self._buffers = self._backend.allocate(spec, Buffers(spec, None).size)
 
-    def _note_end(self, how: str, stack: str = "") -> None:
-        self._worker.requests.clear()
-        self._ending = {"ended": how, "stack": stack, "last_output": self._worker.last_output}
-
     def _update(self, **news: Any) -> bytes:
         worker = self._worker
         calls, worker.episodes = worker.episodes, []
-        return encode(Update(worker.activity(), pid=os.getpid(), log_calls=calls, **news, **self._ending))
+        return encode(Update(worker.activity(), os.getpid(), calls, worker.last_output, **news))
 
     def _keep_watch(self) -> None:
         """Time a pool's envs while the caller is away."""
-        while not self._ending:
+        while True:
             time.sleep(HEARTBEAT_SECONDS)
             self._worker.watch_if_busy(2 * HEARTBEAT_SECONDS)
