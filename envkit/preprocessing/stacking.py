@@ -46,10 +46,11 @@ class FrameStacker:
 
     def stacked(self, frames: Any = None, rows: int | EllipsisType = ...) -> Any:
         """Return a fresh copy of the stacks, with the text of the latest `frames`."""
-        parts = {path: stack.stacked(rows) for path, stack in self._stacks.items()}
-        if frames is not None:
-            parts |= {path: pick(frames, path) for path in self._leaves if path not in parts}
-        return assemble(self.space, map(parts.get, self._leaves))
+        parts = [
+            self._stacks[path].stacked(rows) if path in self._stacks else None if frames is None else pick(frames, path)
+            for path in self._leaves
+        ]
+        return assemble(self.space, parts)
 
     def load(self, stacks: Any) -> None:
         """Go on from `stacks`, which `stacked` returned."""
@@ -91,6 +92,7 @@ class _BoxStack:
             self.space = spaces.Box(low.reshape(stacked_shape), high.reshape(stacked_shape), dtype=low.dtype.type)
         self._name, self._zeros, self._batch, self._shape = name, zeros, batch, shape
         self.frames = np.zeros((*batch, *low.shape), low.dtype)
+        self._stacked_shape, self._stride = batch + stacked_shape, math.prod(shape[time:])
         self._time_first = sorted(range(self.frames.ndim), key=lambda each: each != len(batch) + time)
 
     def add(self, frames: Any, rows: Rows, first: bool) -> None:
@@ -100,8 +102,14 @@ class _BoxStack:
             raise ValueError(f"The env's {self._name} has shape {array.shape}, but its space says {shape}.")
         array = array if dtype.kind == "f" else cast(array, dtype, f"The env's {self._name}")
         by_time, newest = self.frames.transpose(self._time_first), array if alone else array[rows]
-        by_time[:-1, rows] = (0 if self._zeros else newest) if first else by_time[1:, rows]
+        if first:
+            by_time[:-1, rows] = 0 if self._zeros else newest
+        elif rows is ...:  # One move of the whole block, whatever the axis. What spills over lands in the newest frame.
+            flat = self.frames.ravel()
+            flat[: -self._stride] = flat[self._stride :]
+        else:
+            by_time[:-1, rows] = by_time[1:, rows]
         by_time[-1, rows] = newest
 
     def stacked(self, rows: int | EllipsisType) -> np.ndarray:
-        return self.frames.reshape(self._batch + self.space.shape)[rows].copy()
+        return self.frames.reshape(self._stacked_shape)[rows].copy()

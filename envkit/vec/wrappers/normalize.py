@@ -65,14 +65,15 @@ class VecNormalize(Normalizer, VecWrapper):
         for index, final in finals.items():
             for path, name in self.names.items():
                 self._check_row(pick(final, path), index, f"last {name}")
-        showing_last, alive = outcome.ended & ~outcome.began, outcome.infos["alive"] if self.agents else np.True_
-        # An episode's last observation does not count, and the 0 of a restart is no reward.
-        paid = (outcome.rewards, outcome.acted & ~outcome.failed) if outcome.is_step else None
-        self._learn(observations, rows, rows & alive & ~showing_last, paid)
-        self._returns[outcome.ended | outcome.reset] = 0
+        counted, paid = rows & outcome.infos["alive"] if self.agents else rows, outcome.acted
+        if outcome.ended_rows:  # An episode's last observation does not count, and the 0 of a restart is no reward.
+            counted, paid = counted & (outcome.began | ~outcome.ended), paid & ~outcome.failed
+        self._learn(observations, rows, counted, (outcome.rewards, paid) if outcome.is_step else None)
+        self._returns[outcome.ended if outcome.is_step else outcome.reset] = 0
         scaled, lasts = self._scaled(observations), {i: self.normalize_observation(last) for i, last in finals.items()}
         if self.agents:
-            self._keep_zeros(observations, scaled, ~alive & ~(showing_last & outcome.acted))
+            left_now = outcome.ended & ~outcome.began & outcome.acted  # They show what they last saw.
+            self._keep_zeros(observations, scaled, ~outcome.infos["alive"] & ~left_now)
             for index, final in finals.items():
                 self._keep_zeros(final, lasts[index], ~outcome.acted[index])
         if not outcome.is_step:
