@@ -162,9 +162,9 @@ class SB3VecEnv(VecEnv):
         if same_step and _MOVED.isdisjoint(batch) and _OURS.isdisjoint(finals):
             # envkit's usual step needs only to be split by row, which takes half the time without its record.
             self._latest: Step | Outcome = step
-            ended, lasts = terminated | truncated, batch.get("final_obs")
+            ended, lasts = terminated | truncated, batch.get("final_obs", ())
             infos, resets = info_rows(batch, self.num_envs, FINAL_KEYS), {}
-            for i in () if lasts is None else ended.nonzero()[0].tolist():
+            for i in ended.nonzero()[0].tolist() if len(lasts) else ():
                 resets[i], infos[i] = infos[i], info_row(finals, i, NUMBERS)
         else:
             outcome = self._latest = self._in_same_step(step)

@@ -156,7 +156,7 @@ class Outcome:
             return False
         if not how.always_resumes:
             return decoder.inside.get_attr(games.RESUMED if self.hides_last else games.HAS_LIVES, [index])[0]
-        if how.monitor is ENVKIT and lives is None:
+        if how.monitor == ENVKIT and lives is None:
             return decoder.inside.get_attr("_game_goes_on", [index])[0]
         return isinstance(lives, Real) and float(lives) > 0
 

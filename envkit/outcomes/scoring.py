@@ -11,18 +11,10 @@ from envkit.outcomes import games
 
 Info = Mapping[str, Any]
 
-
-class MonitorKind(NamedTuple):
-    """`mark` is an attribute that only this kind has. `score` holds its current episode's return, or its rewards."""
-
-    mark: str
-    score: str
-
-
-ENVKIT = MonitorKind("reports_episodes", "episode_return")
-GYMNASIUM = MonitorKind("return_queue", "episode_returns")  # RecordEpisodeStatistics
-SB3 = MonitorKind("get_episode_rewards", "rewards")
-MONITORS = (ENVKIT, GYMNASIUM, SB3)
+# Each kind of monitor is known by an attribute that only it has.
+ENVKIT, GYMNASIUM, SB3 = "reports_episodes", "return_queue", "get_episode_rewards"
+# Where each keeps its current episode's return, or its rewards.
+MONITORS = {ENVKIT: "episode_return", GYMNASIUM: "episode_returns", SB3: "rewards"}
 
 
 class Scoring(NamedTuple):
@@ -37,7 +29,7 @@ class Scoring(NamedTuple):
         raw: False if only such a wrapper reports, and it sums normalised rewards.
     """
 
-    monitor: MonitorKind | None
+    monitor: str | None
     resumes: bool
     always_resumes: bool
     reports_in_resets: bool
@@ -64,7 +56,7 @@ def is_report(value: Any) -> bool:
 
 def counts_episode(layer: Any) -> bool:
     """Return whether this one layer keeps totals of the episode or the game under way."""
-    return any(hasattr(layer, name) for name in (games.KEEPS_SCORE, *(kind.mark for kind in MONITORS)))
+    return any(hasattr(layer, name) for name in (games.KEEPS_SCORE, *MONITORS))
 
 
 def scoring(envs: Any) -> list[Scoring]:
@@ -72,21 +64,21 @@ def scoring(envs: Any) -> list[Scoring]:
     around = [
         layer
         for layer in layers(envs)[:-1]
-        if hasattr(layer, ENVKIT.mark) or (isinstance(layer, RecordEpisodeStatistics) and layer._stats_key == "episode")
+        if hasattr(layer, ENVKIT) or (isinstance(layer, RecordEpisodeStatistics) and layer._stats_key == "episode")
     ]
     # Gymnasium's reports stand where a reset's would in same-step mode, and are of single lives.
     clear = not any(isinstance(layer, RecordEpisodeStatistics) for layer in around)
     scaled = bool(around) and scales_rewards(layers(around[-1]))
-    names = [*(kind.mark for kind in MONITORS), *games.NEW_GAME, games.KEEPS_SCORE, games.ATARI_PROTOCOL]
+    names = [*MONITORS, *games.NEW_GAME, games.KEEPS_SCORE, games.ATARI_PROTOCOL]
     holders = {name: set(envs_with(envs, name)) for name in names}
-    holders[GYMNASIUM.mark] -= {index for index, key in attributes(envs, "_stats_key").items() if key != "episode"}
+    holders[GYMNASIUM] -= {index for index, key in attributes(envs, "_stats_key").items() if key != "episode"}
     rows, width = [], rows_per_env(envs)
     for row in range(envs.num_envs):
         has = {name for name in names if row // width in holders[name]}
-        monitor, lives = next((kind for kind in MONITORS if kind.mark in has), None), games.HAS_LIVES in has
+        monitor, lives = next((kind for kind in MONITORS if kind in has), None), games.HAS_LIVES in has
         always = games.HAS_SB3_LIVES in has or (games.KEEPS_SCORE in has and games.ATARI_PROTOCOL not in has)
         # EpisodicLife passes on the report of a game that ends in the steps which its reset takes.
-        in_resets = clear and (monitor is ENVKIT or (monitor is not None and lives))
+        in_resets = clear and (monitor == ENVKIT or (monitor is not None and lives))
         rows.append(Scoring(monitor, lives or always, always, in_resets, bool(around), bool(monitor) or not scaled))
     return rows
 

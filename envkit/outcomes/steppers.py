@@ -13,7 +13,7 @@ from envkit.introspection.layers import layers
 from envkit.introspection.sub_envs import rows_per_env, task_ids
 from envkit.outcomes import games
 from envkit.outcomes.record import Decoder, Outcome, merged_infos
-from envkit.outcomes.scoring import ENVKIT, scoring
+from envkit.outcomes.scoring import ENVKIT, MONITORS, scoring
 from envkit.spaces import assemble, copied, leaves, pick
 
 Seeds = int | Sequence[int | None] | None
@@ -105,8 +105,8 @@ class Stepper(Decoder):
         monitor = self.scoring[row].monitor
         if monitor is None or self.agents is not None:
             return None, None
-        length = self.inside.get_attr("episode_length", [row])[0] if monitor is ENVKIT else None
-        return float(np.sum(self.inside.get_attr(monitor.score, [row])[0])), length
+        length = self.inside.get_attr("episode_length", [row])[0] if monitor == ENVKIT else None
+        return float(np.sum(self.inside.get_attr(MONITORS[monitor], [row])[0])), length
 
     def have(self, name: str, indices: list[int] | None = None) -> bool:
         """Whether each of these envs, or of all, has the attribute on one of its layers."""

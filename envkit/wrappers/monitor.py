@@ -45,7 +45,7 @@ class Monitor(Wrapper):
         # The spec has no path: an env that somebody rebuilds from it must not write to this run's log.
         super().__init__(env, info_keywords=self._writer.info_keywords)
         self._env_keeps_totals = games.score_keeper(env) is not None
-        self._nested = env.has_wrapper_attr(ENVKIT.mark)
+        self._nested = env.has_wrapper_attr(ENVKIT)
         self._return, self._length, self._reported = 0.0, 0, False
         # Under `OuterEnds`, a row is held with its episode's length until the ending is seen to reach the caller.
         self._holds_rows = self._played = self._paused = self._resumed = False

@@ -214,7 +214,7 @@ class VecWrapper(TrainingSwitch, VectorWrapper):
             if reset is not None:
                 self.ended, self._cut_short = self.ended & ~mask, False
                 return self.after_reset(result[0], result[1], mask)
-            step = self.after_step(*result, mask)
+            step = self.after_step(*result, mask)  # type: ignore[call-arg]
             if self.autoreset_mode is not AutoresetMode.SAME_STEP:
                 self.ended = np.where(mask, np.logical_or(*map(detached, result[2:4])), self.ended)
             return step

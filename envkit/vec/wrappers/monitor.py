@@ -52,7 +52,7 @@ class VecMonitor(VecWrapper):
         facts: dict[str, Any] = {}
         with suppress(NotImplementedError):  # Some vector envs hold no separate envs, or run no function in them.
             first, *others = self.apply(header_facts) if path is not None else [{}]
-            ours = self._decoder.scoring[0].monitor is ENVKIT  # Otherwise the unit depends on where the monitor is.
+            ours = self._decoder.scoring[0].monitor == ENVKIT  # Otherwise the unit depends on where the monitor is.
             facts = {k: v for k, v in first.items() if all(v == o.get(k) for o in others) and (ours or k != "unit")}
         ids = task_ids(envs)
         self._labels = {} if self.agents is None else {"agent": self.agents}
