@@ -16,7 +16,7 @@ from gymnasium.wrappers import PassiveEnvChecker, RecordEpisodeStatistics
 
 from envkit import atari as games
 from envkit.checks import switch, whole_number
-from envkit.introspection.layers import layers
+from envkit.introspection.layers import layers, skip_passive_checker
 from envkit.logs.writer import LogWriter, checked_keywords
 from envkit.make import old_gym
 from envkit.make.debug import LayerChecker
@@ -217,4 +217,4 @@ def _skip_failing_checker(env: Env) -> None:
             try:
                 inspect.signature(layer.env.reset)
             except NameError:
-                layer.checked_reset = layer.checked_step = layer.checked_data_reuse = True
+                skip_passive_checker(layer)

@@ -1,10 +1,12 @@
 """Generating runs, and reporting the simplest that breaks a check."""
 
 from collections.abc import Callable, Collection, Iterator
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, closing, nullcontext
 from copy import deepcopy
+from itertools import pairwise
 from typing import Any, NamedTuple
 
+import numpy as np
 from gymnasium import Space
 
 from envkit.checks import one_of, whole_number
@@ -12,7 +14,7 @@ from envkit.extras import require
 from envkit.testing._values import brief, difference, scribble
 
 MOST_STEPS = 10**7  # Every step's results are kept.
-STEP = ("observation", "reward", "terminated", "truncated", "info")
+RESET, STEP = ("observation", "info"), ("observation", "reward", "terminated", "truncated", "info")
 
 Results = dict[str, Any]  # Those of one call, by name.
 
@@ -34,24 +36,16 @@ class Plan(NamedTuple):
 
 
 class Checker:
-    """The checks that wrappers and vector envs share.
+    """The checks that wrappers and vector envs share."""
 
-    Attributes:
-        names: The checks that can be skipped.
-        build: Returns a context manager for a new env.
-        calls: Plays a plan on an env, and yields the results of each call.
-        check_results: Checks a run by itself, given its env.
-        check_more: Makes the subclass's own checks, given the closed env, the plan and the first run.
-    """
-
-    names: tuple[str, ...]
+    names: tuple[str, ...]  # The checks that can be skipped.
     build: Callable[..., AbstractContextManager[Any]]
-    calls: Callable[..., Iterator[Results]]
-    check_results: Callable[..., None]
-    check_more: Callable[..., None]
+    calls: Callable[..., Iterator[Results]]  # Plays a plan on an env, and yields the results of each call.
+    check_call: Callable[..., None]  # Checks one call, given the env, its results, those before, and words for when.
+    check_more: Callable[..., None]  # Makes the subclass's own checks, given the closed env, the plan and its run.
 
     def __init__(self, max_steps: int, skip: Collection[str], ignore_info: Collection[str]) -> None:
-        self.max_steps, self.ended = whole_number("max_steps", max_steps, maximum=MOST_STEPS), False
+        self.max_steps, self._any_ended = whole_number("max_steps", max_steps, maximum=MOST_STEPS), False
         self._skip = {one_of("skip", name, self.names) for name in listed(skip)}
         self._ignore = listed(ignore_info)
 
@@ -70,7 +64,7 @@ class Checker:
                 failures.append(error)
         if failures:
             raise failures[0]
-        if not self.ended:
+        if not self._any_ended:
             advice = "Raise that, or give the env a time limit."
             self.fail("episodes", f"No episode ended within max_steps={self.max_steps}. {advice}")
 
@@ -87,7 +81,12 @@ class Checker:
         returned: list[Results] = []
         with self.build() as env:
             first = self.play(env, plan, returned.append)
-            self.check_results(env, first)
+            for call, (before, now) in enumerate(pairwise([{}, *first])):
+                self.contains("space", f"The observation at call {call}", now["observation"], env.observation_space)
+                if not isinstance(now["info"], dict):
+                    self.fail("space", f"At call {call}, info is {brief(now['info'])}, not a dict.")
+                self.check_call(env, now, before, f"At call {call}")
+                self._any_ended |= bool(ended(now).any())
             self.compare("reuse", "Data changed after it was returned; return a copy.", first, returned)
             advice = "Two new envs differ under one seed; pass the seed on, and draw from self.np_random."
             self.replay("seed", advice, self.build, plan, first)
@@ -113,16 +112,32 @@ class Checker:
     def compare(self, check: str, message: str, first: list[Results], second: list[Results]) -> None:
         """Fail at the first call whose results differ between two runs."""
         for call, (one, other) in enumerate(zip(first, second, strict=False)):
-            for name in [*one, *(other.keys() - one.keys())]:
-                ignore = self._ignore if name in ("info", "infos") else ()
-                if found := difference(one.get(name), other.get(name), ignore, name):
-                    self.fail(check, f"{message} At call {call}, {found}.")
+            if found := difference_of_results(one, other, self._ignore):
+                self.fail(check, f"{message} At call {call}, {found}.")
         if len(first) != len(second):
             self.fail(check, f"{message} One run made {len(first)} calls and the other {len(second)}.")
 
     def contains(self, check: str, name: str, value: Any, space: Space[Any]) -> None:
         if self.wants(check) and value not in space:
             self.fail(check, f"{name} is {brief(value)}, which is not in {space}.")
+
+
+def built(name: str, make: Any, kind: Any, words: str) -> closing[Any]:
+    """Call the user's function `name`, which must return an env of this `kind`."""
+    if not callable(make):
+        raise TypeError(f"The checks build many envs, so {name} must be a function that returns one, not {make!r}.")
+    if not isinstance(env := make(), kind):
+        raise TypeError(f"{name} must build {words}, but it returned {env!r:.80}.")
+    return closing(env)
+
+
+def ended(results: Results) -> np.ndarray:
+    return np.logical_or(results.get("terminated", False), results.get("truncated", False))
+
+
+def difference_of_results(one: Results, other: Results, ignore: list[str]) -> str | None:
+    found = (difference(one.get(n), other.get(n), ignore if n.endswith("info") else (), n) for n in one | other)
+    return next(filter(None, found), None)
 
 
 def listed(names: Collection[str]) -> list[str]:

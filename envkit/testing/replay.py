@@ -2,8 +2,8 @@
 
 import pickle
 from collections.abc import Callable, Collection
-from contextlib import closing
 from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import gymnasium
@@ -13,8 +13,7 @@ from gymnasium.vector import AutoresetMode, VectorEnv
 from envkit.checks import whole_number
 from envkit.errors import SnapshotError
 from envkit.snapshots import restore, snapshot
-from envkit.testing._search import MOST_STEPS, STEP, ContractError, listed
-from envkit.testing._values import difference
+from envkit.testing._search import MOST_STEPS, STEP, ContractError, Results, built, difference_of_results, ended, listed
 
 
 class _Refused(ContractError, SnapshotError):
@@ -39,30 +38,23 @@ def check_snapshot(
         ContractError: A replay differs. The message gives the step and the first value that differs. If a snapshot
             is refused, the error is a `SnapshotError` as well.
     """
-    if not callable(make):
-        raise TypeError(f"The check builds several envs, so make must be a function that returns one, not {make!r}.")
-    steps = whole_number("steps", steps, maximum=MOST_STEPS)
-    ignore = listed(ignore_info)
+    steps, ignore = whole_number("steps", steps, maximum=MOST_STEPS), listed(ignore_info)
+    build = partial(built, "make", make, gymnasium.Env | VectorEnv, "a gymnasium.Env or a VectorEnv")
     try:
-        with closing(_built(make)) as env:
+        with build() as env:
             states, run = _record(env, steps)
             for start, state in states.items():
-                with closing(_built(make, env)) as new:
+                with build() as new:
+                    if new is env:
+                        raise TypeError(f"make must build a new env each time, but it returned {env!r:.80} again.")
                     _replay(new, "a new env", state, start, run, ignore)
             _replay(env, "the env that it was taken from", states[0], 0, run, ignore)
     except SnapshotError as error:
         raise _Refused(f"The snapshot was refused. {error}", "snapshot") from error
 
 
-def _built(make: Callable[[], Any], other: Any = None) -> Any:
-    env = make()
-    if not isinstance(env, gymnasium.Env | VectorEnv) or env is other:
-        raise TypeError(f"make must return a new gymnasium.Env or VectorEnv each time, but it returned {env!r:.80}.")
-    return env
-
-
-def _record(env: Any, steps: int) -> tuple[dict[int, bytes], list[tuple[Any, dict[str, Any]]]]:
-    """Snapshots by the number of steps before them, and each step's action and results."""
+def _record(env: Any, steps: int) -> tuple[dict[int, bytes], list[Results]]:
+    """Snapshots by the number of steps before them, and each step's results."""
     actions = deepcopy(env.action_space)  # The env may sample from its own.
     actions.seed(0)
     env.reset(seed=0)
@@ -71,34 +63,29 @@ def _record(env: Any, steps: int) -> tuple[dict[int, bytes], list[tuple[Any, dic
     for step in range(steps):
         if step in moments:
             states[step] = pickle.dumps(snapshot(env))
-        action = actions.sample()
-        run.append((action, _step(env, action)))
+        run.append(_step(env, actions.sample()))
     return states, run
 
 
-def _replay(
-    env: Any, which: str, state: bytes, start: int, run: list[tuple[Any, dict[str, Any]]], ignore: list[str]
-) -> None:
+def _replay(env: Any, which: str, state: bytes, start: int, run: list[Results], ignore: list[str]) -> None:
     restore(env, pickle.loads(state))
     what = f"The snapshot from after step {start}, restored into {which},"
     advice = "Some state is outside the env's attributes, or missing from its envkit_snapshot."
-    for step, (action, expected) in enumerate(run[start:], start + 1):
+    for step, expected in enumerate(run[start:], start + 1):
         try:
-            found = _step(env, action)
+            found = _step(env, expected["action"])
         except Exception as error:
             raise ContractError(f"{what} raised {error!r} at step {step}. {advice}", "snapshot") from error
-        for name, value in expected.items():
-            if text := difference(value, found.get(name), ignore if name.endswith("info") else (), name):
-                message = f"{what} does not replay. Between the first run and the replay, at step {step}, {text}."
-                raise ContractError(f"{message} {advice}", "snapshot")
+        if text := difference_of_results(expected, found, ignore):
+            message = f"{what} does not replay. Between the first run and the replay, at step {step}, {text}."
+            raise ContractError(f"{message} {advice}", "snapshot")
 
 
-def _step(env: Any, action: Any) -> dict[str, Any]:
+def _step(env: Any, action: Any) -> Results:
     """A copy of one step's results, and of those of the reset that it calls for."""
-    results = dict(zip(STEP, deepcopy(env.step(deepcopy(action))), strict=True))
-    ended = np.logical_or(results["terminated"], results["truncated"])
-    is_vector = isinstance(env, VectorEnv)
-    if ended.any() and (not is_vector or env.metadata.get("autoreset_mode") == AutoresetMode.DISABLED):
-        reset = env.reset(options={"reset_mask": ended}) if is_vector else env.reset()
+    results = dict(zip(STEP, deepcopy(env.step(deepcopy(action))), strict=True), action=action)
+    done, is_vector = ended(results), isinstance(env, VectorEnv)
+    if done.any() and (not is_vector or env.metadata.get("autoreset_mode") == AutoresetMode.DISABLED):
+        reset = env.reset(options={"reset_mask": done}) if is_vector else env.reset()
         results["the next reset's observation"], results["the next reset's info"] = deepcopy(reset)
     return results

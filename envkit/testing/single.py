@@ -12,7 +12,7 @@ import gymnasium
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from envkit.testing._search import STEP, Checker, ContractError, Plan, Results
+from envkit.testing._search import RESET, STEP, Checker, ContractError, Plan, Results, ended
 from envkit.testing._values import brief, overwrite
 from envkit.testing.envs import Wander
 
@@ -110,28 +110,23 @@ class _Checker(Checker):
     def calls(self, env: gymnasium.Env, plan: Plan) -> Iterator[Results]:
         actions = cycle(plan.actions)
         for episode, steps in enumerate([self.max_steps, plan.cut] * 2):
-            observation, info = env.reset(seed=None if episode else plan.seed)
-            yield {"observation": observation, "info": info}
+            yield dict(zip(RESET, env.reset(seed=None if episode else plan.seed), strict=True))
             for _ in range(steps):
                 action = deepcopy(next(actions))
                 results = dict(zip(STEP, env.step(action), strict=True), action=action)
-                ended = bool(results["terminated"] or results["truncated"])
+                is_last = ended(results)  # The caller may overwrite them.
                 yield results
-                if ended:
-                    self.ended = True
+                if is_last:
                     break
 
-    def check_results(self, env: gymnasium.Env, run: list[Results]) -> None:
-        for call, results in enumerate(run):
-            self.contains("space", f"The observation at call {call}", results["observation"], env.observation_space)
-            for name, kind, right in [
-                ("reward", "a finite number", _is_reward(results.get("reward", 0))),
-                ("terminated", "a bool", isinstance(results.get("terminated", False), bool | np.bool_)),
-                ("truncated", "a bool", isinstance(results.get("truncated", False), bool | np.bool_)),
-                ("info", "a dict", isinstance(results["info"], dict)),
-            ]:
-                if not right:
-                    self.fail("space", f"At call {call}, {name} is {brief(results[name])}, not {kind}.")
+    def check_call(self, env: gymnasium.Env, now: Results, before: Results, at: str) -> None:
+        reward = now.get("reward", 0)
+        is_number = isinstance(reward, Real) or (isinstance(reward, np.ndarray) and reward.ndim == 0)
+        if not (is_number and math.isfinite(reward)):
+            self.fail("space", f"{at}, reward is {brief(reward)}, not a finite number.")
+        for name in ("terminated", "truncated"):
+            if not isinstance(now.get(name, False), bool | np.bool_):
+                self.fail("space", f"{at}, {name} is {brief(now[name])}, not a bool.")
 
     def check_more(self, env: gymnasium.Env, plan: Plan, first: list[Results]) -> None:
         advice = "The run changes when the env reuses its arrays and its info dict; copy what you keep."
@@ -150,8 +145,3 @@ class _Checker(Checker):
                 if ours != theirs:
                     self.fail("spec", f"Rebuilt from its spec, {name} is {theirs}, not {ours}. {advice}")
             self.compare("spec", f"Rebuilt from its spec, the env differs. {advice}", first, self.play(rebuilt, plan))
-
-
-def _is_reward(value: Any) -> bool:
-    scalar = isinstance(value, Real) or (isinstance(value, np.ndarray) and value.ndim == 0)
-    return scalar and math.isfinite(value)

@@ -134,7 +134,7 @@ def test_a_broken_vector_env_fails_its_check(make, check):
 def test_a_reference_shows_what_no_other_check_can():
     make = partial(Changed, doubles_rewards)
     check_vector_env(make, examples=2)
-    with pytest.raises(ContractError, match=r"The 'reference' check failed.*At call 1, rewards"):
+    with pytest.raises(ContractError, match=r"The 'reference' check failed.*At call 1, reward "):
         check_vector_env(make, reference=sync, examples=2)
 
 
