@@ -7,9 +7,9 @@ import numpy as np
 from gymnasium import spaces
 
 from envkit.outcomes import Stepper, stepper_for
-from envkit.rollout.player import Player, Result
+from envkit.rollout.player import Player
 from envkit.rollout.policies import Envs, Policy
-from envkit.rollout.schedule import Options, Schedule
+from envkit.rollout.schedule import Episode, Options, Result, Schedule
 from envkit.rollout.trajectories import Trajectories
 from envkit.rollout.videos import Videos
 from envkit.spaces import leaves
@@ -43,10 +43,10 @@ def collect(
             raise TypeError(f"collect stores arrays, and values of {leaf} have no fixed shape. Wrap the env.")
     schedule = Schedule(stepper, episodes, seed, seeds, options)
     played = Player(policy, stepper, schedule, max_episode_steps, Videos(stepper), keep_steps=True).play(progress)
-    return Trajectories([_stacked(each, stepper) for each in played], stepper.observation_space, stepper.action_space)
+    return Trajectories([_stacked(*each, stepper) for each in played], stepper.observation_space, stepper.action_space)
 
 
-def _stacked(result: Result, stepper: Stepper) -> Trajectory:
+def _stacked(episode: Episode, result: Result, stepper: Stepper) -> Trajectory:
     steps, result.steps = result.steps, []  # Frees each episode's steps once they are stacked.
     objects, success = partial(np.fromiter, dtype=object), success_in(result.info)
     return Trajectory(
@@ -56,6 +56,6 @@ def _stacked(result: Result, stepper: Stepper) -> Trajectory:
         terminated=result.terminated,
         truncated=result.truncated,
         raw_return=result.raw_return,
-        seed=result.start.seed,
+        seed=episode.seed,
         success=None if success is None else bool(success),
     )

@@ -118,14 +118,14 @@ def evaluate(
     ids, agents = stepper.env_ids, stepper.agents or [None] * stepper.n
     played = Player(policy, stepper, schedule, max_episode_steps, Videos(stepper, video, record), False).play(progress)
     return Evaluation(
-        returns=np.array([each.raw_return for each in played]),
-        lengths=np.array([each.length for each in played]),
-        capped=np.array([each.capped for each in played]),
-        infos=tuple(each.info for each in played),
-        env_ids=tuple(ids[each.row] for each in played),
-        seeds=tuple(each.start.seed for each in played),
-        options=tuple(each.start.options for each in played),
-        videos=tuple(each.video for each in played),
-        numbers=tuple(each.start.number for each in played),
-        agents=tuple(agents[each.row] for each in played),
+        returns=np.array([result.raw_return for _, result in played]),
+        lengths=np.array([result.length for _, result in played]),
+        capped=np.array([result.capped for _, result in played]),
+        infos=tuple(result.info for _, result in played),
+        env_ids=tuple(ids[result.row] for _, result in played),
+        seeds=tuple(episode.seed for episode, _ in played),
+        options=tuple(episode.options for episode, _ in played),
+        videos=tuple(episode.video for episode, _ in played),
+        numbers=tuple(episode.number for episode, _ in played),
+        agents=tuple(agents[result.row] for _, result in played),
     )

@@ -2,10 +2,8 @@
 
 import sys
 import warnings
-from contextlib import ExitStack
-from dataclasses import dataclass, field
+from contextlib import closing, nullcontext
 from numbers import Real
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,28 +13,11 @@ from envkit.errors import EnvError
 from envkit.outcomes import Outcome, Stepper
 from envkit.preprocessing.freezing import frozen, untrained
 from envkit.rollout.policies import Actor, Policy
-from envkit.rollout.schedule import Schedule, Start
+from envkit.rollout.schedule import Episode, Result, Schedule
 from envkit.rollout.videos import Videos
 from envkit.spaces import row as row_of
 
 _RESTARTS_IN_A_ROW = 10
-
-
-@dataclass
-class Result:
-    """What one row did in one episode or life. `steps` holds (observation, action, reward), if they are kept."""
-
-    row: int
-    start: Start = field(init=False)
-    raw_return: float = 0.0
-    length: int = 0
-    info: dict[str, Any] = field(default_factory=dict)
-    terminated: bool = False
-    truncated: bool = False
-    capped: bool = False
-    last_observation: Any = None
-    steps: list[tuple[Any, Any, float]] = field(default_factory=list)
-    video: Path | None = None
 
 
 class Player:
@@ -60,56 +41,46 @@ class Player:
         self._keep_steps, self._width = keep_steps, stepper.rows_per_env
         # Otherwise an env that needs a reset of its own waits until all can be reset.
         self._resets_singly = schedule.fixed and stepper.can_hold
-        self._first_seed = schedule.first_seed
-        self._starts: dict[int, Start] = {}
-        self._playing = np.zeros(stepper.n, bool)
-        self._moves, self._restarts = np.zeros((2, stepper.n), int)
+        self._episodes: dict[int, Episode] = {}
+        self._playing, self._moves = np.zeros(stepper.n, bool), np.zeros(stepper.n, int)
         self._current = [Result(row) for row in range(stepper.n)]
-        self._past_lives = [0.0] * stepper.n  # The part of the game's score that earlier results hold.
-        self._lost_life: dict[int, dict[str, Any]] = {}  # The last info, for a game that ends inside the next reset.
         self._restart_counts: tuple[int, ...] = ()  # As they were before the latest step.
-        self._has_free_envs = True
 
-    def play(self, progress: bool | None) -> list[Result]:
+    def play(self, progress: bool | None) -> list[tuple[Episode, Result]]:
         """Return the schedule's results, played with frozen normalisers."""
         from tqdm import tqdm  # Not at the top, where every worker would pay for it.
 
         hidden = None if progress is None else not switch("progress", progress)  # None: shown on a terminal.
-        schedule = self._schedule
-        with ExitStack() as stack:
-            if self._resets_singly:  # An autoreset would be wasted, and would lack the episode's options.
-                stack.enter_context(self._stepper.envs.unwrapped.manual_resets())
-            stack.enter_context(frozen(self._stepper.envs, raw_rewards=not self._keep_steps))
-            stack.callback(self._videos.discard)
-            with tqdm(total=schedule.total, unit="episode", leave=False, disable=hidden, miniters=0) as bar:
-                while not schedule.complete:
-                    self._start_episodes()
-                    self._step()
-                    bar.update(schedule.progress - bar.n)
+        schedule, envs = self._schedule, self._stepper.envs
+        # An autoreset would be wasted, and would lack the episode's options.
+        manual = envs.unwrapped.manual_resets() if self._resets_singly else nullcontext()
+        bar = tqdm(total=schedule.total, unit="episode", leave=False, disable=hidden, miniters=0)
+        with bar, manual, frozen(envs, raw_rewards=not self._keep_steps), closing(self._videos):
+            while not schedule.complete:
+                self._start_episodes()
+                self._step()
+                bar.update(schedule.progress - bar.n)
         return schedule.in_order()
 
     def _start_episodes(self) -> None:
         """Reset the free envs to the next episodes."""
-        stepper, width = self._stepper, self._width
-        while self._has_free_envs and (self._resets_singly or not self._playing.any()):
-            self._has_free_envs = False
-            free = [not playing and self._assign(env) for env, playing in enumerate(self._playing[::width].tolist())]
-            if not any(free):
+        stepper, width, schedule = self._stepper, self._width, self._schedule
+        while not (all if self._resets_singly else any)(playing := self._playing[::width].tolist()):
+            if not (free := [env for env, busy in enumerate(playing) if not busy and self._assign(env)]):
                 return
-            mask = np.array(free).repeat(width)
-            if self._schedule.fixed:  # A spare env, if it is reset, may need options too.
-                spare = self._starts[free.index(True)]
-                _, seeds, options = zip(*(self._starts.get(i // width, spare) for i in range(stepper.n)), strict=True)
-                some = mask if self._resets_singly and self._actor.observations is not None else None
-                outcome = stepper.reset(seeds, options, some, new_games=True)
+            mask, begun = np.zeros(stepper.n, bool), self._actor.observations is not None
+            mask.reshape(-1, width)[free] = True
+            if schedule.fixed:  # A spare env, if it is reset, may need options too.
+                due = [self._episodes.get(row // width, self._episodes[free[0]]) for row in range(stepper.n)]
+                seeds, options = [each.seed for each in due], [each.options for each in due]
+                outcome = stepper.reset(seeds, options, mask if self._resets_singly and begun else None, new_games=True)
             else:
-                outcome, self._first_seed = stepper.reset(self._first_seed, new_games=True), None
+                outcome = stepper.reset(None if begun else schedule.seed, new_games=True)
             self._actor.see(outcome)
-            self._playing |= mask
-            for env in mask[::width].nonzero()[0].tolist():
-                self._moves[self._rows(env)] = 0
+            self._playing[mask], self._moves[mask] = True, 0
+            for env in free:
                 self._forget_game(env)
-                if self._schedule.fixed and outcome.restarted[env * width]:  # Its seed may be the restart's.
+                if schedule.fixed and outcome.restarted[env * width]:  # Its seed may be the restart's.
                     self._drop(env)
 
     def _step(self) -> None:
@@ -120,7 +91,7 @@ class Player:
         seen = [row_of(stepper.observation_space, actor.observations, row) for row in kept]
         actions = actor.act()
         taken = [row_of(stepper.action_space, actions, row) for row in kept]
-        self._videos.before_step(self._starts, playing, actor.episode_start)
+        self._videos.before_step(self._episodes, playing, actor.episode_start)
         self._restart_counts = getattr(stepper.inside, "restart_counts", ())
         outcome = stepper.step(actions, playing)
         self._videos.after_step(outcome)
@@ -155,10 +126,9 @@ class Player:
 
     def _end(self, env: int, outcome: Outcome) -> None:
         goes_on = self._width == 1 and env in outcome.goes_on
-        if goes_on:
-            self._lost_life[env] = outcome.last_infos[env]
-            if not self._keep_steps:
-                return
+        if goes_on and not self._keep_steps:
+            self._current[env].info = outcome.last_infos[env]
+            return
         for result in self._current[self._rows(env)]:
             row = result.row
             result.terminated, result.truncated = bool(outcome.terminated[row]), bool(outcome.truncated[row])
@@ -174,12 +144,12 @@ class Player:
 
     def _end_inside_reset(self, env: int, outcome: Outcome) -> None:
         """The game ended in the steps that a reset takes after a lost life."""
-        if env in self._lost_life and not self._keep_steps:
-            self._add(self._current[env], self._final(env, outcome), self._lost_life[env])
+        result = self._current[env * self._width]
+        if result.info is not None and not self._keep_steps:
+            self._add(result, self._final(env, outcome), result.info)
             self._finish(env)
-        elif env in self._lost_life and self._schedule.fixed:
-            last_life = self._schedule.results[self._starts[env].number][-1]
-            last_life.raw_return += self._final(env, outcome)[0] - self._past_lives[env]
+        elif result.info is not None and self._schedule.fixed:
+            self._episodes[env].results[-1].raw_return += self._final(env, outcome)[0] - result.earlier
             self._finish(env)
         self._forget_game(env)
 
@@ -199,29 +169,25 @@ class Player:
         row, (score, length) = result.row, totals
         # Not an agent that sat a whole episode out, nor a life that the cap ended before its first step.
         if result.length or (result.capped and self._width > 1):
-            result.start, result.info = self._starts[row // self._width], info
-            result.raw_return, result.length = score - self._past_lives[row], length
-            self._schedule.results[result.start.number].append(result)
-        self._past_lives[row], self._current[row] = score, Result(row)
+            result.raw_return, result.length, result.info = score - result.earlier, length, info
+            self._episodes[row // self._width].results.append(result)
+        self._current[row] = Result(row, earlier=score, info=info)
 
     def _finish(self, env: int, plays_on: bool = True) -> None:
         """Close the episode. Unless episodes are fixed, the next starts from the env's own autoreset."""
-        number, rows = self._starts.pop(env).number, self._rows(env)
-        self._videos.finish(env, self._schedule.results[number])
-        self._schedule.finish(number)
-        self._moves[rows] = self._restarts[env] = 0
-        self._playing[rows] = plays_on and not self._schedule.fixed and self._assign(env)
-        self._has_free_envs = True
+        episode, rows = self._episodes.pop(env), self._rows(env)
+        self._videos.finish(env, episode)
+        self._schedule.finish(episode)
+        self._playing[rows], self._moves[rows] = plays_on and not self._schedule.fixed and self._assign(env), 0
 
     def _drop(self, env: int) -> None:
         """Forget an episode that a failure cut short. The rebuilt env plays it again."""
-        self._videos.discard(env)
-        self._schedule.results[self._starts[env].number].clear()
+        episode, rows = self._episodes[env], self._rows(env)
+        self._videos.stop(env, keep=False)
         self._forget_game(env)
-        self._moves[self._rows(env)] = 0
-        self._playing[self._rows(env)], self._has_free_envs = not self._schedule.fixed, True
-        self._restarts[env] += 1
-        if self._restarts[env] >= _RESTARTS_IN_A_ROW:
+        self._playing[rows], self._moves[rows] = not self._schedule.fixed, 0
+        episode.results, episode.restarts = [], episode.restarts + 1
+        if episode.restarts >= _RESTARTS_IN_A_ROW:
             raise EnvError(f"Env {env} was restarted {_RESTARTS_IN_A_ROW} times without finishing an episode.", env)
 
     def _was_rebuilt(self, env: int) -> bool:
@@ -229,14 +195,12 @@ class Player:
         return bool(self._restart_counts) and self._restart_counts[env] != self._stepper.inside.restart_counts[env]
 
     def _assign(self, env: int) -> bool:
-        if env not in self._starts and (start := self._schedule.take(env)) is not None:
-            self._starts[env] = start
-        return env in self._starts
+        if env not in self._episodes and (episode := self._schedule.take(env)) is not None:
+            self._episodes[env] = episode
+        return env in self._episodes
 
     def _forget_game(self, env: int) -> None:
-        for row in range(env * self._width, (env + 1) * self._width):
-            self._past_lives[row], self._current[row] = 0.0, Result(row)
-        self._lost_life.pop(env, None)
+        self._current[self._rows(env)] = [Result(each.row) for each in self._current[self._rows(env)]]
 
     def _rows(self, env: int) -> slice:
         return slice(env * self._width, (env + 1) * self._width)
@@ -244,7 +208,7 @@ class Player:
     def _so_far(self, row: int) -> tuple[float, int]:
         """The raw score and the length of a game that is still going on. A monitor sees rewards before any clipping."""
         (score, length), own = self._stepper.so_far(row), self._current[row]
-        return self._past_lives[row] + own.raw_return if score is None else score, length or own.length
+        return own.earlier + own.raw_return if score is None else score, length or own.length
 
     def _final(self, row: int, outcome: Outcome) -> tuple[float, int]:
         """The same for one that has ended."""
@@ -265,4 +229,4 @@ class Player:
                 "per life and clipped. Build the envs with envkit.make_vec and leave monitor=True.",
                 stacklevel=2,
             )
-        return self._past_lives[row] + self._current[row].raw_return, self._current[row].length
+        return (own := self._current[row]).earlier + own.raw_return, own.length

@@ -1,10 +1,11 @@
 """Which episodes are played, and which env may play each."""
 
-from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence, Set
+from dataclasses import dataclass, field
 from functools import partial
+from pathlib import Path
 from types import CellType, FunctionType
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
@@ -16,22 +17,41 @@ Options = Mapping[str, Any] | Iterable[Mapping[str, Any] | None] | None
 _MOST_EPISODES = 10**8
 
 
-class Start(NamedTuple):
-    """An episode's number, and the arguments of its reset."""
+@dataclass
+class Result:
+    """What one row did in one episode or life. `steps` holds (observation, action, reward), if they are kept."""
+
+    row: int
+    earlier: float = 0.0  # The part of the game's score that the results of its earlier lives hold.
+    info: Any = None  # That of the game's latest ending, if it has had one.
+    raw_return: float = 0.0
+    length: int = 0
+    terminated: bool = False
+    truncated: bool = False
+    capped: bool = False
+    last_observation: Any = None
+    steps: list[tuple[Any, Any, float]] = field(default_factory=list)
+
+
+@dataclass
+class Episode:
+    """The arguments of one reset, and what came of it: a result for each agent that acted, or for each life."""
 
     number: int
     seed: int | None
-    options: Mapping[str, Any] | None
+    options: Any
+    results: list[Result] = field(default_factory=list)
+    video: Path | None = None
+    restarts: int = 0
+    finished: bool = False
 
 
 class Schedule:
     """Hands out episodes by number, and keeps their results in that order, so that short ones are not favoured.
 
-    One episode can give several results: one for each agent that acted, or for each life.
-
     Attributes:
         fixed: Whether each episode has its own reset. Otherwise env `i` plays numbers `i`, `i + n` and so on.
-        first_seed: If not, the seed of the first reset of all envs.
+        seed: What those resets' seeds come from, or else the seed of the first reset of all envs.
         total: How many episodes are listed, or else how many results are wanted. `progress` counts up to it.
     """
 
@@ -45,7 +65,7 @@ class Schedule:
                 f"seeds= and options= need envkit's vector envs, which can reset one env alone, not "
                 f"{type(stepper.envs).__name__}. Build the envs with envkit.make_vec, and give them without an adapter."
             )
-        self._seed = None if seed is None else whole_number("seed", seed, minimum=0)
+        self.seed = None if seed is None else whole_number("seed", seed, minimum=0)
         self._seeds = None if seeds is None else [whole_number("Each seed", s, 0) for s in _listed("seeds", seeds)]
         self._options = options if isinstance(options, Mapping | None) else _listed("options", options)
         lists = {k: len(v) for k, v in [("seeds", self._seeds), ("options", self._options)] if isinstance(v, list)}
@@ -56,12 +76,10 @@ class Schedule:
         if any(count != self.total for count in counts.values()):
             raise ValueError(f"seeds and options need one entry for each episode, but the counts differ: {counts}.")
         self.fixed = stepper.is_envkit and any(each is not None for each in (seed, seeds, options))
-        self.first_seed = None if self.fixed else self._seed
         self._listed, self._rows, count = bool(lists), stepper.rows_per_env, stepper.n // stepper.rows_per_env
         self._lanes = _lanes(stepper.envs.unwrapped.env_fns) if self.fixed else [[i, count] for i in range(count)]
+        self._episodes: dict[int, Episode] = {}
         self.progress = 0
-        self.results: dict[int, list[Any]] = defaultdict(list)
-        self._finished: set[int] = set()
         self._first_open = self._counted = 0  # The lowest unfinished number, and the results of those below it.
 
     @property
@@ -69,33 +87,32 @@ class Schedule:
         """Whether the first results are all there."""
         if self._listed:
             return self._first_open == self.total
-        return self._counted + len(self.results[self._first_open]) >= self.total
+        under_way = self._episodes.get(self._first_open)
+        return self._counted + len(under_way.results if under_way else ()) >= self.total
 
-    def take(self, env: int) -> Start | None:
+    def take(self, env: int) -> Episode | None:
         """The next episode for `env`, or None if those under way may be enough."""
-        lane = self._lanes[env]
-        number, stride = lane
+        number, stride = lane = self._lanes[env]
         if number >= (self.total if self._listed else self._first_open + (self.total - self._counted) / self._rows):
             return None
         lane[0] += stride
         seed = None if self._seeds is None else self._seeds[number]
-        if self.fixed and self._seed is not None:
+        if self.fixed and self.seed is not None:
             # The key's second part keeps these seeds apart from those that a factory derives from the same number.
-            seed = int(np.random.SeedSequence(self._seed, spawn_key=(number, 0)).generate_state(1)[0])
-        return Start(number, seed, self._options[number] if isinstance(self._options, list) else self._options)
+            seed = int(np.random.SeedSequence(self.seed, spawn_key=(number, 0)).generate_state(1)[0])
+        options = self._options[number] if isinstance(self._options, list) else self._options
+        return self._episodes.setdefault(number, Episode(number, seed, options))
 
-    def finish(self, number: int) -> None:
-        """Note that an episode has given all of its results."""
-        self._finished.add(number)
-        self.progress = min(self.total, self.progress + (1 if self._listed else len(self.results[number])))
-        while self._first_open in self._finished:
-            self._finished.remove(self._first_open)
-            self._counted += len(self.results[self._first_open])
-            self._first_open += 1
+    def finish(self, episode: Episode) -> None:
+        """Note that `episode` has given all of its results."""
+        episode.finished = True
+        self.progress = min(self.total, self.progress + (1 if self._listed else len(episode.results)))
+        while (first := self._episodes.get(self._first_open)) and first.finished:
+            self._first_open, self._counted = self._first_open + 1, self._counted + len(first.results)
 
-    def in_order(self) -> list[Any]:
-        """Give up the results that were asked for."""
-        found = [result for number in range(self._first_open + 1) for result in self.results.pop(number, ())]
+    def in_order(self) -> list[tuple[Episode, Result]]:
+        """The results that were asked for."""
+        found = [(episode, result) for _, episode in sorted(self._episodes.items()) for result in episode.results]
         return found if self._listed else found[: self.total]
 
 

@@ -4,13 +4,12 @@ import mimetypes
 import os
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from envkit.checks import one_of, whole_number
 from envkit.outcomes import Outcome, Stepper
-from envkit.rollout.schedule import Start
+from envkit.rollout.schedule import Episode
 from envkit.video.camera import Camera
 from envkit.video.file import check_video_path, free_path
 from envkit.wrappers.record_trajectory import success_in
@@ -23,7 +22,7 @@ class Videos:
         if not isinstance(video, str | os.PathLike | None) or video == "":
             raise ValueError(f"video must name a folder, or a .mp4 or .webm file, not {video!r}.")
         self._stepper, self._path = stepper, Path(video or "").expanduser().absolute()
-        self._films: dict[int, tuple[Camera, Path]] = {}
+        self._cameras: dict[int, Camera] = {}
         self._only_failures, self._knows_success = record == "failures", False
         if isinstance(record, str):
             one_of("record, if it is not a count,", record, ("all", "failures"))
@@ -41,44 +40,39 @@ class Videos:
             check_video_path(self._path / "episode.mp4")
             self._path.mkdir(parents=True, exist_ok=True)
 
-    def before_step(self, starts: Mapping[int, Start], playing: np.ndarray, beginning: np.ndarray) -> None:
+    def before_step(self, episodes: Mapping[int, Episode], playing: np.ndarray, beginning: np.ndarray) -> None:
         """Start the films that are due. `beginning` marks the rows that show an episode's first observation."""
-        stepper = self._stepper
-        for env in np.flatnonzero((playing & beginning)[:: stepper.rows_per_env]).tolist() if self._count else ():
-            number, seed, _ = starts[env]
-            if env not in self._films and number < self._count:
-                name = f"episode{number:06}{'' if seed is None else f'-seed{seed}'}.mp4"
-                path = self._path if self._is_file else free_path(self._path / name)
-                self._films[env] = Camera(stepper.envs, env), path
-                self._films[env][0].start(path)
-                self._films[env][0].shoot()
-        for film, _ in self._films.values():
-            film.before_step()
+        for env in np.flatnonzero((playing & beginning)[:: self._stepper.rows_per_env]).tolist() if self._count else ():
+            if env not in self._cameras and (episode := episodes[env]).number < self._count:
+                name = f"episode{episode.number:06}{'' if episode.seed is None else f'-seed{episode.seed}'}.mp4"
+                episode.video = self._path if self._is_file else free_path(self._path / name)
+                camera = self._cameras[env] = Camera(self._stepper.envs, env)
+                camera.start(episode.video)
+                camera.shoot()
+        for camera in self._cameras.values():
+            camera.before_step()
 
     def after_step(self, outcome: Outcome) -> None:
-        """Add the step's frames."""
-        for film, _ in self._films.values():
-            film.after_step(outcome)
+        for camera in self._cameras.values():
+            camera.after_step(outcome)
 
-    def finish(self, env: int, results: list[Any]) -> None:
-        """Keep or drop the film of an episode that gave `results`, and note its path in them."""
+    def finish(self, env: int, episode: Episode) -> None:
+        """Keep or drop the film of an episode that has ended."""
         if self._only_failures:
-            successes = [success_in(result.info) for result in results]
+            successes = [success_in(result.info) for result in episode.results]
             self._knows_success |= any(success is not None for success in successes)
-            if not (self._knows_success or all(result.capped for result in results)):
+            if not (self._knows_success or all(result.capped for result in episode.results)):
                 raise ValueError(
                     "record='failures' needs is_success or success in each episode's last info, but this env's has "
-                    f"only {list(results[0].info)}. Add it in a wrapper, or use record='all'."
+                    f"only {list(episode.results[0].info)}. Add it in a wrapper, or use record='all'."
                 )
-            if all(successes):
-                self.discard(env)
-        if env in self._films:
-            film, path = self._films.pop(env)
-            film.stop()
-            for result in results:
-                result.video = path
+            episode.video = None if all(successes) else episode.video
+        self.stop(env, keep=episode.video is not None)
 
-    def discard(self, env: int | None = None) -> None:
-        """Drop the film of `env`, or of every env, if there is one."""
-        for each in [each for each in self._films if env in (None, each)]:
-            self._films.pop(each)[0].stop(keep=False)
+    def stop(self, env: int, keep: bool) -> None:
+        if env in self._cameras:
+            self._cameras.pop(env).stop(keep)
+
+    def close(self) -> None:
+        for env in list(self._cameras):
+            self.stop(env, keep=False)
