@@ -3,7 +3,9 @@
 import argparse
 import time
 from array import array
-from contextlib import ExitStack, closing
+from collections.abc import Generator
+from contextlib import closing
+from typing import Any
 
 import numpy as np
 from gymnasium.vector import VectorEnv
@@ -11,11 +13,13 @@ from tqdm import tqdm
 
 from envkit.checks import whole_number
 from envkit.cli.env_options import add_env_arguments, env_options
-from envkit.cli.video import RecordVideo
 from envkit.logs import finished_episodes
 from envkit.make import make_vec
+from envkit.outcomes import Stepper
+from envkit.video.camera import Camera
 from envkit.video.file import check_video_path
 
+Infos = Generator[dict[str, Any], None, None]  # Those of a reset, and then of one random step after another.
 _STEPS_PER_ENV = 1000  # Enough for a random game of most Atari titles, and for MuJoCo's time limit.
 
 
@@ -42,26 +46,44 @@ def run(args: argparse.Namespace) -> None:
     elif args.video_env is not None:
         raise ValueError("--video-env chooses the env that --video records. Add --video FILE.")
 
-    with ExitStack() as stack:
-        options = env_options(args, render=record)
-        envs = make_vec(args.id, n, args.seed, args.log_dir, backend=args.backend, workers=args.workers, **options)
-        stack.enter_context(closing(envs))
-        if record:
-            envs = stack.enter_context(RecordVideo(envs, args.video, recorded))
+    options = env_options(args, render=record)
+    with make_vec(args.id, n, args.seed, args.log_dir, backend=args.backend, workers=args.workers, **options) as envs:
         envs.action_space.seed(args.seed)
-        _play(args.id, envs, -(-steps // n))
+        with closing(_filmed_play(envs, recorded, args.video) if record else _play(envs)) as infos:
+            _report(args.id, infos, n, -(-steps // n))
     for name, path in (("Logs", args.log_dir), ("Video", args.video)):
         if path is not None:
             print(f"{name:<10}{path}")
 
 
-def _play(env_id: str, envs: VectorEnv, rounds: int) -> None:
-    envs.reset()
-    n, returns, length, steps, start = envs.num_envs, array("d"), 0, 0, time.perf_counter()
+def _play(envs: VectorEnv) -> Infos:
+    yield envs.reset()[1]
+    while True:
+        yield envs.step(envs.action_space.sample())[4]
+
+
+def _filmed_play(envs: VectorEnv, index: int, path: str) -> Infos:
+    stepper, camera = Stepper(envs), Camera(envs, index)
+    camera.start(path)
+    try:
+        outcome = stepper.reset()
+        while True:
+            if outcome.began[camera.row]:
+                camera.shoot()
+            yield outcome.infos
+            camera.before_step()
+            camera.after_step(outcome := stepper.step(envs.action_space.sample()))
+    finally:
+        camera.stop()
+
+
+def _report(env_id: str, infos: Infos, n: int, rounds: int) -> None:
+    next(infos)
+    returns, length, steps, start = array("d"), 0, 0, time.perf_counter()
     try:
         with tqdm(total=rounds * n, unit=" steps", leave=False, disable=None) as bar:  # Only on a terminal.
             while steps < rounds * n:
-                for episode in finished_episodes(envs.step(envs.action_space.sample())[4]):
+                for episode in finished_episodes(next(infos)):
                     returns.append(episode.r)
                     length += episode.l
                 steps += n

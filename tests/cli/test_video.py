@@ -1,13 +1,15 @@
 import os
 import subprocess
 import sys
+from contextlib import closing
+from itertools import islice
 
 import av
 import numpy as np
 import pytest
 
 from envkit.cli import main
-from envkit.cli.video import RecordVideo
+from envkit.cli.run import _filmed_play
 from envkit.testing.envs import Count
 from envkit.vec import DummyVecEnv
 from envkit.video.file import VideoFile
@@ -34,13 +36,14 @@ def decode(path):
         return frames, (stream.codec_context.name, stream.codec_context.pix_fmt, stream.average_rate)
 
 
+def film(envs, path, steps, index=0):
+    with envs, closing(_filmed_play(envs, index, path)) as infos:
+        list(islice(infos, 1 + steps))
+
+
 @pytest.mark.parametrize(("name", "codec"), [("a.mp4", "h264"), ("a.webm", "vp9")])
-def test_the_chosen_env_is_recorded_whenever_it_moves(tmp_path, name, codec):
-    with RecordVideo(DummyVecEnv([lambda: Lamp(0), lambda: Lamp(1)]), tmp_path / name, index=1) as envs:
-        envs.reset()
-        envs.step([0, 0])
-        envs.step_masked([0, 0], np.array([True, False]))
-        envs.step([0, 0])
+def test_the_chosen_env_is_recorded_at_each_step(tmp_path, name, codec):
+    film(DummyVecEnv([lambda: Lamp(0), lambda: Lamp(1)]), tmp_path / name, 2, index=1)
     frames, kind = decode(tmp_path / name)
     assert kind == (codec, "yuv420p", 30)
     colours = [frame.mean(axis=(0, 1)) for frame in frames]
@@ -49,8 +52,7 @@ def test_the_chosen_env_is_recorded_whenever_it_moves(tmp_path, name, codec):
 
 
 def test_an_episodes_last_frame_comes_before_the_next_ones_first(tmp_path):
-    with RecordVideo(DummyVecEnv([lambda: TimeLimit(Lamp(0), 2)]), tmp_path / "a.mp4") as envs:
-        envs.reset(), envs.step([0]), envs.step([0])
+    film(DummyVecEnv([lambda: TimeLimit(Lamp(0), 2)]), tmp_path / "a.mp4", 2)
     assert [round(frame[..., 0].mean() / 51) for frame in decode(tmp_path / "a.mp4")[0]] == [0, 1, 2, 0]
 
 
@@ -77,8 +79,8 @@ def test_an_env_without_pictures_leaves_an_older_video_alone(tmp_path):
     (tmp_path / "a.mp4").write_text("old")
     envs = DummyVecEnv([Count])
     envs.set_attr("render_mode", "rgb_array")
-    with RecordVideo(envs, tmp_path / "a.mp4") as envs, pytest.raises(ValueError, match="no picture"):
-        envs.reset()
+    with pytest.raises(ValueError, match="no picture"):
+        film(envs, tmp_path / "a.mp4", 0)
     assert [(path.name, path.read_text()) for path in tmp_path.iterdir()] == [("a.mp4", "old")]
 
 
