@@ -11,8 +11,7 @@ from torch import Tensor, nn
 from envkit.agents.collector import Collector, Transitions, stacked
 from envkit.agents.networks import ActorCritic
 from envkit.agents.settings import Setting
-
-_BACKENDS = ("auto", "dummy", "subproc", "mixed", "ray")
+from envkit.vec.choice import BACKENDS
 
 
 class Agent:
@@ -30,7 +29,7 @@ class Agent:
 
     seed = Setting(0, "seeds the envs, the weights and all sampling")
     n_envs = Setting(20, "envs stepped together", 1, images=8)
-    backend = Setting("dummy", "where the envs run", images="auto", choices=_BACKENDS)
+    backend = Setting("dummy", "where the envs run", images="auto", choices=BACKENDS)
     atari = Setting("deepmind", "Atari protocol")
     max_episode_steps = Setting[int | None](None, "replaces the env's step limit; -1 removes it", -1, kind=int)
     env_kwargs = Setting[dict[str, Any] | None](None, "the env's arguments, as JSON", kind=dict)

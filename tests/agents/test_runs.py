@@ -83,6 +83,11 @@ def test_a_killed_process_resumes_exactly_on_another_back_end(whole, tmp_path):
     assert_same_run(whole, tmp_path)
 
 
+def test_envs_in_threads_give_the_same_run(whole, tmp_path):
+    train("ppo", "CartPole-v1", tmp_path, 4000, **{**PPO, "backend": "thread"})
+    assert_same_run(whole, tmp_path)
+
+
 def test_an_extended_run_equals_a_longer_one(whole, tmp_path):
     train("ppo", "CartPole-v1", tmp_path, 800, **PPO)
     train("ppo", "CartPole-v1", tmp_path, 4000, resume=True, **PPO)
