@@ -97,10 +97,10 @@ def train(
             raise
         if saved:
             loop.restore(state)
-        # Do for envs without snapshots what `restore` does. Early checkpoints know only the logs' sizes.
-        sizes = [header.get("log_sizes", {}).get(f"{rank}.monitor.csv", 0) for rank in range(envs.num_envs)]
-        for rank, position in enumerate(header.get("log_positions", sizes)) if resume else ():
-            envs.call("rewind_log", position, indices=[rank])
+        if resume:  # Do for envs without snapshots what `restore` does. Early checkpoints know only the logs' sizes.
+            sizes = [header.get("log_sizes", {}).get(f"{rank}.monitor.csv", 0) for rank in range(envs.num_envs)]
+            for rank, position in enumerate(header.get("log_positions", sizes)):
+                envs.call("rewind_log", position, indices=[rank])
         return loop.run(steps, progress)
 
 
