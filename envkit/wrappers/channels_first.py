@@ -31,5 +31,6 @@ class ChannelsFirst(Leafwise):
         return spaces.Box(_moved(leaf.low), _moved(leaf.high), dtype=leaf.low.dtype.type), _moved
 
 
-def _moved(image: Any) -> np.ndarray:
-    return np.moveaxis(np.atleast_3d(image), -1, -3).copy()
+def _moved(value: Any) -> np.ndarray:
+    image = np.asarray(value)
+    return (image[None] if image.ndim == 2 else np.moveaxis(image, -1, -3)).copy()

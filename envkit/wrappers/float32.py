@@ -31,7 +31,11 @@ class Float32(Leafwise):
     def _conversion(self, leaf: Space[Any]) -> Conversion:
         if not isinstance(leaf, spaces.Box | spaces.MultiBinary):
             return None
-        return spaces.Box(*_rounded_bounds(leaf), dtype=np.float32), partial(np.array, dtype=np.float32)
+        return spaces.Box(*_rounded_bounds(leaf), dtype=np.float32), partial(_cast, np.float32)
+
+
+def _cast(dtype: Any, value: Any) -> np.ndarray:
+    return np.array(value, dtype)
 
 
 def _rounded_bounds(leaf: Space[Any]) -> tuple[np.ndarray, np.ndarray]:
@@ -47,4 +51,4 @@ def _action_conversion(leaf: Space[Any]) -> Conversion:
     low, high = _rounded_bounds(leaf)
     inner_low = np.where(low < leaf.low, np.nextafter(low, high), low)
     inner_high = np.where(high > leaf.high, np.nextafter(high, inner_low), high)
-    return spaces.Box(inner_low, inner_high, dtype=np.float32), partial(np.array, dtype=leaf.dtype)
+    return spaces.Box(inner_low, inner_high, dtype=np.float32), partial(_cast, leaf.dtype)

@@ -18,12 +18,12 @@ class ScaleFrame(Leafwise):
 
     def _conversion(self, leaf: Space[Any]) -> Conversion:
         if isinstance(leaf, spaces.Box) and leaf.dtype in (np.uint8, np.bool_):
-            largest = 255 if leaf.dtype == np.uint8 else 1
-            return spaces.Box(0, 1, leaf.shape, np.float32), partial(_scaled, largest)
+            convert = _scaled if leaf.dtype == np.uint8 else partial(np.array, dtype=np.float32)
+            return spaces.Box(0, 1, leaf.shape, np.float32), convert
         return None
 
 
-def _scaled(largest: int, value: Any) -> np.ndarray:
+def _scaled(value: Any) -> np.ndarray:
     frame = np.array(value, np.float32)
-    frame /= largest
+    frame /= 255
     return frame
