@@ -1,16 +1,18 @@
 """Infos in shared memory, so that the caller batches them with a few array operations, whatever the number of envs.
 
-An info's *layout* is its keys and the types of its values. Each row holds the layout as JSON and then the values as a
-C struct, and `ids` holds a hash of the layout. So rows describe themselves, and a layout may change at any step.
-An info with no such layout (text, lists, objects) is pickled into its row. One too large for that is kept as an object.
+An info's *layout* is its keys and then the kinds of its values: a number's type, `(np.ndarray, dtype, shape)`, or a
+dict's own layout. Each row holds the layout as a pickle and then the values as a C struct, and `ids` holds a hash of the
+layout. So rows describe themselves, and a layout may change at any step. An info with no such layout (text, lists,
+objects) is pickled into its row. One too large for that is kept as an object.
 """
 
+import contextlib
 import hashlib
-import json
+import io
 import math
 import pickle
 import struct
-from collections.abc import Callable
+from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,14 +25,12 @@ from envkit.vec.serialization import Packed, pack, unpack
 ROW_BYTES = 1984
 EMPTY, OBJECT, PICKLED = 0, -(2**12), -(2**13)  # Ids with a meaning of their own. A layout's is positive.
 USED_BYTES = 2**12 - 1  # The bits of an id that count its row's bytes.
-_TYPES: dict[str, Any] = {f"{kind.__module__}.{kind.__name__}": kind for kind in (*NUMBERS, np.bool_)}
-_NAMES = {kind: name for name, kind in _TYPES.items()}
-_STRUCT_CODES = {np.dtype(code).str: code for code in "?bBhHiIqQefd"}
-_BOOL_OBJECTS = np.empty(2, object)  # Gymnasium batches NumPy's bools as objects.
-_BOOL_OBJECTS[0], _BOOL_OBJECTS[1] = np.False_, np.True_
+_CODES = {kind: code for kind in (*NUMBERS, np.bool_) for code in "?bBhHiIqQefd" if np.dtype(code) == kind}
+_BOOL_OBJECTS = np.fromiter([np.False_, np.True_], object)  # Gymnasium batches NumPy's bools as objects.
 _INT, _FLOAT = np.dtype(np.int64), np.dtype(np.float64)
 _NESTED: Any = object()
-_Writer = tuple[int, bytes, Callable[..., None]]  # A layout's id, its header, and its struct's `pack_into`.
+_FEW = 4  # Up to this many rows of one layout are quicker to batch one by one.
+_Layout = tuple[Any, ...]
 
 
 class _Field(NamedTuple):
@@ -52,7 +52,7 @@ class InfoColumns:
         self._rows_per_env, self._most = rows_per_env, 256 + 2 * n  # The size at which each cache is emptied.
         self._ids, self._bytes = self.ids.data, self.table.reshape(-1).data
         self._seen: dict[int, bool] = {}
-        self._writers: dict[tuple[Any, ...], Any] = {}
+        self._writers: dict[_Layout, Any] = {}  # The id, the header and the struct's `pack_into`, if there is one.
         self._layouts: dict[int, list[_Field]] = {}
         self._everyone, self._all_empty = np.ones(len(self.ids), np.bool_), bytes(self.ids.nbytes)
 
@@ -79,35 +79,27 @@ class InfoColumns:
         else:
             self._ids[row], self.objects[row] = OBJECT, packed
 
-    def batch(self, rows: np.ndarray | None = None, only: np.ndarray | None = None) -> dict[str, Any]:
-        """The infos of `rows`, by default all, in Gymnasium's layout. `only` masks those to include."""
-        ids = self.ids if rows is None else self.ids[rows]
-        if self._all_empty.startswith(raw := (ids if only is None else (ids := ids * only)).tobytes()):
+    def batch(self, rows: np.ndarray | None = None) -> dict[str, Any]:
+        """The infos of `rows`, by default all, in Gymnasium's layout."""
+        if self._all_empty.startswith(raw := (self.ids if rows is None else self.ids[rows]).tobytes()):
             return {}
-        n, first = len(ids), 0 if rows is None else rows.item(0)
+        n, first = len(raw) // 8, 0 if rows is None else rows.item(0)
         if raw == raw[:8] * n and self._ids[first] > EMPTY:
             return _copy(self._fields(first), rows, self._everyone if rows is None else self._everyone[:n])
-        if min(layouts := dict.fromkeys(ids.tolist())) >= EMPTY:
-            if len(layouts) > 2 + n // 8 and (infos := self.batch_few(n, *_filled(ids, rows))):
-                return infos
-            infos = {}
-            for layout in filter(None, layouts):
-                (places,) = (mask := ids == layout).nonzero()
-                source = places if rows is None else rows[places]
-                if not _add(infos, self._fields(source.item(0)), mask, places, source):
-                    break
-            else:
-                return infos
-        pairs = zip(*_filled(ids, rows), strict=True)
-        del ids  # A traceback from here must not keep the shared memory alive.
-        return batch_infos([(place, self._read(row, row // self._rows_per_env)) for place, row in pairs], n)
+        (places,) = np.frombuffer(raw, np.int64).nonzero()
+        return self.scatter(n, places, places if rows is None else rows[places])
 
-    def batch_few(self, n: int, places: list[int], rows: list[int]) -> dict[str, Any] | None:
-        """A batch with `rows` in these places. It is quicker for a few, but None unless they hold only like numbers."""
+    def scatter(self, n: int, places: np.ndarray, rows: np.ndarray) -> dict[str, Any]:
+        """A batch of `n` infos, with those of `rows` in these places and none elsewhere."""
+        listed = rows.tolist()
+        groups: Iterable[Any] = zip(listed, places.tolist(), listed)  # noqa: B905 (it costs time)
+        if len(listed) > _FEW and len(layouts := dict.fromkeys((ids := self.ids[rows]).tolist())) * _FEW < len(listed):
+            groups = ((rows.item(like.argmax()), places[like], rows[like]) for like in map(ids.__eq__, layouts))
         infos: dict[str, Any] = {}
-        for place, row in zip(places, rows):  # noqa: B905 (it costs time)
-            if self._ids[row] and (self._ids[row] < EMPTY or not _add_numbers(infos, self._fields(row), n, place, row)):
-                return None
+        for first, place, row in groups:
+            if (layout := self._ids[first]) and (layout < EMPTY or not _add(infos, self._fields(first), n, place, row)):
+                pairs = zip(places.tolist(), listed, strict=True)
+                return batch_infos([(at, self._read(row, row // self._rows_per_env)) for at, row in pairs], n)
         return infos
 
     def values(self, key: str, n: int) -> tuple[Any, ...]:
@@ -118,14 +110,19 @@ class InfoColumns:
                 return tuple(field.column[:n].copy())
         return tuple([self._read(row, row)[key] for row in range(n)])
 
-    def _new_writer(self, layout: tuple[Any, ...]) -> Any:
+    def _new_writer(self, layout: _Layout) -> Any:
         """`PICKLED` if the layout has no columns, and at its first use: an env's keys may keep changing."""
         if dict in layout or np.ndarray in layout:
             return self._keep(self._writers, layout, _NESTED)
         if hash(layout) not in self._seen:
             self._keep(self._seen, hash(layout), True)
             return PICKLED
-        return self._keep(self._writers, layout, _writer(layout) or PICKLED)
+        with contextlib.suppress(KeyError):
+            codes, header = _codes(layout), pickle.dumps(layout)
+            if (packer := struct.Struct(f"={len(header)}s{codes}")).size <= ROW_BYTES:
+                digest = int.from_bytes(hashlib.blake2b(header, digest_size=8).digest(), "little")
+                return self._keep(self._writers, layout, (digest >> 13 << 12 | packer.size, header, packer.pack_into))
+        return self._keep(self._writers, layout, PICKLED)
 
     def _keep(self, cache: dict[Any, Any], key: Any, value: Any) -> Any:
         if len(cache) > self._most:
@@ -137,24 +134,21 @@ class InfoColumns:
         """Those of a row's layout. The row must be in the batch: in a pool, others may be half written."""
         if (known := self._layouts.get(self._ids[row])) is not None:
             return known
-        offset = len(header := self.table[row].tobytes().partition(b"\0")[0]) + 1
+        file = io.BytesIO(self.table[row].tobytes())
 
-        def field(key: str, part: Any) -> _Field:
-            nonlocal offset
-            if isinstance(part, dict):
-                return _Field(key, f"_{key}", dict, [field(*item) for item in part.items()])
-            kind: Any = _TYPES[part] if isinstance(part, str) else np.array
-            dtype, shape = part if kind is np.array else (kind, ())
-            start, offset = offset, offset + np.dtype(dtype).itemsize * math.prod(shape)
-            column = self.table[:, start:offset].view(dtype).reshape(len(self.table), *shape)
-            return _Field(key, f"_{key}", kind, column)
+        def field(key: str, kind: Any) -> _Field:
+            if type(kind) is tuple and not len(kind) % 2:
+                return _Field(key, f"_{key}", dict, [field(*item) for item in _items(kind)])
+            kind, dtype, shape = (np.array, *kind[1:]) if type(kind) is tuple else (kind, np.dtype(kind), ())
+            part = slice(file.tell(), file.seek(dtype.itemsize * math.prod(shape), io.SEEK_CUR))
+            return _Field(key, f"_{key}", kind, self.table[:, part].view(dtype.str).reshape(len(self.table), *shape))
 
-        return self._keep(self._layouts, self._ids[row], field("", json.loads(header)).column)
+        return self._keep(self._layouts, self._ids[row], field("", pickle.load(file)).column)
 
     def _read(self, row: int, index: int) -> dict[str, Any]:
         """One row's info, as env `index` returned it."""
-        if (layout := self._ids[row]) > EMPTY:
-            return _row(self._fields(row), row)
+        if (layout := self._ids[row]) >= EMPTY:
+            return _row(self._fields(row), row) if layout else {}
         data = self._bytes[row * ROW_BYTES : row * ROW_BYTES + (layout & USED_BYTES)].tobytes()
         return unpack_from(index, self.objects[row] if layout == OBJECT else pickle.loads(data))
 
@@ -167,8 +161,8 @@ def unpack_from(index: int, packed: Packed) -> Any:
         raise EnvError(f"Env {index} returned a value that cannot be unpickled: {error!r}", index) from error
 
 
-def _flatten(info: dict[str, Any], values: list[Any]) -> tuple[Any, ...]:
-    """Append the numbers and arrays of a nested info to `values`, and return its layout: its keys, then its kinds."""
+def _flatten(info: dict[str, Any], values: list[Any]) -> _Layout:
+    """Append the numbers and arrays of a nested info to `values`, and return its layout."""
     kinds: list[Any] = []
     for value in info.values():
         kind = type(value)
@@ -185,35 +179,19 @@ def _flatten(info: dict[str, Any], values: list[Any]) -> tuple[Any, ...]:
     return (*info, *kinds)
 
 
-def _writer(layout: tuple[Any, ...]) -> _Writer | None:
-    codes: list[str] = []
-
-    def describe(kind: Any) -> Any:
-        if type(kind) is not tuple:
-            name = _NAMES[kind]
-            codes.append(_STRUCT_CODES[np.dtype(kind).str])
-            return name
-        if len(kind) % 2:
-            codes.append(f"{kind[1].itemsize * math.prod(kind[2])}s")
-            return kind[1].str, kind[2]
-        keys, kinds = kind[: len(kind) // 2], kind[len(kind) // 2 :]
-        if "final_obs" in keys or not all(type(key) is str and key[:1] != "_" for key in keys):
-            raise KeyError  # `batch_infos` has rules for these.
-        return dict(zip(keys, map(describe, kinds), strict=True))
-
-    try:
-        header = json.dumps(describe(layout), separators=(",", ":")).encode() + b"\0"
-    except KeyError:
-        return None
-    packer = struct.Struct(f"={len(header)}s{''.join(codes)}")
-    digest = int.from_bytes(hashlib.blake2b(header, digest_size=8).digest(), "little")
-    return (digest >> 13 << 12 | packer.size, header, packer.pack_into) if packer.size <= ROW_BYTES else None
+def _items(layout: _Layout) -> Iterable[tuple[Any, Any]]:
+    return zip(layout, layout[len(layout) // 2 :], strict=False)
 
 
-def _filled(ids: np.ndarray, rows: np.ndarray | None) -> tuple[list[int], list[int]]:
-    """The places in a batch that have an info, and their rows."""
-    (places,) = ids.nonzero()
-    return places.tolist(), (places if rows is None else rows[places]).tolist()
+def _codes(kind: Any) -> str:
+    """The struct codes of a kind of value. Raises KeyError if it has none, or keys for which `batch_infos` has rules."""
+    if type(kind) is not tuple:
+        return _CODES[kind]
+    if len(kind) % 2:
+        return f"{kind[1].itemsize * math.prod(kind[2])}s"
+    if any(type(key) is not str or key[:1] == "_" or key == "final_obs" for key, _ in _items(kind)):
+        raise KeyError
+    return "".join(_codes(inner) for _, inner in _items(kind))
 
 
 def _row(fields: list[_Field], row: int) -> dict[str, Any]:
@@ -225,48 +203,30 @@ def _copy(fields: list[_Field], rows: np.ndarray | None, mask: np.ndarray) -> di
     infos: dict[str, Any] = {}
     for key, mask_key, kind, column in fields:
         batch = _copy(column, rows, mask) if kind is dict else column.copy() if rows is None else column[rows]
-        infos[key], infos[mask_key] = _BOOL_OBJECTS[batch.view(np.uint8)] if kind is np.bool_ else batch, mask.copy()  # type: ignore
+        infos[key], infos[mask_key] = _BOOL_OBJECTS.take(batch) if kind is np.bool_ else batch, mask.copy()
     return infos
 
 
-def _add_numbers(infos: dict[str, Any], fields: list[_Field], n: int, place: int, row: int) -> bool:
-    batch: Any
+def _add(infos: dict[str, Any], fields: list[_Field], n: int, places: Any, rows: Any) -> bool:
+    """Put one row, or an array of them, in these places of a batch of `n`. False if they disagree with what is there."""
     for key, mask_key, kind, column in fields:
         if (batch := infos.get(key)) is None:
-            if kind is np.array or kind is np.bool_:
-                return False
-            infos[key] = batch = {} if kind is dict else np.zeros(n, column.dtype)
-            infos[mask_key] = np.zeros(n, bool)
-        if kind is dict:
-            if type(batch) is not dict or not _add_numbers(batch, column, n, place, row):
-                return False
-        elif type(batch) is dict or batch.dtype != column.dtype or kind is np.array:
+            shape = (n, *column.shape[1:]) if kind is np.array else n
+            batch = {} if kind is dict else np.empty(n, object) if kind is np.bool_ else np.zeros(shape, column.dtype)
+            infos[key], infos[mask_key] = batch, np.zeros(n, bool)
+        elif (type(batch) is dict) != (kind is dict):
             return False
-        else:
-            batch[place] = column[row]
-        infos[mask_key][place] = True
-    return True
-
-
-def _add(infos: dict[str, Any], fields: list[_Field], mask: np.ndarray, places: Any, rows: Any) -> bool:
-    """Add `rows` to a batch, in the `places` that `mask` marks. False if they disagree with what is there."""
-    for key, mask_key, kind, column in fields:
-        if kind is dict:
-            if type(batch := infos.setdefault(key, {})) is not dict or not _add(batch, column, mask, places, rows):
+        elif kind is not dict:
+            if batch.shape[1:] != column.shape[1:]:
                 return False
-        else:
-            shape = len(mask), *column.shape[1:]
-            dtype = _BOOL_OBJECTS.dtype if kind is np.bool_ else column.dtype
-            if (batch := infos.get(key)) is None:
-                batch = np.empty(shape, dtype) if kind is np.bool_ else np.zeros(shape, dtype)
-            elif type(batch) is dict or batch.shape != shape:
-                return False
-            elif batch.dtype != dtype:  # The commonest mixture is floats, with integers that floats hold exactly.
-                whole = column[rows] if dtype == _INT else batch
-                if {batch.dtype, dtype} != {_INT, _FLOAT} or max(map(abs, whole.ravel().tolist()), default=0) > 2**53:
-                    return False
-                batch = batch.astype(_FLOAT, copy=False)
-            batch[places] = _BOOL_OBJECTS[column[rows].view(np.uint8)] if kind is np.bool_ else column[rows]
-            infos[key] = batch
-        infos[mask_key] = infos[mask_key] | mask if mask_key in infos else mask.copy()
+            if batch.dtype != (object if kind is np.bool_ else column.dtype):
+                whole = batch if batch.dtype == _INT else column[rows]
+                if {batch.dtype, column.dtype} != {_INT, _FLOAT} or not (abs(whole / 2**53) < 1).all():
+                    return False  # The commonest mixture is floats, with integers that floats hold exactly.
+                infos[key] = batch = batch.astype(_FLOAT, copy=False)
+        if kind is not dict:
+            batch[places] = _BOOL_OBJECTS.take(column[rows]) if kind is np.bool_ else column[rows]
+        elif not _add(batch, column, n, places, rows):
+            return False
+        infos[mask_key][places] = True
     return True
