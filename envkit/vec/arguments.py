@@ -5,6 +5,7 @@ from numbers import Integral
 from typing import Any
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
 from envkit.checks import whole_number
 from envkit.outcomes.steppers import OPTIONS_BY_ROW
@@ -31,7 +32,8 @@ class Arguments:
     def seeds(self, seed: Any) -> list[int | None]:
         if seed is None:
             return [None] * self.count
-        if not isinstance(seed, list | tuple | range | np.ndarray):
+        seed = seed.tolist() if isinstance(seed, np.ndarray) else seed
+        if not isinstance(seed, list | tuple | range):
             first = whole_number("seed", seed, 0)
             return list(range(first, first + self.count))
         return [None if entry is None else whole_number("seed", entry, 0) for entry in self._each("seeds", seed)]
@@ -50,24 +52,23 @@ class Arguments:
             )
         return array[:, 0].nonzero()[0]
 
-    def reset(self, seed: Seeds, options: ResetOptions) -> Command:
+    def reset(self, seed: Seeds, options: ResetOptions, defaults: Sequence[Packed], mode: AutoresetMode) -> Command:
         seeds, indices = self.seeds(seed), self.indices(None)
-        fallback: Packed = None
-        own: dict[int, Packed]
         given: Any = {OPTIONS_BY_ROW: options} if isinstance(options, list | tuple) else options
-        if given is not None and "reset_mask" in given:
+        masked = given is not None and "reset_mask" in given
+        if masked:
             given = dict(given)
             indices = self.masked("options['reset_mask']", given.pop("reset_mask")).tolist()
             if not indices:
                 raise ValueError("options['reset_mask'] must be True for at least one env.")
-            if not given:  # Gymnasium passes the empty dict on, but it must not hide an env's default options.
-                given, fallback = None, ({},)
-        if isinstance(given, Mapping) and OPTIONS_BY_ROW in given:
+        if masked and not given:  # Gymnasium passes the empty dict on, but it must not hide an env's default options.
+            own = {index: defaults[index] or ({},) for index in indices}
+        elif isinstance(given, Mapping) and OPTIONS_BY_ROW in given:
             each = self._each("reset options", given[OPTIONS_BY_ROW])
             own = {index: None if each[index] is None else pack_options(each[index]) or ({},) for index in indices}
         else:
             own = dict.fromkeys(indices, None if given is None else pack((given,), "options", share=True))
-        return Command("reset", indices, own={index: (seeds[index], own[index], fallback) for index in indices})
+        return Command("reset", indices, (mode,), {index: (seeds[index], own[index]) for index in indices})
 
     def _each(self, name: str, values: Any) -> Any:
         if len(values) == self.rows:  # One for each row. An env with several agents takes its first row's.

@@ -31,7 +31,7 @@ from envkit.vec.gymnasium_api import ClosedError, OrderError
 from envkit.vec.memory.buffers import BufferSpec
 from envkit.vec.memory.info_columns import unpack_from
 from envkit.vec.memory.states import HELD
-from envkit.vec.order import State, exclusive
+from envkit.vec.order import CLOSED, NEW, READY, exclusive
 from envkit.vec.process.child import explaining_descriptors
 from envkit.vec.registry import WorkersDiffer
 from envkit.vec.serialization import pack
@@ -76,7 +76,7 @@ class BaseVecEnv:
             ignored = f"workers={workers} is ignored, and all" if workers else "All"
             warnings.warn(f"{ignored} envs run in this process. {difference}", stacklevel=3)
             self._start(choose("dummy", factories, workers, options, self._interleaved, may_stay), options)
-        self._state = State.NEW
+        self._state = NEW
 
     @property
     def restart_counts(self) -> tuple[int, ...]:
@@ -203,19 +203,9 @@ class BaseVecEnv:
         self._own_keys = {key for name in names + ["env_id"] * self._in_pool for key in (name, f"_{name}")}
 
     def _start(self, choice: Choice, options: api.Options) -> None:
-        self.backend, self.workers, settings = choice.name, len(choice.shares), self._settings
-        shards = [
-            ShardSpec(
-                share,
-                self.autoreset_mode,
-                {index: settings.seeds[index] for index in share},
-                {index: settings.options[index] for index in share},
-                self._in_pool,
-                self._restarting,
-            )
-            for share in choice.shares
-        ]
-        self._supervisor = Supervisor(choice.backend, shards, settings, options.get("timeout"))
+        self.backend, self.workers = choice.name, len(choice.shares)
+        shards = [ShardSpec(share, self._in_pool, self._restarting, None, {}) for share in choice.shares]
+        self._supervisor = Supervisor(choice.backend, shards, self._settings, options.get("timeout"))
         self._finalizer = weakref.finalize(self, self._supervisor.close)
         if options.get("start_method") == "fork":  # At exit, multiprocessing would wait for the workers for ever.
             multiprocessing.util.Finalize(None, self._finalizer, exitpriority=100)
@@ -229,14 +219,15 @@ class BaseVecEnv:
     def _build(self, firsts: list[int]) -> None:
         """Build some envs first, so that buffers which cannot fit are refused before the rest are built."""
         supervisor, mode = self._supervisor, self.observation_mode
+        own = dict(enumerate(zip(self._settings.seeds, self._settings.options, strict=True)))
         supervisor.launch()
-        found = dict(zip(firsts, self._run(Command("build", firsts)), strict=True))
+        found = dict(zip(firsts, self._run(Command("build", firsts, own=own)), strict=True))
         first = found[0]
         space = mode[1] if isinstance(mode, tuple) else first.observation_space
         spec = BufferSpec(space, first.action_space, self._count, first.agents)
         supervisor.allocate(spec, may_lend=getattr(self, "copy", False))
         rest = [index for index in range(self._count) if index not in found]
-        found.update(zip(rest, self._run(Command("build", rest)), strict=True))
+        found.update(zip(rest, self._run(Command("build", rest, own=own)), strict=True))
         in_order = [found[index] for index in range(self._count)]
         compatibility.check_together(in_order, None if mode == "same" else space)
         supervisor.attach()
@@ -249,7 +240,7 @@ class BaseVecEnv:
         self.render_mode = first.render_mode
 
     def _shut_down(self) -> None:
-        self._state = State.CLOSED
+        self._state = CLOSED
         if self._finalizer.detach():
             self._supervisor.close(self._close_seconds)
 
@@ -257,6 +248,16 @@ class BaseVecEnv:
         if self.closed:
             raise ClosedError("These envs are closed. Make new ones.")
         self._supervisor.check_alive()
+
+    def _check_ready(self) -> None:
+        if self._state is not READY:
+            self._check_open()
+            raise self._refusal()
+        self._supervisor.check_alive()
+
+    def _refusal(self) -> OrderError:
+        """Why the envs cannot step now."""
+        raise NotImplementedError
 
     def _before_call(self) -> None:
         """Raise unless a call is possible now, and deal with whatever is under way."""

@@ -2,27 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from enum import Enum
 from typing import Any, TypeVar, cast
 
 from envkit.vec.gymnasium_api import PendingCallError
 
 _Method = TypeVar("_Method", bound=Callable[..., Any])
 
-
-class State(Enum):
-    """Where a vector env or a pool stands. The value of a state that waits is the name of what it waits for."""
-
-    NEW = "new"
-    READY = "ready"
-    STEPPING = "step"
-    RESETTING = "reset"
-    CALLING = "call"
-    BROKEN = "broken"  # An error or an interrupt cut a step or a reset short.
-    CLOSED = "closed"
-
-
-WAITING = (State.STEPPING, State.RESETTING, State.CALLING)
+# A state that waits is the name of what it waits for. BROKEN: an error or an interrupt cut a step or a reset short.
+NEW, READY, BROKEN, CLOSED = "new", "ready", "broken", "closed"
+WAITING = STEPPING, RESETTING, CALLING = "step", "reset", "call"
 
 
 def exclusive(method: _Method) -> _Method:

@@ -16,12 +16,10 @@ from envkit.vec.engine.commands import name_envs
 from envkit.vec.engine.supervisor import DeadlinePassed
 from envkit.vec.gymnasium_api import Options, OrderError, Seeds
 from envkit.vec.memory.states import DONE, HELD
-from envkit.vec.order import State, exclusive
+from envkit.vec.order import BROKEN, NEW, READY, exclusive
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_READY, _BROKEN = State.READY, State.BROKEN  # Looking a member up on its class costs time in a step.
 
 
 class Pool(BaseVecEnv):
@@ -81,19 +79,20 @@ class Pool(BaseVecEnv):
         flags.
         """
         self._check_open()
-        command, supervisor = self._parse.reset(seed, options), self._supervisor
+        command = self._parse.reset(seed, options, self._settings.options, self.autoreset_mode)
+        supervisor = self._supervisor
         if len(command.indices) < self.num_envs:
             ids = self._held_ids(command.indices)
-            self._state = _BROKEN
+            self._state = BROKEN
             self._note_sent(ids)
         else:
-            under_way, self._state = self._state is not State.NEW, _BROKEN
+            under_way, self._state = self._state is not NEW, BROKEN
             self._out, self._next_group = np.arange(self.num_envs), 0
             if under_way:
                 supervisor.abandon()
         for index in command.indices:  # One by one, so that each can be received when it is ready.
             supervisor.reset(command.only((index,)))
-        self._state = _READY
+        self._state = READY
 
     @exclusive
     def send(self, actions: Any, env_ids: Any) -> None:
@@ -107,10 +106,10 @@ class Pool(BaseVecEnv):
         if self._manual:
             self._refuse_ended(ids)
         self._supervisor.buffers.actions.write(actions, ids, False)
-        self._state = _BROKEN
+        self._state = BROKEN
         self._supervisor.start(ids)
         self._note_sent(ids)
-        self._state = _READY
+        self._state = READY
 
     @exclusive
     def recv(self, timeout: float | None = None) -> Step:
@@ -131,7 +130,7 @@ class Pool(BaseVecEnv):
         infos = self._take(ids, ids, ended if self._same_step and any_true(ended) else None)
         result = buffers.observations.take(ids), buffers.rewards[ids], terminated, truncated, infos
         infos["env_id"] = ids  # With no mask, as in ALE and EnvPool. That tells it from an env's own.
-        self._state = _READY
+        self._state = READY
         return result
 
     def __repr__(self) -> str:
@@ -141,12 +140,12 @@ class Pool(BaseVecEnv):
         supervisor, out = self._supervisor, self._out
         if timeout is not None:
             with contextlib.suppress(DeadlinePassed), supervisor.at_most(timeout):
-                self._state = _BROKEN
+                self._state = BROKEN
                 supervisor.wait_for_some(min(self.batch_size, len(out)))
         elif len(out) < self.batch_size:
             raise self._would_hang(f"{self.batch_size} envs")
         else:
-            self._state = _BROKEN
+            self._state = BROKEN
             supervisor.wait_for_some(self.batch_size)
         ready = supervisor.states.array[out] == DONE
         if len(ids := out[ready]) > self.batch_size:
@@ -159,7 +158,7 @@ class Pool(BaseVecEnv):
         group = range(self._next_group, self._next_group + self.batch_size)
         if HELD in self._supervisor.states.of(group):
             raise self._would_hang(name_envs(group))
-        self._state = _BROKEN
+        self._state = BROKEN
         self._supervisor.states.count_among(group)
         self._supervisor.wait_for_some(len(group))
         self._next_group = group.stop % self.num_envs
@@ -178,23 +177,19 @@ class Pool(BaseVecEnv):
     def _before_call(self) -> None:
         """Let the steps under way finish, so that a call's failure is never mistaken for theirs."""
         self._check_open()
-        if self._state is _READY:
-            self._state, states = _BROKEN, self._supervisor.states
+        if self._state is READY:
+            self._state, states = BROKEN, self._supervisor.states
             states.count_among(states.everyone)
             self._supervisor.wait_for_some(self._count - states.of(states.everyone).count(HELD))
-            self._state = _READY
-        elif self._state is _BROKEN:
+            self._state = READY
+        elif self._state is BROKEN:
             self._supervisor.abandon()
 
-    def _check_ready(self) -> None:
-        if self._state is not _READY:
-            self._check_open()
-            if self._state is State.NEW:
-                raise OrderError("Call async_reset() first.")
-            raise OrderError(
-                "An error or an interrupt cut a call short, so results may be lost. Call async_reset() to start afresh."
-            )
-        self._supervisor.check_alive()
+    def _refusal(self) -> OrderError:
+        cut_short = (
+            "An error or an interrupt cut a call short, so results may be lost. Call async_reset() to start afresh."
+        )
+        return OrderError("Call async_reset() first." if self._state is NEW else cut_short)
 
     def _held_ids(self, env_ids: Any) -> np.ndarray:
         """`env_ids` as an array, if they are different envs that the caller holds."""

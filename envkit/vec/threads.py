@@ -1,7 +1,5 @@
 """Shards in threads of the caller, one for each env, for envs that mostly wait."""
 
-from __future__ import annotations
-
 import contextlib
 import contextvars
 import threading
@@ -12,8 +10,8 @@ from queue import Empty, SimpleQueue
 import numpy as np
 
 from envkit.vec.engine.backend import Backend, Worker
-from envkit.vec.engine.commands import Activity, Command, Phase, Request, Result
-from envkit.vec.engine.shard import COUNT, INDEX, PHASE, Factory, Link, Shard, ShardSpec
+from envkit.vec.engine.commands import Command, Result
+from envkit.vec.engine.shard import Factory, Link, Shard, ShardSpec
 from envkit.vec.memory.states import DONE, GO, Envs, States
 
 
@@ -21,15 +19,15 @@ class ThreadWorker(Worker):
     """One thread. It is a daemon, so that a stuck env cannot keep the program from ending.
 
     Attributes:
-        inbox: Requests, and None for each step that is flagged.
+        inbox: Commands, and None for each step that is flagged.
     """
 
-    def __init__(self, spec: ShardSpec, backend: ThreadBackend) -> None:
+    def __init__(self, spec: ShardSpec, backend: "ThreadBackend") -> None:
         super().__init__(spec.indices)
-        self.inbox: SimpleQueue[Request | None] = SimpleQueue()
-        self._backend, self._activity = backend, [spec.indices[0], 0, 0]
+        self.inbox: SimpleQueue[Command | None] = SimpleQueue()
+        self._backend = backend
         self._results: deque[Result] = deque()
-        link = Link(self._activity, lambda _: backend.buffers, self._answer, backend.states, backend.finish)
+        link = Link(self.posted, lambda _: backend.buffers, self._answer, backend.states, backend.finish)
         # The env follows the caller's settings. Before NumPy 2, the context does not hold those of np.seterr.
         self._thread = threading.Thread(
             target=contextvars.copy_context().run,
@@ -39,29 +37,25 @@ class ThreadWorker(Worker):
         )
         self._thread.start()
 
-    def send(self, request: Request) -> None:
-        self.inbox.put(request)
+    def send(self, command: Command) -> None:
+        self.inbox.put(command)
 
     def poll(self) -> Result | None:
         return self._results.popleft() if self._results else None
 
-    def activity(self) -> Activity:
-        return Activity(self._activity[INDEX], Phase(self._activity[PHASE]), self._activity[COUNT])
-
     def kill(self) -> None:
         """A thread cannot be killed. A busy one closes its env when that returns."""
-        self.inbox.put(Request(0, Command("close", self.indices)))
-        if not self.requests and not self._activity[PHASE]:
+        self.inbox.put(Command("close", self.indices))
+        if not self.requests and not self.activity().phase:
             self._thread.join(0.1)
 
     def _serve(self, shard: Shard) -> None:
-        while True:
-            if (request := self.inbox.get()) is None:
+        command = None
+        while command is None or command.job != "close":
+            if (command := self.inbox.get()) is None:
                 shard.step_flagged(self.indices)
-                continue
-            shard.run(request)
-            if request.command.job == "close":
-                return
+            else:
+                shard.run(command)
 
     def _answer(self, result: Result) -> None:
         self._results.append(result)
@@ -76,7 +70,7 @@ class ThreadBackend(Backend):
 
     def __init__(self, factories: Sequence[Factory]) -> None:
         self.factories, self.states = dict(enumerate(factories)), States(len(factories))
-        self._inboxes: dict[int, SimpleQueue[Request | None]] = {}
+        self._inboxes: dict[int, SimpleQueue[Command | None]] = {}
         self._bell: SimpleQueue[None] = SimpleQueue()
 
     def start(self, number: int, shard: ShardSpec) -> Worker:

@@ -25,13 +25,11 @@ from envkit.vec.engine.supervisor import DeadlinePassed
 from envkit.vec.gymnasium_api import NoCallError, Options, OrderError, PendingCallError, Seeds, WaitTimeout
 from envkit.vec.memory.lending import Lender
 from envkit.vec.memory.states import HELD, SLAB
-from envkit.vec.order import WAITING, State, exclusive
+from envkit.vec.order import BROKEN, CALLING, CLOSED, NEW, READY, RESETTING, STEPPING, WAITING, exclusive
 from envkit.vec.serialization import pack
 
 if TYPE_CHECKING:
     from typing_extensions import Unpack
-
-_READY, _BROKEN = State.READY, State.BROKEN  # Looking a member up on its class costs time in a step.
 
 
 class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
@@ -84,7 +82,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         self._lender = Lender(buffers) if buffers.slabs else None
         self._slab = 0
         self._moving: Any = self._supervisor.states.everyone  # The envs of the step or reset under way.
-        self._state_after_call = State.NEW
+        self._state_after_call = NEW
         self.results = 0
         self._chosen: np.ndarray | None = None  # The rows of the latest call, if not all.
         self._resetting: np.ndarray | None = None  # Those that it only reset, if it can have reset any.
@@ -127,7 +125,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
     def step_async(self, actions: Any) -> None:
         """Start a step with `actions`. Envs in workers move while the caller does something else."""
         self._start_step(actions, None)
-        self._state = State.STEPPING
+        self._state = STEPPING
 
     @exclusive
     def step_wait(self, timeout: float | None = None) -> Step:
@@ -135,18 +133,18 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
 
         After `timeout` seconds this raises `multiprocessing.TimeoutError`. The step goes on, so wait for it again.
         """
-        return self._wait(State.STEPPING, timeout, self._finish_step)
+        return self._wait(STEPPING, timeout, self._finish_step)
 
     @exclusive
     def reset_async(self, seed: Seeds = None, options: ResetOptions = None) -> None:
         """Start a reset. `seed` and `options` are as for `reset`."""
         self._start_reset(seed, options)
-        self._state = State.RESETTING
+        self._state = RESETTING
 
     @exclusive
     def reset_wait(self, timeout: float | None = None) -> tuple[Any, dict[str, Any]]:
         """Finish the reset that `reset_async` started. `timeout` is as for `step_wait`."""
-        return self._wait(State.RESETTING, timeout, self._finish_reset)
+        return self._wait(RESETTING, timeout, self._finish_reset)
 
     @exclusive
     def call_async(self, name: str, /, *args: Any, **kwargs: Any) -> None:
@@ -154,12 +152,12 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         command = self._method_call(name, args, kwargs, None)
         self._before_call()
         self._supervisor.start_call(command)
-        self._state_after_call, self._state = self._state, State.CALLING
+        self._state_after_call, self._state = self._state, CALLING
 
     @exclusive
     def call_wait(self, timeout: float | None = None) -> tuple[Any, ...]:
         """Finish the call that `call_async` started. `timeout` is as for `step_wait`."""
-        return self._wait(State.CALLING, timeout, lambda: self._values(range(self._count)))
+        return self._wait(CALLING, timeout, lambda: self._values(range(self._count)))
 
     @property  # type: ignore[misc]
     def np_random(self) -> tuple[np.random.Generator, ...]:  # type: ignore[override]
@@ -174,17 +172,14 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
     @exclusive
     def envkit_snapshot(self) -> dict[str, Any]:
         """The hook behind `envkit.snapshot`."""
-        if self._state is State.BROKEN or self._state in WAITING:
+        if self._state is BROKEN or self._state in WAITING:
             raise SnapshotError(f"Cannot take a snapshot now. {self._refusal()}")
-        slots, buffers, settings = (
-            self._ask(Command("snapshot", range(self._count))),
-            self._supervisor.buffers,
-            self._settings,
-        )
+        slots = self._ask(Command("snapshot", range(self._count)))
+        buffers, settings = self._supervisor.buffers, self._settings
         options = copying.deepcopy(settings.options)
         return {
             "slots": [{**slot, "row": buffers.get_row(i), "options": options[i]} for i, slot in enumerate(slots)],
-            "started": self._state is State.READY,
+            "started": self._state is READY,
             "absent": copying.copy(buffers.actions.absent),
             "restarts": [list(settings.seeds), list(settings.counts), [dict(each) for each in settings.attributes]],
         }
@@ -199,9 +194,8 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         """The hook behind `envkit.restore`."""
         supervisor, settings, slots = self._supervisor, self._settings, self._packed_slots(state)
         self._before_call()
-        self._state = State.BROKEN
-        supervisor.set_mode(self.autoreset_mode)
-        self._run(Command("restore", range(self._count), own=slots))
+        self._state, settings.mode = BROKEN, self.autoreset_mode
+        self._run(Command("restore", range(self._count), (self.autoreset_mode,), slots))
         supervisor.states.set(range(self._count), HELD)
         for index, slot in enumerate(state["slots"]):
             supervisor.buffers.set_row(index, slot["row"])
@@ -213,7 +207,7 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         if supervisor.restarts is not None:
             supervisor.restarts.keep(range(self._count))
         settings.started = state["started"]
-        self._state = State.READY if state["started"] else State.NEW
+        self._state = READY if state["started"] else NEW
 
     @contextlib.contextmanager
     def manual_resets(self) -> Iterator[None]:
@@ -243,38 +237,20 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
 
     def cut_short(self) -> None:
         """Refuse steps and snapshots until a reset, because a wrapper did not finish with the latest result."""
-        if self._state is State.READY:
-            self._state = State.BROKEN
+        if self._state is READY:
+            self._state = BROKEN
 
     def __repr__(self) -> str:
         return f"{type(self).__name__}(num_envs={self.num_envs}, backend={self.backend!r}, workers={self.workers})"
 
     def _start_step(self, actions: Any, mask: Any) -> None:
-        supervisor = self._supervisor
-        if self._state is not _READY:
-            self._check_open()
-            raise self._refusal()
-        supervisor.check_alive()
-        if mask is None and self._same_step and self.agents is None:
-            supervisor.buffers.actions.write(actions)  # Raises before any env moves.
-            self._state = _BROKEN  # Until the results are out, so that an error or Ctrl-C anywhere leaves it so.
-            self._chosen = self._resetting = None
-            self._moving = supervisor.states.everyone
-        else:
-            self._prepare_step(actions, mask)
-        if self._lender is not None:
-            self._slab = supervisor.states.words[SLAB] = self._lender.free_slab() if self.copy and mask is None else 0
-        if mask is None or len(self._moving):
-            supervisor.start(self._moving)
-
-    def _prepare_step(self, actions: Any, mask: Any) -> None:
-        """The same as above with a mask, several agents, or another autoreset mode."""
+        self._check_ready()
         supervisor = self._supervisor
         buffers, envs = supervisor.buffers, None if mask is None else self._parse.masked("mask", mask)
         if self._manual:
             self._refuse_ended(envs)
-        buffers.actions.write(actions, None if mask is None else np.flatnonzero(mask))
-        self._state = _BROKEN
+        buffers.actions.write(actions, None if mask is None else np.flatnonzero(mask))  # Raises before any env moves.
+        self._state = BROKEN  # Until the results are out, so that an error or Ctrl-C anywhere leaves it so.
         self._resetting = None if self._same_step or self._manual else buffers.terminated | buffers.truncated
         if self.agents is not None:
             self._absent = buffers.actions.absent.copy()
@@ -282,6 +258,10 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         if mask is not None:
             self._chosen, self._moving = np.array(mask), envs
             supervisor.hold_all()
+        if self._lender is not None:
+            self._slab = supervisor.states.words[SLAB] = self._lender.free_slab() if self.copy and mask is None else 0
+        if len(self._moving):
+            supervisor.start(self._moving)
 
     def _finish_step(self) -> Step:
         supervisor = self._supervisor
@@ -295,20 +275,19 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
             ended = ended & mask if ended is not None and any_true(ended & mask) else None
         infos = self._take(self._moving, None, ended)
         self.results += 1
-        self._state = _READY
+        self._state = READY
         return observations, rewards, terminated, truncated, infos
 
     def _start_reset(self, seed: Seeds, options: ResetOptions) -> None:
         self._check_open()
-        command, supervisor = self._parse.reset(seed, options), self._supervisor
-        everyone = len(command.indices) == self._count
-        if self._state is State.NEW and not everyone:
+        command = self._parse.reset(seed, options, self._settings.options, self.autoreset_mode)
+        supervisor, everyone = self._supervisor, len(command.indices) == self._count
+        if self._state is NEW and not everyone:
             raise OrderError("Reset every env before resetting only some.")
-        if self._state in WAITING or (self._state is _BROKEN and not everyone):
+        if self._state in WAITING or (self._state is BROKEN and not everyone):
             raise self._refusal()
         self._before_call()
-        self._state = _BROKEN
-        supervisor.set_mode(self.autoreset_mode)
+        self._state = BROKEN
         if not everyone:
             supervisor.hold_all()
         self._moving = supervisor.states.everyone if everyone else np.array(command.indices)
@@ -320,43 +299,41 @@ class VecEnv(TrainingSwitch, BaseVecEnv, VectorEnv[Any, Any, np.ndarray]):
         self._supervisor.wait(len(self._moving))
         result = self._supervisor.buffers.observations.batch(self.copy), self._take(self._moving, None, None)
         self.results += 1
-        self._state = _READY
+        self._state = READY
         return result
 
     def _switch_mode(self, mode: AutoresetMode) -> None:
         """The shards learn of it at the next reset or restore."""
-        if self._state is not State.CLOSED:
-            self._state = State.NEW if self._state in (_READY, State.NEW) else _BROKEN
+        if self._state is not CLOSED:
+            self._state = NEW if self._state in (READY, NEW) else BROKEN
         self._set_mode(mode)
         self.metadata["autoreset_mode"] = mode
 
-    def _wait(self, state: State, timeout: float | None, finish: Callable[[], Any]) -> Any:
+    def _wait(self, state: str, timeout: float | None, finish: Callable[[], Any]) -> Any:
         self._check_open()
         if self._state is not state:
-            raise NoCallError(f"Call {state.value}_async() before {state.value}_wait().", state.value)
+            raise NoCallError(f"Call {state}_async() before {state}_wait().", state)
         try:
             with self._supervisor.at_most(timeout):
-                self._state = self._state_after_call if state is State.CALLING else _BROKEN
+                self._state = self._state_after_call if state is CALLING else BROKEN
                 return finish()
         except DeadlinePassed:
             self._state = state
             raise WaitTimeout(
-                f"The {state.value} did not finish within {timeout:g} s. Call {state.value}_wait() again, or close()."
+                f"The {state} did not finish within {timeout:g} s. Call {state}_wait() again, or close()."
             ) from None
 
     def _before_call(self) -> None:
         self._check_open()
         if self._state in WAITING:
             raise self._refusal()
-        if self._state is _BROKEN:
+        if self._state is BROKEN:
             self._supervisor.abandon()
 
     def _refusal(self) -> OrderError:
-        """Why the envs cannot step now."""
-        if self._state in WAITING:
-            name = self._state.value
+        if (name := self._state) in WAITING:
             return PendingCallError(f"A {name} is under way. Call {name}_wait() first.", name)
-        if self._state is State.NEW:
+        if self._state is NEW:
             return OrderError("Call reset() before step().")
         return OrderError(
             "The last step or reset did not finish, so the envs are out of step. Reset them all, or restore a snapshot."

@@ -1,5 +1,6 @@
 """What a back end must provide, and what it may ask of an env function."""
 
+import itertools
 import time
 from abc import ABC, abstractmethod
 from collections import deque
@@ -8,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from envkit.vec.engine.commands import Activity, Request, Result
+from envkit.vec.engine.commands import Activity, Command, Phase, Result
 from envkit.vec.engine.shard import ShardSpec
 from envkit.vec.memory.buffers import Buffers, BufferSpec
 from envkit.vec.memory.states import SENT, Envs, States
@@ -16,8 +17,6 @@ from envkit.vec.memory.states import SENT, Envs, States
 
 class EnvFactory(ABC):
     """An env function that can describe its env, as those of `make_vec` do. Any other callable works as well."""
-
-    log_path: str | None
 
     @abstractmethod
     def __call__(self) -> Any:
@@ -33,36 +32,44 @@ class WorkerLost(Exception):
 
 
 class Worker(ABC):
-    """The caller's handle on one shard, which answers requests in the order they were sent.
+    """The caller's handle on one shard, which answers commands in the order they were sent.
 
     Attributes:
         indices: Its envs.
-        requests: Those that it has not answered, oldest first.
+        posted: The words of its `Activity`.
+        requests: The commands that it has not answered, oldest first.
         last_output: After `kill`, what its envs printed that no result has carried.
     """
 
     last_output: Sequence[Any] = ()
 
-    def __init__(self, indices: range) -> None:
-        self.indices = indices
-        self.requests: deque[Request] = deque()
+    def __init__(self, indices: range, posted: Any = None) -> None:
+        self.indices, self.posted = indices, posted or [indices[0], 0, 0]
+        self.requests: deque[Command] = deque()
+        self._tickets = itertools.count(1)
         self._watched: tuple[Activity | None, float, float] = None, 0.0, 0.0
 
+    def ask(self, command: Command) -> None:
+        """Send a command that is to be answered."""
+        self.requests.append(command := Command(*command[:-1], next(self._tickets)))  # type: ignore[call-arg]
+        self.send(command)
+
     @abstractmethod
-    def send(self, request: Request) -> None:
-        """Queue a request. This never blocks, and a lost worker shows only in `poll`."""
+    def send(self, command: Command) -> None:
+        """This never blocks, and a lost worker shows only in `poll`."""
 
     @abstractmethod
     def poll(self) -> Result | None:
         """The next result, if there is one, with its rows in the buffers. May raise `WorkerLost`."""
 
     @abstractmethod
-    def activity(self) -> Activity:
-        """What the shard is doing, or the last that it posted before it was lost. Any thread may ask."""
-
-    @abstractmethod
     def kill(self) -> None:
         """End the shard now. This raises nothing, and may be repeated."""
+
+    def activity(self) -> Activity:
+        """What the shard is doing, or the last that it posted before it was lost. Any thread may ask."""
+        index, phase, count = self.posted
+        return Activity(index, Phase(phase), count)
 
     def stack(self) -> str:
         """The Python lines that the shard is in, if it can be made to say."""
@@ -120,12 +127,6 @@ class Backend(ABC):
 
     def replay(self, output: Sequence[Any]) -> None:  # noqa: B027
         """Pass on what envs in other processes printed, logged and warned."""
-
-    def note_caller_away(self) -> None:  # noqa: B027
-        """The caller has its results, and goes back to its own work."""
-
-    def note_caller_back(self) -> None:  # noqa: B027
-        """The caller is about to send requests."""
 
     def close(self) -> None:  # noqa: B027
         """Release what the back end holds. Its workers have been ended."""

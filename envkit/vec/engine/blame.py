@@ -17,7 +17,7 @@ def lost(worker: Worker, states: States, what: str) -> Failure:
     index, phase, _ = worker.activity()
     if phase:
         return Failure(index, phase, f"failed in {phase.describe()}: {what}")
-    waiting = worker.requests[0].command.indices if worker.requests else states.running(worker.indices)
+    waiting = worker.requests[0].indices if worker.requests else states.running(worker.indices)
     index = (waiting or worker.indices)[0]
     return Failure(index, Phase.IDLE, f"failed: {what} That worker held {name_envs(worker.indices)}.")
 

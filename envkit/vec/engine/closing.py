@@ -6,10 +6,9 @@ import warnings
 from typing import Any
 
 from envkit.vec.engine.backend import Backend, Worker, WorkerLost
-from envkit.vec.engine.commands import Command, Phase, Request, name_envs
+from envkit.vec.engine.commands import Command, Phase, name_envs
 
 STUCK_SECONDS, CLOSE_SECONDS = 3.0, 60.0  # For an env in a step, and for an env in its own `close`.
-_TICKET = -1
 
 
 def close_workers(backend: Backend, workers: list[Worker], seconds: float | None, built: bool) -> None:
@@ -23,7 +22,7 @@ def close_workers(backend: Backend, workers: list[Worker], seconds: float | None
             while (result := worker.poll()) is not None:
                 notes.extend(result.warnings)
                 output[worker] += result.output
-                if result.ticket == _TICKET:
+                if result.ticket == worker.requests[-1].ticket:
                     worker.requests.clear()
                     return False
         except WorkerLost as lost:
@@ -41,8 +40,7 @@ def close_workers(backend: Backend, workers: list[Worker], seconds: float | None
     try:
         waiting = [] if seconds is not None and seconds < 0 else workers
         for worker in waiting:
-            worker.requests.append(request := Request(_TICKET, Command("close", worker.indices)))
-            worker.send(request)
+            worker.ask(Command("close", worker.indices))
         while waiting := list(filter(is_closing, waiting)):
             backend.wait(waiting, 0.02)
     finally:  # Also after Ctrl-C.

@@ -1,13 +1,11 @@
 """The messages between the caller and a shard. Indices are always those of the whole vector env."""
 
-from __future__ import annotations
-
 import contextlib
 import traceback
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntEnum
-from typing import Any, Literal, NamedTuple
+from typing import Any, NamedTuple
 
 from envkit.errors import EnvError, EnvTimeout, LogError
 from envkit.vec import serialization
@@ -32,19 +30,17 @@ class Activity(NamedTuple):
     count: int = 0  # type: ignore[assignment]
 
 
-Job = Literal[
-    "step", "call", "reset", "build", "attach", "set_options", "set_mode",
-    "snapshot", "check", "restore", "rebuild", "catch_up", "close",
-]  # fmt: skip
-
-
 class Command(NamedTuple):
-    """A job for the envs in `indices`, in order. It is the `Shard`'s method of that name, and `own` is by env."""
+    """A job, such as "reset", for the envs in `indices`, in order. It names a `Shard`'s method, and `own` is by env.
 
-    job: Job
+    The `ticket` comes back with the result, so that a late result is never taken for a newer one.
+    """
+
+    job: str
     indices: Sequence[int]
     arguments: tuple[Any, ...] = ()
     own: dict[int, tuple[Any, ...]] | None = None
+    ticket: int = 0
 
     @property
     def moves(self) -> bool:
@@ -55,27 +51,9 @@ class Command(NamedTuple):
         """Whether it may import libraries, and so gets longer than `timeout`."""
         return self.job in ("build", "snapshot", "check", "restore") or self.arguments[:1] == ("render",)
 
-    def only(self, indices: Sequence[int]) -> Command:
+    def only(self, indices: Sequence[int]) -> "Command":
         """The same command for some of its envs."""
         return Command(self.job, indices, self.arguments, self.own and {index: self.own[index] for index in indices})
-
-
-class Replacement(NamedTuple):
-    """How to replace a failed env: its `Settings`, and the last observation and flags that the caller saw."""
-
-    seed: int | None
-    options: Packed
-    attributes: dict[str, Packed]
-    statistics: Packed
-    row: Packed
-    started: bool
-
-
-class Request(NamedTuple):
-    """A command on its way. The `ticket` comes back, so that a late result is never taken for a newer one."""
-
-    ticket: int
-    command: Command
 
 
 @dataclass
@@ -98,7 +76,7 @@ class Failure:
     restartable: bool = True
 
     @classmethod
-    def raised(cls, index: int, phase: Phase, error: BaseException) -> Failure:
+    def raised(cls, index: int, phase: Phase, error: BaseException) -> "Failure":
         try:
             text = str(error)
         except Exception:
@@ -135,7 +113,7 @@ class Result:
     """What a shard has to say, besides the rows that it wrote. Only the attributes that it set are sent.
 
     Attributes:
-        ticket: The request's, or 0 for a step that was flagged.
+        ticket: The command's, or 0 for a step that was flagged.
         done: The envs that have finished a step or a reset.
         values: What a call returned, by env.
         objects: The parts of a step or a reset that fit no shared column.

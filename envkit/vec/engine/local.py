@@ -2,41 +2,33 @@
 
 import contextlib
 from collections import deque
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from envkit.vec.engine.backend import Backend, Worker
-from envkit.vec.engine.commands import Activity, Command, Phase, Request, Result
+from envkit.vec.engine.commands import Command, Result
 from envkit.vec.engine.shard import Factory, Link, Shard, ShardSpec
-from envkit.vec.memory.buffers import Buffers
 from envkit.vec.memory.states import DONE, GO, SENT, Envs, States
-from envkit.vec.serialization import Packed
 
 
 class LocalWorker(Worker):
     """Does its work when the caller comes to wait, by which time the other workers have been given theirs."""
 
-    def __init__(
-        self,
-        spec: ShardSpec,
-        factories: Mapping[int, Factory],
-        open_buffers: Callable[[Packed], Buffers],
-        states: States | None,
-    ) -> None:
+    def __init__(self, spec: ShardSpec, factories: Mapping[int, Factory], backend: Backend) -> None:
         super().__init__(spec.indices)
-        self._states = states
-        self._queue: deque[Request] = deque()
+        self._states = states = backend.states
+        self._queue: deque[Command] = deque()
         self._results: deque[Result] = deque()
-        link = Link([0, 0, 0], open_buffers, self._results.append, states, states and states.finish, in_caller=True)
-        self.shard = Shard(spec, factories, link)
+        link = Link(self.posted, lambda _: backend.buffers, self._results.append, states, states and states.finish)
+        self.shard = Shard(spec, factories, link._replace(in_caller=True))
 
     def step_flagged(self) -> None:
         if self._states and (envs := self._states.flagged(self.indices)):
             self.shard.step_flagged(envs)
 
-    def send(self, request: Request) -> None:
-        if request.command.job == "close":
+    def send(self, command: Command) -> None:
+        if command.job == "close":
             self._queue.clear()
-        self._queue.append(request)
+        self._queue.append(command)
 
     def poll(self) -> Result | None:
         if not self._results:
@@ -46,12 +38,9 @@ class LocalWorker(Worker):
                 self.step_flagged()
         return self._results.popleft() if self._results else None
 
-    def activity(self) -> Activity:
-        return Activity(self.indices[0], Phase.IDLE)
-
     def kill(self) -> None:
         with contextlib.suppress(Exception):
-            self.shard.run(Request(0, Command("close", self.indices)))
+            self.shard.run(Command("close", self.indices))
 
 
 class LocalBackend(Backend):
@@ -65,7 +54,7 @@ class LocalBackend(Backend):
         self._all_go = bytes([GO]) * len(factories)
 
     def start(self, number: int, shard: ShardSpec) -> Worker:
-        self.worker = LocalWorker(shard, self._factories, lambda spec: self.buffers, self.states)
+        self.worker = LocalWorker(shard, self._factories, self)
         return self.worker
 
     def flag(self, envs: Envs) -> None:

@@ -1,12 +1,14 @@
 """What `on_error="restart"` has to remember: how to rebuild each env, and when to give up."""
 
 import warnings
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
+from gymnasium.vector import AutoresetMode
 
-from envkit.vec.engine.commands import Failure, Replacement, name_envs
+from envkit.vec.engine.commands import Failure, name_envs
+from envkit.vec.engine.shard import Replacement
 from envkit.vec.memory.buffers import Buffers
 from envkit.vec.serialization import Packed, pack
 
@@ -34,7 +36,7 @@ class Settings:
         options: The default reset options.
         attributes: The values from `set_attr`.
         statistics: Those of frozen normalisers.
-        started: Whether the envs have been reset.
+        started: Whether the envs have been reset, and `mode` is the autoreset mode that they then got.
     """
 
     def __init__(self, seeds: Sequence[int | None], options: Sequence[Packed]) -> None:
@@ -42,12 +44,7 @@ class Settings:
         self.attributes: list[dict[str, Packed]] = [{} for _ in seeds]
         self.statistics: dict[int, Packed] = {}
         self.started = False
-
-    def note_reset(self, seeds: Mapping[int, int | None]) -> None:
-        self.started = True
-        for index, seed in seeds.items():
-            if seed is not None:
-                self.seeds[index], self.counts[index] = seed, 0
+        self.mode: AutoresetMode | None = None
 
     def replacement(self, index: int, buffers: Buffers) -> Replacement:
         """How to replace one env, with a new seed."""
@@ -56,7 +53,9 @@ class Settings:
         if seed is not None:
             seed = int(np.random.SeedSequence(seed, spawn_key=(index, self.counts[index])).generate_state(1)[0])
         attributes, row = dict(self.attributes[index]), pack(buffers.get_row(index), "The observation")
-        return Replacement(seed, self.options[index], attributes, self.statistics.get(index), row, self.started)
+        return Replacement(
+            self.mode, seed, self.options[index], row, attributes, self.statistics.get(index), self.started
+        )
 
 
 class RestartPolicy:

@@ -6,7 +6,6 @@ import itertools
 import pickle
 import traceback
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import gymnasium
@@ -19,7 +18,7 @@ from envkit.logs import same_start
 from envkit.multi import rows as parallel
 from envkit.vec import isolation
 from envkit.vec.engine import calls, compatibility
-from envkit.vec.engine.commands import Command, Failure, Phase, Replacement, Request, Result
+from envkit.vec.engine.commands import Command, Failure, Phase, Result
 from envkit.vec.engine.idleness import IdleMeter
 from envkit.vec.memory.buffers import Buffers
 from envkit.vec.memory.rows import AgentRows, Rows
@@ -35,27 +34,32 @@ _SAME_STEP, _NEXT_STEP = AutoresetMode.SAME_STEP, AutoresetMode.NEXT_STEP  # A l
 _WRITTEN: Any = object()
 
 
-@dataclass
-class ShardSpec:
-    """What a shard starts from. Each dict is by env.
+class Replacement(NamedTuple):
+    """How to replace a failed env: its `Settings`, and the last observation and flags that the caller saw."""
+
+    mode: AutoresetMode | None
+    seed: int | None
+    options: Packed
+    row: Packed
+    attributes: dict[str, Packed]
+    statistics: Packed
+    started: bool
+
+
+class ShardSpec(NamedTuple):
+    """What a shard starts from.
 
     Attributes:
-        seeds: For each env's next reset, unless that brings its own.
-        options: For every reset that brings none.
         in_pool: Whether the caller may want one env's result before the others'.
         restarts: Whether failed envs are replaced.
-        buffers: The packed `BufferSpec`, if that is known already. It is when a lost worker is replaced.
-        replacements: For the envs of a lost worker.
+        buffers: The packed `BufferSpec`, if the shard replaces a lost one. Then each env has one of `replacements`.
     """
 
     indices: range
-    mode: AutoresetMode
-    seeds: dict[int, int | None] = field(default_factory=dict)
-    options: dict[int, Packed] = field(default_factory=dict)
-    in_pool: bool = False
-    restarts: bool = False
-    buffers: Packed = None
-    replacements: dict[int, Replacement] = field(default_factory=dict)
+    in_pool: bool
+    restarts: bool
+    buffers: Packed
+    replacements: Mapping[int, Replacement]
 
 
 class Link(NamedTuple):
@@ -94,9 +98,10 @@ class Shard:
 
     def __init__(self, spec: ShardSpec, factories: Mapping[int, Factory], link: Link) -> None:
         self._spec, self._factories, self._link, self._activity = spec, factories, link, link.activity
-        self._mode = spec.mode
+        self._mode: AutoresetMode | None = None  # It comes with each reset or restore.
         self._envs: dict[int, Env] = {}
-        self._seeds, self._options = dict(spec.seeds), dict(spec.options)
+        self._seeds: dict[int, int | None] = {}  # For each env's next reset, unless that brings its own.
+        self._options: dict[int, Packed] = {}  # For every reset that brings none.
         self._ended: set[int] = set()  # In next-step mode, the envs whose next step is a reset.
         self._replacements: dict[int, Replacement] = {}
         self._unreset: set[int] = set()  # The replacements of envs that had been reset, until they are too.
@@ -127,22 +132,21 @@ class Shard:
             indices, self._published = indices[self._published :], 0
         if indices and (self._news or any(link.mail)):
             link.states.set(indices, SENT)  # First: once the caller has the result, it may flag the next step.
-            self._answer(0, Command("step", indices))
+            self._answer(Command("step", indices))
             return False
         self._activity[PHASE] = _IDLE
         link.finish(indices)
         return True
 
-    def run(self, request: Request) -> None:
+    def run(self, command: Command) -> None:
         """Do a command and answer it. Whatever an env raises goes into the result."""
-        ticket, command = request
         activity = self._activity
         activity[INDEX], activity[PHASE], activity[COUNT] = command.indices[0], _CALL, activity[COUNT] + 1
         try:
             self._do(command)
         except BaseException as error:
             self._fail(error)
-        self._answer(ticket, command)
+        self._answer(command)
 
     def env(self, index: int) -> Env:
         """One env, fit to be called.
@@ -151,7 +155,7 @@ class Shard:
         the caller steps is the same whether it called the env meanwhile or not.
         """
         if index in self._unreset:
-            self._reset_env(index, None, None, None)
+            self._reset_env(index)
             self._activity[PHASE] = _CALL
         return self._envs[index] if index in self._envs else self._built(index, _CALL)
 
@@ -211,7 +215,7 @@ class Shard:
     def _unusual_step(self, index: int) -> tuple[Any, ...]:
         """The step of an env that has ended or was restarted, or `_WRITTEN` if this has written its rows."""
         if index in self._ended:
-            self._reset(index, None, None, None)
+            self._reset(index, self._mode)
             self._activity[PHASE] = _STEP
             return _WRITTEN
         step, placeholder = self._restart_steps[index]
@@ -223,33 +227,33 @@ class Shard:
 
     def _autoreset(self, index: int, step: tuple[Any, ...]) -> None:
         try:
-            self._start_episode(index, None, None, None)
+            self._start_episode(index)
         except BaseException:  # The episode did end. If the env is restarted, that is still what to report.
             if not self._news.get("restarted", {}).pop(index, False):
                 self._failed_autoresets[index] = step
             raise
         self._activity[PHASE] = _STEP
 
-    def _reset(self, index: int, seed: int | None, options: Packed, fallback: Packed) -> None:
-        """Reset with `options`, or else the env's default options, or else `fallback`."""
+    def _reset(self, index: int, mode: AutoresetMode | None, seed: int | None = None, options: Packed = None) -> None:
+        self._mode = mode
         self._failed_autoresets.pop(index, None)
-        self._start_episode(index, seed, options, fallback)
+        self._start_episode(index, seed, options)
         self._rows.rewards[index], self._rows.terminated[index], self._rows.truncated[index] = 0.0, False, False
         self._ended.discard(index)
         if self._restart_steps.pop(index, None):
             self._news.setdefault("restarted", {})[index] = False
 
-    def _start_episode(self, index: int, seed: int | None, options: Packed, fallback: Packed) -> None:
-        observation, info = self._reset_env(index, seed, options, fallback)
+    def _start_episode(self, index: int, seed: int | None = None, options: Packed = None) -> None:
+        observation, info = self._reset_env(index, seed, options)
         self._seeds[index] = None  # Only now: if the reset had raised, the next one would still need it.
         self._rows.write_observation(index, observation)
         self._rows.write_info(index, info)
 
-    def _reset_env(self, index: int, seed: int | None, options: Packed, fallback: Packed) -> tuple[Any, Any]:
+    def _reset_env(self, index: int, seed: int | None = None, options: Packed = None) -> tuple[Any, Any]:
         self._activity[PHASE] = _RESET
         env = self._envs[index] if index in self._envs else self._built(index, _RESET)
         seed = self._seeds.get(index) if seed is None else seed
-        options = options or self._options.get(index) or fallback
+        options = options or self._options.get(index)
         if seed is None and options is None:
             result = env.reset()
         else:
@@ -275,7 +279,7 @@ class Shard:
         return self._envs[index]
 
     def _do(self, command: Command) -> None:
-        job, indices, arguments, own = command
+        job, indices, arguments, own, _ = command
         if job == "call":
             self._call(indices, arguments[0], arguments[1], own, False)
         elif job == "step":
@@ -293,9 +297,6 @@ class Shard:
 
     def _set_options(self, index: int, options: Packed) -> None:
         self._options[index] = options
-
-    def _set_mode(self, index: int, mode: AutoresetMode) -> None:
-        self._mode = mode
 
     def _call(self, indices: Sequence[int], name: str, arguments: Packed, own: Any, flagged: bool) -> None:
         function, activity = getattr(calls, name), self._activity
@@ -320,7 +321,8 @@ class Shard:
         statistics = calls.frozen_statistics(self._envs[index])
         self._news.setdefault("statistics", {})[index] = pack(statistics, "The statistics")
 
-    def _build(self, index: int) -> Packed:
+    def _build(self, index: int, seed: int | None, options: Packed) -> Packed:
+        self._seeds[index], self._options[index] = seed, options
         env = self._built(index, Phase.BUILD)
         found = compatibility.describe(env, identity(parallel.inside(env), self._factories[index]))
         return pack(found, "The env's spaces or metadata")
@@ -342,7 +344,7 @@ class Shard:
     def _rebuild(self, index: int, replacement: Replacement) -> None:
         """Give up an env. Its episode ends as truncated, and a new env is built when it is next needed."""
         ending, row = self._failed_autoresets.get(index), unpack(replacement.row)
-        self._go_on_from(index, row, replacement.seed, replacement.options)
+        self._go_on_from(index, replacement.mode, replacement.seed, replacement.options, row)
         placeholder = (row and row[0], 0.0, False, True, self._rows.no_info)
         self._restart_steps[index] = _RestartStep(ending or placeholder, placeholder=ending is None)
         self._replacements[index] = replacement
@@ -357,21 +359,21 @@ class Shard:
     def _check(self, index: int, packed: Packed) -> None:
         snapshots.check_fit(self._built(index, _CALL), unpack(packed)["env"])
 
-    def _restore(self, index: int, packed: Packed) -> None:
+    def _restore(self, index: int, mode: AutoresetMode, packed: Packed) -> None:
         snapshots.restore(self._built(index, _CALL), (state := unpack(packed))["env"])
-        self._go_on_from(index, state["row"], state["seed"], state["options"])
+        self._go_on_from(index, mode, state["seed"], state["options"], state["row"])
         if state["owed"]:
             self._restart_steps[index] = _RestartStep(copy.deepcopy(state["owed"]), placeholder=True)
         if self._spec.restarts:
             self._report_statistics(index)
 
-    def _go_on_from(self, index: int, row: Any, seed: int | None, options: Packed) -> None:
-        self._seeds[index], self._options[index] = seed, options
+    def _go_on_from(self, index: int, mode: AutoresetMode | None, seed: int | None, options: Packed, row: Any) -> None:
+        self._mode, self._seeds[index], self._options[index] = mode, seed, options
         self._restart_steps.pop(index, None)
         self._failed_autoresets.pop(index, None)
         self._unreset.discard(index)
         self._ended.discard(index)
-        if self._mode is _NEXT_STEP and row is not None and np.any(row[1:]):
+        if mode is _NEXT_STEP and row is not None and np.any(row[1:]):
             self._ended.add(index)
 
     def _close(self, index: int) -> None:
@@ -399,8 +401,8 @@ class Shard:
             raise error
         self._news.setdefault("failure", Failure.raised(self._activity[INDEX], Phase(self._activity[PHASE]), error))
 
-    def _answer(self, ticket: int, command: Command) -> None:
-        result, indices = Result(ticket, **self._news), command.indices
+    def _answer(self, command: Command) -> None:
+        result, indices = Result(command.ticket, **self._news), command.indices
         self._news.clear()
         if (failure := result.failure) is not None:
             stop = indices.index(failure.index) if failure.index in indices else 0

@@ -12,17 +12,16 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from gymnasium.vector import AutoresetMode
 
 from envkit.checks import real_number
 from envkit.system.resources import usable_memory
 from envkit.vec.engine import blame
 from envkit.vec.engine.backend import Backend, Worker, WorkerLost
 from envkit.vec.engine.closing import STUCK_SECONDS, close_workers
-from envkit.vec.engine.commands import Command, Failure, Phase, Replacement, Request, Result
+from envkit.vec.engine.commands import Command, Failure, Phase, Result
 from envkit.vec.engine.idleness import MOSTLY_WAITS
 from envkit.vec.engine.restarts import RestartPolicy, Settings
-from envkit.vec.engine.shard import ShardSpec
+from envkit.vec.engine.shard import Replacement, ShardSpec
 from envkit.vec.gymnasium_api import ClosedError
 from envkit.vec.memory.buffers import Buffers, BufferSpec
 from envkit.vec.memory.lending import LEND_FROM_BYTES, SLABS
@@ -42,7 +41,6 @@ class Supervisor:
 
     Attributes:
         restarts: None unless failed envs are replaced.
-        mode: The shards' autoreset mode.
         close_at: When to stop waiting, after a `close` from another thread or a signal handler.
     """
 
@@ -53,7 +51,6 @@ class Supervisor:
         self.workers: list[Worker] = []
         self.buffers: Buffers = None  # type: ignore[assignment]
         self.restarts: RestartPolicy | None = None
-        self.mode: AutoresetMode | None = shards[0].mode
         self._deadline = self.close_at = math.inf
         self._owners = {index: number for number, shard in enumerate(shards) for index in shard.indices}
         self._by_flags, self._calls_by_flags, self._in_pool = False, False, shards[0].in_pool
@@ -63,7 +60,7 @@ class Supervisor:
         self._output: dict[int, list[Any]] = {}
         self._failures: list[Failure] = []
         self._fatal: Failure | None = None
-        self._ticket = self._steps = 0
+        self._steps = 0
         self._advised = False
         self._poll_seconds = 0.2 if timeout is None else min(timeout / 10, 0.1)
         self._next_look = 0.0
@@ -122,7 +119,11 @@ class Supervisor:
     def reset(self, command: Command) -> None:
         """Start a reset. `wait` waits for it as for a step."""
         self._catch_up(range(len(self.workers)))
-        self.settings.note_reset({index: own[0] for index, own in (command.own or {}).items()})
+        settings = self.settings
+        settings.started, (settings.mode,) = True, command.arguments
+        for index, (seed, _) in (command.own or {}).items():
+            if seed is not None:
+                settings.seeds[index], settings.counts[index] = seed, 0
         if self.restarts is not None:
             self.restarts.resetting.update(command.indices)
         self._submit(command)
@@ -134,9 +135,8 @@ class Supervisor:
             self._catch_up(shares)
         self._behind.update(shares)  # Until `finish_call` ends well.
         self._called, self._values, self._failures = shares, {}, []
-        self.backend.note_caller_back()
         for number, share in shares.items():
-            self._send(self.workers[number], command.only(share))
+            self.workers[number].ask(command.only(share))
 
     def finish_call(self) -> dict[int, Packed]:
         """Wait for that command, and return its values by env."""
@@ -144,10 +144,6 @@ class Supervisor:
         self._behind.difference_update(self._called)
         values, self._values = self._values, {}
         return values
-
-    def call(self, command: Command) -> dict[int, Packed]:
-        self.start_call(command)
-        return self.finish_call()
 
     def call_by_flags(self, command: Command) -> tuple[Any, ...] | None:
         """Do a small call of every env as a step is done, and return its values. None if it needs messages."""
@@ -192,18 +188,13 @@ class Supervisor:
     def attach(self) -> None:
         """End the build: give the shards their buffers. Only failures after this are restarted."""
         spec = pack(self.buffers.spec, "The spaces")
-        self.call(Command("attach", self.states.everyone, (spec,)))
-        self._shards = [replace(shard, buffers=spec) for shard in self._shards]
+        self.start_call(Command("attach", self.states.everyone, (spec,)))
+        self.finish_call()
+        self._shards = [shard._replace(buffers=spec) for shard in self._shards]
         reach = self.backend.shares_objects or self.buffers.actions.all_arrays
         self._by_flags = self.backend.states is not None and reach
         self.restarts = RestartPolicy(self.buffers) if self._shards[0].restarts else None
         self._calls_by_flags = self.backend.states is not None and not (self._in_pool or self.restarts)
-
-    def set_mode(self, mode: AutoresetMode) -> None:
-        if mode is not self.mode:
-            self.mode, self._shards = None, [replace(shard, mode=mode) for shard in self._shards]
-            self.call(Command("set_mode", self.states.everyone, (mode,)))
-            self.mode = mode
 
     def check_alive(self) -> None:
         """Raise if a worker has been lost for good."""
@@ -239,18 +230,12 @@ class Supervisor:
 
     def _submit(self, command: Command) -> None:
         self.states.set(command.indices, SENT)
-        self.backend.note_caller_back()
         for number, share in self._shares(command.indices).items():
             worker = self.workers[number]
             # With at most half of its envs in one request, a pool's worker has more to do while results are taken.
             most = max(len(worker.indices) // 2, 1) if self._in_pool else len(share)
             for start in range(0, len(share), most):
-                self._send(worker, command.only(share[start : start + most]))
-
-    def _send(self, worker: Worker, command: Command) -> None:
-        self._ticket += 1
-        worker.requests.append(request := Request(self._ticket, command))
-        worker.send(request)
+                worker.ask(command.only(share[start : start + most]))
 
     def _catch_up(self, numbers: Collection[int]) -> None:
         """Wait until none of these workers is behind. Then no late result can be taken for a new one."""
@@ -258,7 +243,7 @@ class Supervisor:
             self._failures = []
             for number in behind:
                 self.workers[number].requests.clear()
-                self._send(self.workers[number], Command("catch_up", self.workers[number].indices))
+                self.workers[number].ask(Command("catch_up", self.workers[number].indices))
             self._gather(behind, stepping=False, patience=STUCK_SECONDS)
             if len(behind) == len(self._behind):
                 self.states.words[CALL] = 0
@@ -283,7 +268,6 @@ class Supervisor:
                 if self._timeout is not None and self._end_stuck(busy, self._timeout):
                     continue
                 if not busy or states.enough():
-                    self.backend.note_caller_away()
                     return
                 now = time.monotonic()
                 if now > self.close_at:
@@ -337,7 +321,7 @@ class Supervisor:
             assert result.undone is not None
             if failure.phase is not Phase.CALL and self._may_restart(worker, failure, [failure.index]):
                 replacement = self._replacements([failure.index])[failure.index]
-                self._send(worker, Command("rebuild", [failure.index], (replacement,)))
+                worker.ask(Command("rebuild", [failure.index], (replacement,)))
                 self._redo(worker, [result.undone], failure)
             else:
                 self._failures.append(failure)
@@ -362,11 +346,11 @@ class Supervisor:
             self.states.set(running, HELD)
             return
         self.states.set(running, SENT)
-        commands = [request.command for request in worker.requests if request.command.job != "rebuild"]
+        commands = [command for command in worker.requests if command.job != "rebuild"]
         asked = {index for command in commands for index in command.indices}
         if number not in self._behind and (flagged := [index for index in running if index not in asked]):
             commands.append(Command("step", flagged))
-        spec = replace(self._shards[number], replacements=self._replacements(worker.indices))
+        spec = self._shards[number]._replace(replacements=self._replacements(worker.indices))
         self.workers[number] = self.backend.start(number, spec)
         self._redo(self.workers[number], commands, failure)
 
@@ -388,7 +372,7 @@ class Supervisor:
         for command in commands:
             if command.job == "reset" and failure.phase is Phase.RESET and command.own and failure.index in command.own:
                 command.own[failure.index] = (None, *command.own[failure.index][1:])  # That seed may be the cause.
-            self._send(worker, command)
+            worker.ask(command)
 
     def _keep_watch(self) -> None:
         """Time a pool's envs while the caller is away."""
@@ -400,7 +384,7 @@ class Supervisor:
         """End a worker that has been on one step, reset or call of one env for too long."""
         for worker in busy:
             _, phase, count = worker.activity()
-            slow = phase is Phase.BUILD or not count or (bool(worker.requests) and worker.requests[0].command.slow)
+            slow = phase is Phase.BUILD or not count or (bool(worker.requests) and worker.requests[0].slow)
             limit = timeout + START_SECONDS * slow
             if worker.watch(2 * self._poll_seconds) > limit:
                 failure = blame.lost(worker, self.states, f"it did not return within the timeout of {limit:g} s.")

@@ -1,8 +1,8 @@
 """Infos in shared memory, so that the caller batches them with a few array operations, whatever the number of envs.
 
 An info's *layout* is its keys and then the kinds of its values: a number's type, `(np.ndarray, dtype, shape)`, or a
-dict's own layout. Each row holds the layout as a pickle and then the values as a C struct, and `ids` holds a hash of the
-layout. So rows describe themselves, and a layout may change at any step. An info with no such layout (text, lists,
+dict's own layout. Each row holds the layout as a pickle and then the values as a C struct, and `ids` holds a hash of
+it. So rows describe themselves, and a layout may change at any step. An info with no such layout (text, lists,
 objects) is pickled into its row. One too large for that is kept as an object.
 """
 
@@ -184,7 +184,7 @@ def _items(layout: _Layout) -> Iterable[tuple[Any, Any]]:
 
 
 def _codes(kind: Any) -> str:
-    """The struct codes of a kind of value. Raises KeyError if it has none, or keys for which `batch_infos` has rules."""
+    """The struct codes of a kind. Raises KeyError if it has none, or keys for which `batch_infos` has rules."""
     if type(kind) is not tuple:
         return _CODES[kind]
     if len(kind) % 2:
@@ -208,7 +208,7 @@ def _copy(fields: list[_Field], rows: np.ndarray | None, mask: np.ndarray) -> di
 
 
 def _add(infos: dict[str, Any], fields: list[_Field], n: int, places: Any, rows: Any) -> bool:
-    """Put one row, or an array of them, in these places of a batch of `n`. False if they disagree with what is there."""
+    """Put one row, or an array of them, in these places of a batch of `n`. False if they disagree with it."""
     for key, mask_key, kind, column in fields:
         if (batch := infos.get(key)) is None:
             shape = (n, *column.shape[1:]) if kind is np.array else n

@@ -5,13 +5,10 @@ used again only when no view of it is left, so the batch is as good as a copy: i
 and it outlives `close()`. While every slab is held, the caller copies.
 """
 
-from __future__ import annotations
-
 import ctypes
 import mmap
 import os
 import weakref
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -21,16 +18,9 @@ from envkit.vec.memory.buffers import Buffers
 SLABS = 3
 LEND_FROM_BYTES = 100_000  # A smaller batch is copied faster than it is lent.
 
-
-class _Slab:
-    """`loan` gives the array that every view of the slab keeps alive. It has no callback: that would swallow Ctrl-C."""
-
-    def __init__(self) -> None:
-        self.retired = False
-        self.loan: Callable[[], np.ndarray | None] = lambda: None
-
-
-_slabs: list[tuple[weakref.ref[Lender], _Slab]] = []  # Those that are lent or could be, in the whole process.
+# By slab, a weak reference to the array that every view of it keeps alive. A callback would swallow Ctrl-C.
+_Loans = dict[int, Any]
+_all_loans: list[tuple[weakref.ref[Any], _Loans]] = []  # With their lenders, which they may outlive.
 
 
 class Lender:
@@ -38,28 +28,32 @@ class Lender:
 
     def __init__(self, buffers: Buffers) -> None:
         self._buffers = buffers
-        self._slabs = {number + 1: _Slab() for number in range(len(buffers.slabs))}
-        _slabs[:] = [(owner, slab) for owner, slab in _slabs if owner() is not None or slab.loan() is not None]
-        _slabs.extend((weakref.ref(self), slab) for slab in self._slabs.values())
+        self._loans: _Loans = {number + 1: lambda: None for number in range(len(buffers.slabs))}
+        _all_loans[:] = [(lender, loans) for lender, loans in _all_loans if lender() or _lent(loans)]
+        _all_loans.append((weakref.ref(self), self._loans))
 
     def free_slab(self) -> int:
-        for number, slab in self._slabs.items():
-            if not slab.retired and slab.loan() is None:
+        for number, loan in self._loans.items():
+            if loan() is None:
                 return number
         return 0
 
     def lend(self, number: int) -> Any:
         """The batch that the shards have put in a slab."""
         loan = np.frombuffer(self._buffers.slabs[number - 1].data, np.uint8)
-        self._slabs[number].loan = weakref.ref(loan)
+        self._loans[number] = weakref.ref(loan)
         return self._buffers.observations.nest(self._buffers.slab_arrays(loan))
+
+
+def _lent(loans: _Loans) -> dict[int, np.ndarray]:
+    return {number: array for number, loan in loans.items() if (array := loan()) is not None}
 
 
 def _make_loans_private() -> None:
     """Swap the pages of each lent slab for private ones, so that a forked child's batch is its own, as a copy is."""
-    for _, slab in _slabs:
-        if not slab.retired and (loan := slab.loan()) is not None:
-            slab.retired = True
+    for _, loans in _all_loans:
+        for number, loan in _lent(loans).items():
+            del loans[number]  # The shards can no longer reach it.
             libc, size = ctypes.CDLL(None), ctypes.c_size_t(loan.nbytes)
             libc.mmap.restype = libc.mremap.restype = ctypes.c_void_p
             flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS

@@ -9,9 +9,9 @@ from typing import Any
 from envkit.logs.relay import LogCall
 from envkit.system.resources import usable_cpus
 from envkit.vec.engine.backend import Backend, Worker, WorkerLost
-from envkit.vec.engine.commands import Activity, Phase, Request, Result
+from envkit.vec.engine.commands import Command, Result
 from envkit.vec.engine.local import LocalWorker
-from envkit.vec.engine.shard import COUNT, INDEX, PHASE, Factory, ShardSpec
+from envkit.vec.engine.shard import COUNT, PHASE, Factory, ShardSpec
 from envkit.vec.memory.buffers import Buffers, BufferSpec
 from envkit.vec.memory.states import GO, NEVER, SENT, WANTED, Envs
 from envkit.vec.process import channel, output, waking, worker
@@ -33,16 +33,16 @@ class ProcessWorker(Worker):
         episodes: The log calls that its envs have sent, on a Ray node.
     """
 
-    def __init__(self, indices: range, child: Child, activity: Any, launcher: Launcher) -> None:
-        super().__init__(indices)
-        self._child, self._activity, self._launcher = child, activity, launcher
+    def __init__(self, indices: range, posted: Any, child: Child, backend: "ProcessBackend") -> None:
+        super().__init__(indices, posted)
+        self._child, self._backend, self.channel = child, backend, child.channel
         self._next_check = 0.0
         self.episodes: list[LogCall] = []
-        self.channel = child.channel
 
-    def send(self, request: Request | tuple[()]) -> None:
+    def send(self, command: Command | tuple[()]) -> None:
+        self._backend.note_caller_back()
         if not self._child.ending:
-            self.channel.send(request)
+            self.channel.send(command)
 
     def poll(self) -> Result | None:
         if self._child.ending:
@@ -53,13 +53,11 @@ class ProcessWorker(Worker):
             self._child.exit_code(1.0)
             self.kill()
             raise WorkerLost(self._child.ending)
-        if message is not None and message.output:
-            self._launcher.hear(message.output)
+        if message is not None:
+            self._backend.left = time.perf_counter()
+            if message.output:
+                self._backend.launcher.hear(message.output)
         return message
-
-    def activity(self) -> Activity:
-        words = self._activity
-        return Activity(words[INDEX], Phase(words[PHASE]), words[COUNT])
 
     def stack(self) -> str:
         return self._child.stack()
@@ -67,7 +65,7 @@ class ProcessWorker(Worker):
     def kill(self) -> None:
         if not self._child.ending:
             self._child.kill()
-            self._activity, self.last_output = list(self._activity), self._child.last_output
+            self.posted, self.last_output = list(self.posted), self._child.last_output
 
     def _has_exited(self) -> bool:
         if (now := time.monotonic()) < self._next_check:
@@ -96,10 +94,10 @@ class ProcessBackend(Backend):
         in_caller: Mapping[int, Factory] | None = None,
         alone: bool = True,
     ) -> None:
-        self._launcher, self._shards, self._n, self._in_caller, self._alone = launcher, shards, n, in_caller, alone
+        self.launcher, self._shards, self._n, self._in_caller, self._alone = launcher, shards, n, in_caller, alone
         self._workers_spin = alone and shards <= usable_cpus()
         self._caller_spin = _SPIN_SECONDS if alone and shards + (not in_caller) <= usable_cpus() else 0.0
-        self._left = self._advised = 0.0
+        self.left = self._advised = 0.0  # When the caller last got results, and when it last told workers how to wait.
         self._local: LocalWorker | None = None
         self._remote: dict[int, ProcessWorker] = {}
         with contextlib.ExitStack() as stack:
@@ -118,17 +116,17 @@ class ProcessBackend(Backend):
 
     @property
     def hint(self) -> str:  # type: ignore[override]
-        return "" if self._in_caller else self._launcher.hint
+        return "" if self._in_caller else self.launcher.hint
 
     def start(self, number: int, shard: ShardSpec) -> Worker:
         if self._in_caller and number == 0:
-            self._local = LocalWorker(shard, self._in_caller, lambda spec: self.buffers, self.states)
+            self._local = LocalWorker(shard, self._in_caller, self)
             return self._local
         activity = self._control.activities[number]
         activity[PHASE] = activity[COUNT] = self._control.asleep[number] = 0
         setup = worker.WorkerSetup(shard, number, self._shards, self._n, not self._alone)
-        child = self._launcher.start(number, functools.partial(worker.main, self._handles, setup))
-        self._remote[number] = ProcessWorker(shard.indices, child, activity, self._launcher)
+        child = self.launcher.start(number, functools.partial(worker.main, self._handles, setup))
+        self._remote[number] = ProcessWorker(shard.indices, activity, child, self)
         if self.states is not None:
             self._end.watch(self._remote[number].channel)
         return self._remote[number]
@@ -156,7 +154,7 @@ class ProcessBackend(Backend):
         if self._local is not None:
             self._local.step_flagged()
         news = self._end.join(seconds, self._caller_spin)
-        self._left = time.perf_counter()
+        self.left = time.perf_counter()
         return news
 
     def wait(self, workers: Sequence[Worker], seconds: float) -> None:
@@ -173,14 +171,11 @@ class ProcessBackend(Backend):
     def replay(self, records: Sequence[Any]) -> None:
         output.replay(records)
 
-    def note_caller_away(self) -> None:
-        self._left = time.perf_counter()
-
     def note_caller_back(self) -> None:
         """Tell workers whether to poll for the next step, and which CPU to leave to the caller meanwhile."""
-        if self._left and self._workers_spin:
+        if self.left and self._workers_spin:
             now = time.perf_counter()
-            quick, self._left = now - self._left < _QUICK_SECONDS, 0.0
+            quick, self.left = now - self.left < _QUICK_SECONDS, 0.0
             if quick and now - self._advised < _ADVICE_SECONDS:
                 return
             self._advised, words = now if quick else 0.0, self._control.words

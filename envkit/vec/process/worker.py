@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from envkit.logs import relay
-from envkit.vec.engine.commands import Command, Phase, Request, Result
+from envkit.vec.engine.commands import Command, Phase, Result
 from envkit.vec.engine.shard import PHASE, Factory, Link, Shard, ShardSpec
 from envkit.vec.memory.buffers import Buffers
 from envkit.vec.process import output
@@ -55,27 +55,27 @@ class _Server:
         self._shard = Shard(spec, factories, link)
 
     def serve(self) -> None:
-        """Step flagged envs and answer requests, until the envs are closed or the caller is gone."""
+        """Step flagged envs and answer commands, until the envs are closed or the caller is gone."""
         channel, shard, end, words, placement = self._channel, self._shard, self._end, self._words, Placement()
         while not self._closing:
-            request = None
+            command = None
             spin = words[SPIN_MICROSECONDS] / 1e6
             if end is None or channel.has_more() or end.wait(spin):
-                if (request := channel.receive()) is None and channel.ended:
-                    request = Request(0, Command("close", self._indices))
-                elif request is None and (end is None or channel.has_more()):
+                if (command := channel.receive()) is None and channel.ended:
+                    command = Command("close", self._indices)
+                elif command is None and (end is None or channel.has_more()):
                     wait([channel], None, spin)
-            if end is not None and (envs := end.flagged()):  # Before the request, which may have been sent later.
+            if end is not None and (envs := end.flagged()):  # Before the command, which may have been sent later.
                 if words[CALLER_CPU] != placement.avoided:
                     placement.avoid(words[CALLER_CPU])
                 shard.step_flagged(envs)
-            if request:  # An empty one only wakes us.
-                job = request.command.job
+            if command:  # An empty one only wakes us.
+                job = command.job
                 # Threads that envs start when they are built get every CPU.
                 if (cpu := words[CALLER_CPU] if job == "step" else NOWHERE) != placement.avoided:
                     placement.avoid(cpu)
                 self._closing = job == "close"
-                shard.run(request)
+                shard.run(command)
         while channel.outbox and channel.receive() is None and not channel.ended:
             wait([channel], 0.1)
 

@@ -18,7 +18,7 @@ import numpy as np
 from envkit.extras import require
 from envkit.logs.relay import LogCall
 from envkit.vec.engine.backend import WorkerLost
-from envkit.vec.engine.commands import Activity, Request, Result
+from envkit.vec.engine.commands import Activity, Command, Result
 from envkit.vec.engine.shard import ShardSpec
 from envkit.vec.memory.buffers import Buffers
 from envkit.vec.process.backend import ProcessBackend
@@ -81,10 +81,10 @@ class EnvShard:
         threading.Thread(target=self._keep_watch, daemon=True).start()
 
     def exchange(self, order: bytes) -> bytes:
-        """Pass on a request with its rows of actions, if there is one. Wait for the next result, or a heartbeat."""
-        worker, (request, actions) = self._worker, decode(order)
-        if request is not None:
-            self._send(request, actions)
+        """Pass on a command with its rows of actions, if there is one. Wait for the next result, or a heartbeat."""
+        worker, (command, actions) = self._worker, decode(order)
+        if command is not None:
+            self._send(command, actions)
         deadline = time.monotonic() + HEARTBEAT_SECONDS
         try:
             while (result := worker.poll()) is None:
@@ -102,13 +102,13 @@ class EnvShard:
         self._worker.kill()
         return self._update(ended="was ended", stack=stack)
 
-    def _send(self, request: Request, actions: Sequence[np.ndarray]) -> None:
-        if (command := request.command).job == "step":
+    def _send(self, command: Command, actions: Sequence[np.ndarray]) -> None:
+        if command.job == "step":
             self._buffers.import_actions(command.indices, actions)
         elif command.job == "attach":
             self._allocate(command.arguments[0])
-        self._worker.requests.append(request)
-        self._worker.send(request)
+        self._worker.requests.append(command)
+        self._worker.send(command)
 
     def _allocate(self, packed: Packed) -> None:
         """The block has a row for every env in the cluster. It is sparse, so only this shard's rows take memory."""

@@ -20,7 +20,7 @@ from typing import Any
 from envkit.errors import EnvError, LogError
 from envkit.logs.relay import LogCall, Receiver
 from envkit.vec.engine.backend import Backend, Worker, WorkerLost
-from envkit.vec.engine.commands import Activity, Phase, Request, Result, name_envs
+from envkit.vec.engine.commands import Activity, Command, Phase, Result, name_envs
 from envkit.vec.engine.shard import Factory, ShardSpec
 from envkit.vec.process import output
 from envkit.vec.process.launcher import WorkerEnv, variables_for
@@ -49,12 +49,11 @@ class RayWorker(Worker):
         self._polled = time.monotonic()
         self._silence = 0.0  # How long the caller has waited for the actor since it last spoke, or since its creation.
 
-    def send(self, request: Request | None) -> None:
-        command = request and request.command
+    def send(self, command: Command | None) -> None:
         actions = self._backend.buffers.export_actions(command.indices) if command and command.job == "step" else ()
         self._closing |= command is not None and command.job == "close"
         if self._actor is not None and self._cluster.connected():
-            self.calls.append(self._actor.exchange.remote(encode((request, actions))).future())
+            self.calls.append(self._actor.exchange.remote(encode((command, actions))).future())
 
     def poll(self) -> Result | None:
         while self._result is None:
