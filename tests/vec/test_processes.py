@@ -40,6 +40,18 @@ def test_classes_and_ids_that_exist_only_in_the_caller(tmp_path, from_file):
     assert start(code, tmp_path if from_file else None).communicate() == ("4.0 (1, 1)\n", "")
 
 
+@linux
+def test_a_daemon_whose_own_files_have_taken_the_numbers_of_its_streams(tmp_path):
+    code = f"""
+        os.closerange(1, 3)
+        sys.stdout, sys.stderr = (open({str(tmp_path)!r} + name, "w") for name in ("/out", "/err"))
+        with SubprocVecEnv([Count]) as envs:
+            print(envs.apply(lambda env: (print("said"), os.write(1, b"dropped"))))
+    """
+    start(code).communicate()
+    assert [(tmp_path / name).read_text() for name in ("out", "err")] == ["said\n((None, 7),)\n", ""]
+
+
 def test_workers_start_after_torch_and_threads_and_import_neither_it_nor_the_script(tmp_path):
     pytest.importorskip("torch")
     code = """

@@ -189,6 +189,13 @@ class Child:
         return os.pread(self._notes.fileno(), os.fstat(self._notes.fileno()).st_size, 0)  # The offset is shared.
 
 
+def fill_standard_streams() -> None:
+    """In a daemon with 0, 1 or 2 closed, our descriptors would take those numbers, which a worker uses as streams."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
+        os.set_inheritable(descriptor, True)
+    os.close(descriptor)
+
+
 @contextlib.contextmanager
 def explaining_descriptors() -> Iterator[None]:
     try:

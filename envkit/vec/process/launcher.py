@@ -18,7 +18,7 @@ from envkit.errors import EnvError, EnvTimeout
 from envkit.system.resources import job_cpus
 from envkit.vec import serialization
 from envkit.vec.process import output, template
-from envkit.vec.process.child import Child, Command
+from envkit.vec.process.child import Child, Command, fill_standard_streams
 from envkit.vec.process.program import Program
 from envkit.vec.process.template import Main, Report
 from envkit.vec.registry import WorkersDiffer, pickle_factories
@@ -59,10 +59,7 @@ class Launcher:
         self._workers: dict[int, Child] = {}
         self._children: list[Child] = []
         self._carried: set[str] = set()
-        # In a daemon with 0, 1 or 2 closed, our descriptors would take those numbers, which a worker uses as streams.
-        while (descriptor := os.open(os.devnull, os.O_RDWR)) <= 2:
-            os.set_inheritable(descriptor, True)
-        os.close(descriptor)
+        fill_standard_streams()
 
     @functools.cached_property
     def _program(self) -> Program:

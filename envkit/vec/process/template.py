@@ -23,7 +23,7 @@ import numpy as np
 
 from envkit.vec.process import output, shutdown
 from envkit.vec.process.channel import Channel
-from envkit.vec.process.child import STACK_SIGNAL
+from envkit.vec.process.child import STACK_SIGNAL, fill_standard_streams
 from envkit.vec.process.fingerprint import Name
 from envkit.vec.process.importer import Importer
 from envkit.vec.process.settings import Settings
@@ -44,6 +44,7 @@ class Report(NamedTuple):
 
 def main(authkey: bytes, descriptors: list[int], link: Any, notes: Any) -> None:
     """The main function of a new interpreter. Unless its work comes with the program, the caller awaits a `Report`."""
+    fill_standard_streams()  # The caller may have files of its own there, which are not inherited.
     lifeline = os.dup(0)
     with open(os.devnull) as nothing:
         os.dup2(nothing.fileno(), 0)
