@@ -62,7 +62,8 @@ class VecVideo(VecWrapper):
 
     def _before_reset(self, seed: Any, options: Options) -> tuple[Options, np.ndarray]:
         options, mask = super()._before_reset(seed, options)
-        if seed is not None and mask[self._camera.row]:  # A seed starts a new game.
+        own = dict(enumerate(seed)).get(self._camera.row) if np.iterable(seed) else seed
+        if own is not None and mask[self._camera.row]:  # A seed starts a new game.
             self._game_goes_on = False
         return options, mask
 

@@ -87,6 +87,19 @@ def test_where_lives_are_episodes_a_video_is_a_whole_game(tmp_path, mode, rest):
     assert games[:2] == [{1}, {2}]
 
 
+@pytest.mark.parametrize(("seeds", "videos"), [([None, 3], 1), ([3, None], 2)])
+def test_only_the_envs_own_seed_starts_a_new_game(tmp_path, seeds, videos):
+    def make():
+        return EpisodicLife(Monitor(PaintedArcade([(1, -1), *[(1, 0)] * 5])))
+
+    with VecVideo(DummyVecEnv([make] * 2, autoreset_mode=DISABLED), tmp_path) as envs:
+        envs.reset()
+        assert envs.step([0, 0])[2].all()
+        envs.reset(seed=seeds)
+        envs.step([0, 0])
+    assert len(os.listdir(tmp_path)) == videos
+
+
 @pytest.mark.parametrize("mode", MODES)
 def test_evaluate_writes_the_first_episode(tmp_path, mode):
     with VecToTorch(DummyVecEnv([Painted, partial(Painted, 5)], autoreset_mode=mode)) as envs:
