@@ -2,7 +2,6 @@
 
 import sys
 import warnings
-from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -67,12 +66,9 @@ class SB3Stepper(Stepper):
         return outcome
 
     def _reset(self, seeds: Seeds, options: Options, mask: np.ndarray) -> Outcome:
-        if isinstance(seeds, Sequence):
-            self.envs.unwrapped._seeds = list(seeds)  # `seed` takes only the first.
-        elif seeds is not None:
+        """`evaluate` and `collect` give these envs one seed or none, and no options."""
+        if seeds is not None:
             self.envs.seed(seeds)
-        if options is not None:
-            self.envs.set_options([each or {} for each in options] if isinstance(options, Sequence) else options)
         result = self.envs.reset(), list(self.envs.unwrapped.reset_infos)
         outcome = Outcome(self, result, self.moves(~mask, mask))
         outcome.reports = {}
