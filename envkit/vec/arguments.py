@@ -62,7 +62,7 @@ class Arguments:
             if not indices:
                 raise ValueError("options['reset_mask'] must be True for at least one env.")
         if masked and not given:  # Gymnasium passes the empty dict on, but it must not hide an env's default options.
-            own = {index: defaults[index] or ({},) for index in indices}
+            own: dict[int, Packed] = {index: defaults[index] or ({},) for index in indices}
         elif isinstance(given, Mapping) and OPTIONS_BY_ROW in given:
             each = self._each("reset options", given[OPTIONS_BY_ROW])
             own = {index: None if each[index] is None else pack_options(each[index]) or ({},) for index in indices}

@@ -279,10 +279,11 @@ class BaseVecEnv:
         return tuple([unpack_from(index, values.get(index)) for index in indices])
 
     def _method_call(self, name: str, args: tuple[Any, ...], kwargs: dict[str, Any], indices: Indices) -> Command:
-        if name == "render" and not (args or kwargs):  # It may import libraries. See `Command.slow`.
-            return Command("call", self._parse.indices(indices), ("render", ()))
-        arguments = pack((name, args, kwargs), "The arguments", share=True) if args or kwargs else (name,)
-        return Command("call", self._parse.indices(indices), ("call", arguments))
+        if args or kwargs:
+            call = "call_with", pack((name, args, kwargs), "The arguments", share=True)
+        else:  # Rendering may import libraries. See `Command.slow`.
+            call = ("render", ()) if name == "render" else ("call", (name,))
+        return Command("call", self._parse.indices(indices), call)
 
     def _take(self, envs: Any, rows: np.ndarray | None, ended: np.ndarray | None) -> dict[str, Any]:
         """Take these envs' results. Gives the infos of `rows` or of all, with the last steps of those that `ended`."""

@@ -106,17 +106,15 @@ def isolating(
     ]
 
 
-def apply(env: Env, function: Callable[..., Any], /, *args: Any) -> Any:
+def apply(env: Env, function: Callable[[Any], Any]) -> Any:
     """Call `function` on the user's env inside a shard's `env`, with that env's generators."""
-    if isinstance(env, IsolateInVector):
-        return env.streams.call(function, inside(env), *args)
-    return function(inside(env), *args)
+    return env.streams.call_with(function, inside(env)) if type(env) is IsolateInVector else function(inside(env))
 
 
 def batched(step: Callable[..., None], envs: Iterable[Env], count: int) -> Callable[..., None]:
-    """`step`, which steps a shard's `count` envs. It is made cheaper if they are several, and all isolated."""
+    """`step`, which steps a shard's `count` envs. It is made cheaper if all are isolated, and enough to repay that."""
     isolated = sum(isinstance(env, IsolateInVector) and env.streams.active for env in envs)
-    return functools.partial(call_in_batch, step) if isolated == count > 2 else step
+    return functools.partial(call_in_batch, step) if isolated == count >= 10 else step
 
 
 def is_quiet(env: Env) -> bool:

@@ -32,7 +32,7 @@ class IsolateRNG(Wrapper):
         self._unseeded = unseeded_attributes(env, given)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict[str, Any]]:
-        if isinstance(seed, Integral) and seed >= 0:  # Any other seed is the env's to refuse.
+        if seed is not None and isinstance(seed, Integral) and seed >= 0:  # Any other seed is the env's to refuse.
             self.streams.seed(int(seed))
             self.streams.call(seed_attributes, self.env, int(seed), self._unseeded, self._seeds_actions(seed))
         return self.streams.call(self.env.reset, seed=seed, options=options)

@@ -1,4 +1,4 @@
-"""The functions that a call can run beside each env, and what a restart keeps of frozen normalisers."""
+"""The functions that a call can run on each env, which comes last, and what a restart keeps of frozen normalisers."""
 
 import difflib
 from collections.abc import Callable
@@ -12,15 +12,15 @@ from envkit.seeding import undoing_draws
 _GYMNASIUMS_STATE = ("update_running_mean", "obs_rms", "return_rms")
 
 
-def apply(env: Any, fn: Callable[[Any], Any]) -> Any:
+def apply(fn: Callable[[Any], Any], env: Any) -> Any:
     return fn(env)
 
 
-def get(env: Any, name: str) -> Any:
+def get(name: str, env: Any) -> Any:
     return parallel.get_attribute(env, name)
 
 
-def put(env: Any, name: str, value: Any) -> str | None:
+def put(name: str, value: Any, env: Any) -> str | None:
     """Set an attribute. Returns a warning if no layer had it."""
     stack = layers(env)
     known = any(hasattr(type(layer), name) or hasattr(layer, name) for layer in stack)
@@ -32,9 +32,12 @@ def put(env: Any, name: str, value: Any) -> str | None:
     return f"No layer of the env had an attribute {name!r}, so it was set on the outermost.{advice}"
 
 
-def call(env: Any, name: str, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None) -> Any:
-    attribute = parallel.get_attribute(env, name)
-    return attribute(*args, **kwargs or {}) if callable(attribute) else attribute
+def call(name: str, env: Any) -> Any:
+    return attribute() if callable(attribute := parallel.get_attribute(env, name)) else attribute
+
+
+def call_with(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], env: Any) -> Any:
+    return attribute(*args, **kwargs) if callable(attribute := parallel.get_attribute(env, name)) else attribute
 
 
 def render(env: Any) -> Any:

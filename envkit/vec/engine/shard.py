@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import itertools
 import pickle
 import traceback
@@ -111,7 +112,7 @@ class Shard:
         self._news: dict[str, Any] = {}  # The attributes of the next result.
         self._published = 0  # How many envs of the step under way the caller has been given.
         self._words: Any = link.states and link.states.words
-        self._loops: Sequence[Callable[..., None]] = ()
+        self._loop: Callable[..., None] | None = None  # `_step`, as it is best called now.
         if spec.buffers is not None:
             self._attach(spec.indices[0], spec.buffers)
         for index, replacement in spec.replacements.items():
@@ -121,11 +122,10 @@ class Shard:
         """Step or call envs whose state is GO, and mark them DONE. False if there is more to say, in a message."""
         link: Any = self._link
         try:
-            step, call = self._loops or self._choose_loops()
             if size := self._words[CALL]:
-                call(self, indices, *pickle.loads(link.states.call[:size]), None, True)
+                self._call(indices, pickle.loads(link.states.call[:size]), None, True)
             else:
-                step(self, indices, link.publish)
+                (self._loop or self._choose_loop())(self, indices, link.publish)
         except BaseException as error:
             self._fail(error)
         if self._published:
@@ -159,10 +159,9 @@ class Shard:
             self._activity[PHASE] = _CALL
         return self._envs[index] if index in self._envs else self._built(index, _CALL)
 
-    def _choose_loops(self) -> Sequence[Callable[..., None]]:
-        count = len(self._spec.indices)
-        self._loops = [isolation.batched(loop, self._envs.values(), count) for loop in (Shard._step, Shard._call)]
-        return self._loops
+    def _choose_loop(self) -> Callable[..., None]:
+        self._loop = isolation.batched(Shard._step, self._envs.values(), len(self._spec.indices))
+        return self._loop
 
     def _step(self, indices: Sequence[int], publish: Callable[[int], None] | None) -> None:
         envs, activity, rows, rewards, terminations, truncations, vectors, write_observation, write_info = self._at_hand
@@ -281,15 +280,15 @@ class Shard:
     def _do(self, command: Command) -> None:
         job, indices, arguments, own, _ = command
         if job == "call":
-            self._call(indices, arguments[0], arguments[1], own, False)
+            self._call(indices, arguments, own, False)
         elif job == "step":
             for (objects,) in (own or {}).values():
                 self._buffers.actions.objects.update(objects)
-            (self._loops or self._choose_loops())[0](self, indices, None)
+            (self._loop or self._choose_loop())(self, indices, None)
         elif job == "catch_up":  # Its answer shows that all which an error or Ctrl-C left behind is over.
             self._news.clear()
         else:
-            self._loops, method = (), getattr(self, f"_{job}")  # It may seed or replace an env.
+            self._loop, method = None, getattr(self, f"_{job}")  # It may seed or replace an env.
             for index in indices:
                 self._activity[INDEX] = index
                 if (value := method(index, *arguments, *(own[index] if own else ()))) is not None:
@@ -298,8 +297,8 @@ class Shard:
     def _set_options(self, index: int, options: Packed) -> None:
         self._options[index] = options
 
-    def _call(self, indices: Sequence[int], name: str, arguments: Packed, own: Any, flagged: bool) -> None:
-        function, activity = getattr(calls, name), self._activity
+    def _call(self, indices: Sequence[int], call: tuple[Any, ...], own: Any, flagged: bool) -> None:
+        function, arguments, activity = getattr(calls, call[0]), call[1], self._activity
         plain = type(arguments) is tuple and IMMUTABLE.issuperset(map(type, arguments)) and not own
         activity[PHASE], activity[COUNT] = _CALL, activity[COUNT] + 1
         for index in indices:  # Every env gets the call even if one raises, as envs in other workers do.
@@ -307,7 +306,7 @@ class Shard:
             env = self.env(index) if self._replacements else self._envs[index]
             try:
                 given = arguments if plain else unpack_copy(arguments) + (unpack_copy(own[index][0]) if own else ())
-                value = isolation.apply(env, function, *given)
+                value = isolation.apply(env, functools.partial(function, *given))
                 if flagged:
                     self._buffers.final_infos.write(index, {"value": value}, "The result")
                 else:

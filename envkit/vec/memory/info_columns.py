@@ -139,9 +139,10 @@ class InfoColumns:
         def field(key: str, kind: Any) -> _Field:
             if type(kind) is tuple and not len(kind) % 2:
                 return _Field(key, f"_{key}", dict, [field(*item) for item in _items(kind)])
-            kind, dtype, shape = (np.array, *kind[1:]) if type(kind) is tuple else (kind, np.dtype(kind), ())
+            dtype, shape = kind[1:] if type(kind) is tuple else (np.dtype(kind), ())
             part = slice(file.tell(), file.seek(dtype.itemsize * math.prod(shape), io.SEEK_CUR))
-            return _Field(key, f"_{key}", kind, self.table[:, part].view(dtype.str).reshape(len(self.table), *shape))
+            column = self.table[:, part].view(dtype.str).reshape(len(self.table), *shape)
+            return _Field(key, f"_{key}", np.array if type(kind) is tuple else kind, column)
 
         return self._keep(self._layouts, self._ids[row], field("", pickle.load(file)).column)
 
@@ -202,7 +203,7 @@ def _copy(fields: list[_Field], rows: np.ndarray | None, mask: np.ndarray) -> di
     """The batch of rows that all have these fields."""
     infos: dict[str, Any] = {}
     for key, mask_key, kind, column in fields:
-        batch = _copy(column, rows, mask) if kind is dict else column.copy() if rows is None else column[rows]
+        batch: Any = _copy(column, rows, mask) if kind is dict else column.copy() if rows is None else column[rows]
         infos[key], infos[mask_key] = _BOOL_OBJECTS.take(batch) if kind is np.bool_ else batch, mask.copy()
     return infos
 
@@ -210,7 +211,8 @@ def _copy(fields: list[_Field], rows: np.ndarray | None, mask: np.ndarray) -> di
 def _add(infos: dict[str, Any], fields: list[_Field], n: int, places: Any, rows: Any) -> bool:
     """Put one row, or an array of them, in these places of a batch of `n`. False if they disagree with it."""
     for key, mask_key, kind, column in fields:
-        if (batch := infos.get(key)) is None:
+        batch: Any = infos.get(key)
+        if batch is None:
             shape = (n, *column.shape[1:]) if kind is np.array else n
             batch = {} if kind is dict else np.empty(n, object) if kind is np.bool_ else np.zeros(shape, column.dtype)
             infos[key], infos[mask_key] = batch, np.zeros(n, bool)

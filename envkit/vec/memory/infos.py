@@ -35,7 +35,7 @@ def _typed(column: _Column, n: int) -> Any:
     """Dicts as a batch, and numbers or arrays in their common dtype. None if that would change one of them."""
     kinds = {type(value) for _, value in column}
     if len(kinds) == 1 and kinds <= NUMBERS:
-        return _fill(np.zeros(n, *kinds), column)
+        return _fill(np.zeros(n, type(column[0][1])), column)
     if all(issubclass(kind, dict) for kind in kinds):
         return batch_infos(column, n)
     if kinds == {np.bool_} or not all(issubclass(kind, (np.number, np.bool_, np.ndarray)) for kind in kinds - NUMBERS):
