@@ -2,7 +2,7 @@
 
 import math
 import mmap
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -109,32 +109,24 @@ class Buffers:
             for at, observation in zip(rows, [observations] if self.spec.agents is None else observations, strict=True):
                 self.observations.write(at, observation)
 
-    def export_actions(self, indices: Sequence[int]) -> list[np.ndarray]:
-        """The array leaves of these envs' actions, for a shard that shares no memory with the caller."""
-        return [array.take(self.spec.rows(indices), 0) for array in self.actions.arrays]
+    def export(self, indices: Sequence[int], results: bool) -> list[bytes]:
+        """These envs' actions, or what their step or reset wrote, for buffers that share no memory with these."""
+        return [array[rows].tobytes() for array, rows in self._parts(indices, results)]
 
-    def import_actions(self, indices: Sequence[int], parts: Sequence[np.ndarray]) -> None:
-        for array, part in zip(self.actions.arrays, parts, strict=True):
-            array[self.spec.rows(indices),] = part
+    def load(self, indices: Sequence[int], results: bool, parts: Sequence[bytes]) -> None:
+        """Store what `export` returned."""
+        for (array, rows), part in zip(self._parts(indices, results), parts, strict=True):
+            array[rows] = np.ndarray((len(rows), *array.shape[1:]), array.dtype, part)
 
-    def export_results(self, indices: Sequence[int]) -> list[np.ndarray]:
-        """What a step or a reset wrote for these envs, for a caller that shares no memory with them."""
-        return [array[rows] for array, rows in self._result_parts(indices)]
-
-    def import_results(self, indices: Sequence[int], parts: Sequence[np.ndarray]) -> None:
-        for (array, rows), part in zip(self._result_parts(indices), parts, strict=True):
-            array[rows] = part
-
-    def _result_parts(self, indices: Sequence[int]) -> Any:
+    def _parts(self, indices: Sequence[int], results: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Arrays with an index into each. It is lazy, because the later ones depend on what the earlier ones hold."""
-        rows = np.asarray(self.spec.rows(indices), int)
-        yield from ((array, rows) for array in (self.terminated, self.truncated, self.rewards))
-        ended = rows[self.terminated[rows] | self.truncated[rows]]
-        parts = (self.observations, self.infos, rows), (self.final_observations, self.final_infos, ended)
-        for observations, infos, chosen in parts:
-            if len(chosen):
-                yield from ((array, chosen) for array in (*observations.arrays, infos.ids))
-                yield infos.table[:, : (infos.ids[chosen] & USED_BYTES).max()], chosen
+        rows = np.array(self.spec.rows(indices), int)
+        for array in (self.terminated, self.truncated, self.rewards) if results else self.actions.arrays:
+            yield array, rows
+        if results:
+            yield from _rows_of(self.observations, self.infos, rows)
+            if len(ended := rows[self.terminated[rows] | self.truncated[rows]]):
+                yield from _rows_of(self.final_observations, self.final_infos, ended)
 
     def release(self) -> None:
         """Drop the views, even if a traceback keeps this object. The block goes when the last view of it does."""
@@ -147,6 +139,11 @@ class Buffers:
         if self._memory is None:
             return np.empty(0, dtype)
         return np.frombuffer(self._memory, dtype, math.prod(shape), offset).reshape(shape)
+
+
+def _rows_of(observations: Observations, infos: InfoColumns, rows: np.ndarray) -> Iterator[Any]:
+    yield from ((array, rows) for array in (*observations.arrays, infos.ids))
+    yield infos.table[:, : max(layout & USED_BYTES for layout in infos.ids[rows].tolist())], rows
 
 
 def _round_up(size: int, unit: int) -> int:

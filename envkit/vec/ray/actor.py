@@ -13,8 +13,6 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from envkit.extras import require
 from envkit.logs.relay import LogCall
 from envkit.vec.engine.backend import WorkerLost
@@ -44,21 +42,18 @@ class Update(NamedTuple):
     last_output: Sequence[Any] = ()
     stalled: float = 0.0
     result: Result | None = None
-    rows: Sequence[np.ndarray] = ()
+    rows: Sequence[bytes] = ()
     ended: str = ""
     stack: str = ""
 
 
 def encode(message: object) -> bytes:
-    """Ray would make arrays read-only, and send over 100 kB through its object store, which is slow next to a step."""
-    arrays: list[pickle.PickleBuffer] = []
-    parts = [pickle.dumps(message, 5, buffer_callback=arrays.append), *(array.raw() for array in arrays)]
-    return pickle.dumps([_lz4.compress(part, mode="fast", acceleration=4) for part in parts])
+    """Ray would send over 100 kB through its object store, which is slow next to a step."""
+    return _lz4.compress(pickle.dumps(message), mode="fast", acceleration=4)
 
 
 def decode(payload: bytes) -> Any:
-    message, *arrays = (_lz4.decompress(part, return_bytearray=True) for part in pickle.loads(payload))
-    return pickle.loads(message, buffers=arrays)
+    return pickle.loads(_lz4.decompress(payload))
 
 
 class EnvShard:
@@ -94,7 +89,7 @@ class EnvShard:
         except WorkerLost as lost:  # Each later call says so again, as Ctrl-C may cost the caller this one.
             return self._update(ended=str(lost))
         worker.requests.popleft()
-        return self._update(result=result, rows=self._buffers.export_results(result.done) if result.done else ())
+        return self._update(result=result, rows=self._buffers.export(result.done, True) if result.done else ())
 
     def end(self) -> bytes:
         """End a shard that is stuck, and say where it was."""
@@ -102,9 +97,9 @@ class EnvShard:
         self._worker.kill()
         return self._update(ended="was ended", stack=stack)
 
-    def _send(self, command: Command, actions: Sequence[np.ndarray]) -> None:
+    def _send(self, command: Command, actions: Sequence[bytes]) -> None:
         if command.job == "step":
-            self._buffers.import_actions(command.indices, actions)
+            self._buffers.load(command.indices, False, actions)
         elif command.job == "attach":
             self._allocate(command.arguments[0])
         self._worker.requests.append(command)

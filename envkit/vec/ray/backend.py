@@ -50,7 +50,7 @@ class RayWorker(Worker):
         self._silence = 0.0  # How long the caller has waited for the actor since it last spoke, or since its creation.
 
     def send(self, command: Command | None) -> None:
-        actions = self._backend.buffers.export_actions(command.indices) if command and command.job == "step" else ()
+        actions = self._backend.buffers.export(command.indices, False) if command and command.job == "step" else ()
         self._closing |= command is not None and command.job == "close"
         if self._actor is not None and self._cluster.connected():
             self.calls.append(self._actor.exchange.remote(encode((command, actions))).future())
@@ -100,7 +100,7 @@ class RayWorker(Worker):
             raise self._lost(f"{type(error).__name__}: {' '.join(str(error).split())}")
         update: Update = decode(call.result())
         if update.result is not None and update.rows:
-            self._backend.buffers.import_results(update.result.done, update.rows)
+            self._backend.buffers.load(update.result.done, True, update.rows)
         self._last, self._result, self.last_output = update._replace(rows=()), update.result, update.last_output
         self._silence, self._polled = 0.0, time.monotonic()
         self._log(update.log_calls)
