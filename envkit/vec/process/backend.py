@@ -18,7 +18,7 @@ from envkit.vec.process import channel, output, waking, worker
 from envkit.vec.process.block import SharedBlock
 from envkit.vec.process.child import Child
 from envkit.vec.process.launcher import Launcher
-from envkit.vec.process.placement import NOWHERE, current_cpu
+from envkit.vec.process.polling import NOWHERE, current_cpu
 
 _SPIN_SECONDS = 0.005  # The longest that anyone polls before sleeping.
 _QUICK_SECONDS = 0.001  # Workers spin only while the caller comes back this soon: otherwise a policy needs the CPU.
@@ -137,7 +137,7 @@ class ProcessBackend(Backend):
 
     def flag(self, envs: Envs) -> None:
         self.note_caller_back()
-        if 1 not in (asleep := self._end.flag(envs)):
+        if not (asleep := self._end.flag(envs)):
             return
         if 2 * len(envs) < self._n and (sleepers := asleep.count(1)) > 2:
             states = self._control.states

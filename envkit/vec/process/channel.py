@@ -3,22 +3,18 @@
 The socket also orders the shared memory: rows written before a message is sent are seen by whoever receives it.
 """
 
-import os
 import pickle
 import select
 import socket
 import struct
-import sys
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
-if sys.platform == "linux":
-    import resource
+from envkit.vec.process.polling import Spinner
 
 _HEADER = struct.Struct("<Q")
 _CHUNK = (1 << 16,)
-_yield_cpu = getattr(os, "sched_yield", lambda: time.sleep(0))
+_spinner = Spinner()
 
 
 class Channel:
@@ -94,7 +90,7 @@ def wait(channels: Sequence[Channel], seconds: float | None, spin: float = 0.0, 
     """
     writers = [channel.socket for channel in channels if channel.outbox]
     poll = _make_poller([*(channel.socket for channel in channels), *also], writers)
-    if not (spin and spinner.spin(lambda: poll(0), spin)):
+    if not (spin and _spinner.spin(lambda: poll(0), spin)):
         poll(None if seconds is None else seconds * 1000)
 
 
@@ -106,45 +102,3 @@ def _make_poller(readers: list[Any], writers: list[socket.socket]) -> Callable[[
     for reader in readers:
         poller.register(reader, select.POLLIN | select.POLLOUT if reader in writers else select.POLLIN)
     return poller.poll
-
-
-def _switches() -> float:
-    """How often this thread has lost its CPU to another. Where that is not known, it seems to have just done so."""
-    if sys.platform == "linux":
-        return resource.getrusage(resource.RUSAGE_THREAD).ru_nivcsw
-    return time.perf_counter()
-
-
-class _Spinner:
-    """Polls instead of sleeping, because waking a process takes longer than many envs take to step.
-
-    That pays only on a CPU that nobody else wants. So it offers the CPU between polls, and when someone takes it for
-    long, it stops spinning for a while: a sleeper is woken at once, whereas a spinner waits for a whole time slice.
-    A pause in which no other thread ran is a virtual machine's host at work, and sleeping would only make that worse.
-    """
-
-    _TAKEN_SECONDS, _SHORTEST_REST, _LONGEST_REST = 0.0005, 0.005, 1.0
-
-    def __init__(self) -> None:
-        self._rest, self._rest_until = self._SHORTEST_REST, 0.0
-        self._successes = 0  # Since the last rest.
-
-    def spin(self, ready: Callable[[], Any], seconds: float) -> bool:
-        """Poll until `ready()`, and return True. False means that it is time to sleep."""
-        now = time.perf_counter()
-        until, switches = now + seconds, None
-        while self._rest_until < now < until:
-            if ready():
-                self._successes += 1
-                return True
-            switches = _switches() if switches is None else switches
-            _yield_cpu()
-            before, now = now, time.perf_counter()
-            if now - before > self._TAKEN_SECONDS and _switches() != switches:
-                crowded, self._successes = self._rest_until and self._successes < 10, 0
-                self._rest = min(self._rest * 4, self._LONGEST_REST) if crowded else self._SHORTEST_REST
-                self._rest_until = now + self._rest
-        return False
-
-
-spinner = _Spinner()

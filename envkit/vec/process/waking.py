@@ -16,10 +16,12 @@ from collections.abc import Sequence
 from threading import Lock
 
 from envkit.vec.memory.states import DONE, GO, SENT, Envs, States
-from envkit.vec.process.channel import Channel, spinner
+from envkit.vec.process.channel import Channel
+from envkit.vec.process.polling import Spinner
 
 ROUND, SPIN_MICROSECONDS, CALLER_CPU, CALLER_SPINS = range(4)  # The entries of `ControlBlock.words`.
 _SPIN_CHECKS = range(200)  # Where everyone has a CPU, this many looks come before any system call: some 10 µs.
+_HANDOVERS = 3  # A caller that shares a worker's CPU offers it only this often, as a scheduler may refuse.
 _LINE = 128  # What different processes write stays this far apart, so that they do not fight over a cache line.
 
 
@@ -63,6 +65,7 @@ class CallerEnd:
 
     def __init__(self, control: ControlBlock) -> None:
         self._states, self._words, self._asleep = control.states, control.words, control.asleep
+        self._spinner, self._all_awake = Spinner(), False
         with contextlib.ExitStack() as stack:
             self.events: list[int] = []
             for _ in range(2):
@@ -74,13 +77,14 @@ class CallerEnd:
             self.close = stack.pop_all().close
 
     def flag(self, envs: Envs) -> bytes:
-        """Returns which workers need waking, with a byte for each."""
+        """Returns which workers need waking, with a byte for each, or nothing if none does."""
         words = self._words
         words[ROUND] = odd = words[ROUND] | 1
         self._states.set(envs, GO)
         words[ROUND] = odd + 1
         memory_fence()  # Either we see that a worker sleeps, or it sees the new round.
-        return self._asleep.tobytes()[:-1]
+        self._all_awake = 1 not in (asleep := self._asleep.tobytes()[:-1])
+        return b"" if self._all_awake else asleep
 
     def watch(self, channel: Channel) -> None:
         """Have `join` return when this worker's end closes."""
@@ -90,9 +94,11 @@ class CallerEnd:
         os.eventfd_write(self.events[0], 1)
 
     def join(self, seconds: float, spin: float) -> int:
-        """Wait for `States.news`, and return it."""
+        """Wait for `States.news`, and return it. On a CPU of its own, the caller may `spin` for some seconds."""
         news = self._states.news
-        if (found := news()) or (spin and spinner.spin(self._glance, spin) and (found := news())):
+        if (found := news()) or (spin and (found := self._spinner.spin(self._glance, spin))):
+            return found
+        if not spin and self._all_awake and (found := self._spinner.spin(news, seconds, _HANDOVERS)):
             return found
         while True:
             self._asleep[-1] = True
@@ -108,12 +114,12 @@ class CallerEnd:
         memory_fence()
         return self._done.fileno()
 
-    def _glance(self) -> bool:
+    def _glance(self) -> int:
         news = self._states.news
-        for _ in _SPIN_CHECKS[::4]:  # noqa: SIM110 (it costs time)
-            if news():
-                return True
-        return False
+        for _ in _SPIN_CHECKS[::4]:
+            if found := news():
+                return found
+        return 0
 
 
 class WorkerEnd:
@@ -130,14 +136,14 @@ class WorkerEnd:
         self._events.register(events[0], select.EPOLLIN | select.EPOLLET)
         self._events.register(self._socket, select.EPOLLIN)
         self._checks = _SPIN_CHECKS if control.words[CALLER_SPINS] else range(1)
-        self._round, self._has_message = -1, False
+        self._spinner, self._round, self._has_message = Spinner(), -1, False
         self._own, self._all_go = slice(indices.start, indices.stop, indices.step), bytes([GO]) * len(indices)
         self._all_but_last = slice(indices.start, indices[-1], indices.step), bytes([DONE]) * (len(indices) - 1)
 
     def wait(self, spin: float) -> bool:
         """Wait for flagged envs or a message, and return whether there may be a message."""
         self._has_message = False
-        if not (self._is_flagged() or spinner.spin(self._look, spin)):
+        if not (self._is_flagged() or self._spinner.spin(self._look, spin)):
             self._asleep[self._number] = True
             memory_fence()
             while not self._look(-1):

@@ -10,7 +10,7 @@ from envkit.vec.memory.buffers import Buffers
 from envkit.vec.process import output
 from envkit.vec.process.block import open_block
 from envkit.vec.process.channel import Channel, wait
-from envkit.vec.process.placement import NOWHERE, Placement
+from envkit.vec.process.polling import NOWHERE, Placement
 from envkit.vec.process.shutdown import wind_down
 from envkit.vec.process.waking import CALLER_CPU, SPIN_MICROSECONDS, ControlBlock, WorkerEnd
 from envkit.vec.serialization import Packed, unpack
