@@ -293,11 +293,12 @@ class BaseVecEnv:
         if infos and not self._own_keys.isdisjoint(infos):
             infos = self._with_own_keys_free(infos)
         if ended is not None:
-            finals, (places,) = np.empty(len(ended), object), ended.nonzero()
-            sources = places if rows is None else rows[places]
-            for at, observation in zip(places.tolist(), buffers.final_observations.rows(sources)):  # noqa: B905 (it costs time)
+            finals, places = np.empty(len(ended), object), ended.nonzero()[0].tolist()
+            few = places if rows is None else rows[ended].tolist()
+            for at, observation in zip(places, buffers.final_observations.rows(few)):  # noqa: B905 (it costs time)
                 finals[at] = observation
-            last = buffers.final_infos.scatter(len(ended), places, sources)
+            last = buffers.final_infos.batch_few(len(ended), places, few) if len(few) < 6 else None
+            last = buffers.final_infos.batch(rows, ended) if last is None else last
             if last and not self._own_keys.isdisjoint(last):
                 last = self._with_own_keys_free(last)
             infos["final_obs"], infos["_final_obs"] = finals, ended

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from envkit.vec.engine.backend import Backend, Worker
 from envkit.vec.engine.commands import Command, Result
 from envkit.vec.engine.shard import Factory, Link, Shard, ShardSpec
-from envkit.vec.memory.states import DONE, GO, SENT, Envs, States
+from envkit.vec.memory.states import DONE, GO, SENT, Envs, Share, States
 
 
 class LocalWorker(Worker):
@@ -15,15 +15,18 @@ class LocalWorker(Worker):
 
     def __init__(self, spec: ShardSpec, factories: Mapping[int, Factory], backend: Backend) -> None:
         super().__init__(spec.indices)
-        self._states = states = backend.states
         self._queue: deque[Command] = deque()
         self._results: deque[Result] = deque()
-        link = Link(self.posted, lambda _: backend.buffers, self._results.append, states, states and states.finish)
+        states = backend.states
+        self._share = share = states and Share(states, spec.indices)
+        link = Link(self.posted, lambda _: backend.buffers, self._results.append, states, share and share.finish)
         self.shard = Shard(spec, factories, link._replace(in_caller=True))
 
-    def step_flagged(self) -> None:
-        if self._states and (envs := self._states.flagged(self.indices)):
+    def step_flagged(self) -> int:
+        """Step the envs that are flagged. Returns SENT if a message is due, and else DONE."""
+        if self._share and (envs := self._share.flagged()):
             self.shard.step_flagged(envs)
+        return SENT if self.requests or self._results else DONE
 
     def send(self, command: Command) -> None:
         if command.job == "close":
@@ -51,7 +54,6 @@ class LocalBackend(Backend):
 
     def __init__(self, factories: Sequence[Factory]) -> None:
         self._factories, self.states = dict(enumerate(factories)), States(len(factories))
-        self._all_go = bytes([GO]) * len(factories)
 
     def start(self, number: int, shard: ShardSpec) -> Worker:
         self.worker = LocalWorker(shard, self._factories, self)
@@ -61,11 +63,7 @@ class LocalBackend(Backend):
         self.states.set(envs, GO)
 
     def join(self, seconds: float) -> int:
-        states = self.states
-        if states.bytes.startswith(self._all_go):  # type: ignore[union-attr]
-            return DONE if self.worker.shard.step_flagged(states.everyone) else SENT
-        self.worker.step_flagged()
-        return states.news()
+        return self.worker.step_flagged()
 
     def wait(self, workers: Sequence[Worker], seconds: float) -> None:
         """There is nobody to wait for."""

@@ -72,7 +72,7 @@ class Link(NamedTuple):
         send: Takes a result.
         states: The envs' states, if steps are flagged.
         finish: Marks envs DONE, and wakes the caller if it waits for them.
-        publish: The same for one env, if a pool is to get it before the shard's others are done.
+        eager: Whether to do that for each env at once, for a pool that may want it before the shard's others.
         mail: Containers. While one holds anything, a step is answered with a message.
         in_caller: Whether Ctrl-C and the program's signal handlers can interrupt the shard.
     """
@@ -82,7 +82,7 @@ class Link(NamedTuple):
     send: Callable[[Result], Any]
     states: States | None = None
     finish: Any = None
-    publish: Callable[[int], Any] | None = None
+    eager: bool = False
     mail: Sequence[Any] = ()
     in_caller: bool = False
 
@@ -118,14 +118,14 @@ class Shard:
         for index, replacement in spec.replacements.items():
             self._rebuild(index, replacement)
 
-    def step_flagged(self, indices: Sequence[int]) -> bool:
-        """Step or call envs whose state is GO, and mark them DONE. False if there is more to say, in a message."""
+    def step_flagged(self, indices: Sequence[int]) -> None:
+        """Step or call envs whose state is GO. Mark them DONE or, if there is more to say, send a message."""
         link: Any = self._link
         try:
             if size := self._words[CALL]:
                 self._call(indices, pickle.loads(link.states.call[:size]), None, True)
             else:
-                (self._loop or self._choose_loop())(self, indices, link.publish)
+                (self._loop or self._choose_loop())(self, indices, link.eager)
         except BaseException as error:
             self._fail(error)
         if self._published:
@@ -133,10 +133,9 @@ class Shard:
         if indices and (self._news or any(link.mail)):
             link.states.set(indices, SENT)  # First: once the caller has the result, it may flag the next step.
             self._answer(Command("step", indices))
-            return False
-        self._activity[PHASE] = _IDLE
-        link.finish(indices)
-        return True
+        else:
+            self._activity[PHASE] = _IDLE
+            link.finish(indices)
 
     def run(self, command: Command) -> None:
         """Do a command and answer it. Whatever an env raises goes into the result."""
@@ -163,7 +162,7 @@ class Shard:
         self._loop = isolation.batched(Shard._step, self._envs.values(), len(self._spec.indices))
         return self._loop
 
-    def _step(self, indices: Sequence[int], publish: Callable[[int], None] | None) -> None:
+    def _step(self, indices: Sequence[int], eager: bool) -> None:
         envs, activity, rows, rewards, terminations, truncations, vectors, write_observation, write_info = self._at_hand
         unusual = self._ended | self._restart_steps.keys() if self._ended or self._restart_steps else ()
         step: Any
@@ -189,9 +188,9 @@ class Shard:
                         write_observation(index, observation)
                     if info or rows.info_ids[index]:
                         write_info(index, info)
-            if publish and not (self._news or any(self._link.mail)):  # Else a message must go with it.
+            if eager and not (self._news or any(self._link.mail)):  # Else a message must go with it.
                 self._published += 1
-                publish(index)
+                self._link.finish((index,))
         if self._slab_copies and (slab := self._words[SLAB]):
             for target, source in self._slab_copies[slab - 1]:
                 target[...] = source
@@ -284,7 +283,7 @@ class Shard:
         elif job == "step":
             for (objects,) in (own or {}).values():
                 self._buffers.actions.objects.update(objects)
-            (self._loop or self._choose_loop())(self, indices, None)
+            (self._loop or self._choose_loop())(self, indices, False)
         elif job == "catch_up":  # Its answer shows that all which an error or Ctrl-C left behind is over.
             self._news.clear()
         else:

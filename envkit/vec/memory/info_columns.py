@@ -1,6 +1,6 @@
 """Infos in shared memory, so that the caller batches them with a few array operations, whatever the number of envs.
 
-An info's *layout* is its keys and then the kinds of its values: a number's type, `(np.ndarray, dtype, shape)`, or a
+An info's *layout* is its keys and then the kinds of its values: a number's type, `(ndarray, dtype, shape)`, or a
 dict's own layout. Each row holds the layout as a pickle and then the values as a C struct, and `ids` holds a hash of
 it. So rows describe themselves, and a layout may change at any step. An info with no such layout (text, lists,
 objects) is pickled into its row. One too large for that is kept as an object.
@@ -16,6 +16,7 @@ from collections.abc import Iterable
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy import array, bool_, ndarray, zeros  # Python looks up `np.name` slowly.
 
 from envkit.errors import EnvError
 from envkit.vec.memory.infos import NUMBERS, batch_infos
@@ -25,11 +26,10 @@ from envkit.vec.serialization import Packed, pack, unpack
 ROW_BYTES = 1984
 EMPTY, OBJECT, PICKLED = 0, -(2**12), -(2**13)  # Ids with a meaning of their own. A layout's is positive.
 USED_BYTES = 2**12 - 1  # The bits of an id that count its row's bytes.
-_CODES = {kind: code for kind in (*NUMBERS, np.bool_) for code in "?bBhHiIqQefd" if np.dtype(code) == kind}
+_CODES = {kind: code for kind in (*NUMBERS, bool_) for code in "?bBhHiIqQefd" if np.dtype(code) == kind}
 _BOOL_OBJECTS = np.fromiter([np.False_, np.True_], object)  # Gymnasium batches NumPy's bools as objects.
 _INT, _FLOAT = np.dtype(np.int64), np.dtype(np.float64)
 _NESTED: Any = object()
-_FEW = 4  # Up to this many rows of one layout are quicker to batch one by one.
 _Layout = tuple[Any, ...]
 
 
@@ -54,7 +54,7 @@ class InfoColumns:
         self._seen: dict[int, bool] = {}
         self._writers: dict[_Layout, Any] = {}  # The id, the header and the struct's `pack_into`, if there is one.
         self._layouts: dict[int, list[_Field]] = {}
-        self._everyone, self._all_empty = np.ones(len(self.ids), np.bool_), bytes(self.ids.nbytes)
+        self._everyone, self._all_empty = np.ones(len(self.ids), bool_), bytes(self.ids.nbytes)
 
     def write(self, row: int, info: dict[str, Any], name: str = "The info") -> None:
         """Store a copy of one info."""
@@ -79,40 +79,48 @@ class InfoColumns:
         else:
             self._ids[row], self.objects[row] = OBJECT, packed
 
-    def batch(self, rows: np.ndarray | None = None) -> dict[str, Any]:
-        """The infos of `rows`, by default all, in Gymnasium's layout."""
-        if self._all_empty.startswith(raw := (self.ids if rows is None else self.ids[rows]).tobytes()):
+    def batch(self, rows: ndarray | None = None, only: ndarray | None = None) -> dict[str, Any]:
+        """The infos of `rows`, by default all, in Gymnasium's layout. `only` masks those to include."""
+        ids = self.ids if rows is None else self.ids[rows]
+        if self._all_empty.startswith(raw := (ids if only is None else (ids := ids * only)).tobytes()):
             return {}
-        n, first = len(raw) // 8, 0 if rows is None else rows.item(0)
+        n, first = len(ids), 0 if rows is None else rows.item(0)
         if raw == raw[:8] * n and self._ids[first] > EMPTY:
             return _copy(self._fields(first), rows, self._everyone if rows is None else self._everyone[:n])
-        (places,) = np.frombuffer(raw, np.int64).nonzero()
-        return self.scatter(n, places, places if rows is None else rows[places])
+        if min(layouts := dict.fromkeys(ids.tolist())) >= EMPTY:
+            if len(layouts) > 2 + n // 8 and (infos := self.batch_few(n, *_filled(ids, rows))):
+                return infos
+            infos = {}
+            for layout in filter(None, layouts):
+                (places,) = (mask := ids == layout).nonzero()
+                source = places if rows is None else rows[places]
+                if not _add(infos, self._fields(source.item(0)), mask, places, source):
+                    break
+            else:
+                return infos
+        pairs = zip(*_filled(ids, rows), strict=True)
+        del ids  # A traceback from here must not keep the shared memory alive.
+        return batch_infos([(place, self._read(row, row // self._rows_per_env)) for place, row in pairs], n)
 
-    def scatter(self, n: int, places: np.ndarray, rows: np.ndarray) -> dict[str, Any]:
-        """A batch of `n` infos, with those of `rows` in these places and none elsewhere."""
-        listed = rows.tolist()
-        groups: Iterable[Any] = zip(listed, places.tolist(), listed)  # noqa: B905 (it costs time)
-        if len(listed) > _FEW and len(layouts := dict.fromkeys((ids := self.ids[rows]).tolist())) * _FEW < len(listed):
-            groups = ((rows.item(like.argmax()), places[like], rows[like]) for like in map(ids.__eq__, layouts))
+    def batch_few(self, n: int, places: list[int], rows: list[int]) -> dict[str, Any] | None:
+        """A batch with `rows` in these places. It is quicker for a few, but None unless they hold only like numbers."""
         infos: dict[str, Any] = {}
-        for first, place, row in groups:
-            if (layout := self._ids[first]) and (layout < EMPTY or not _add(infos, self._fields(first), n, place, row)):
-                pairs = zip(places.tolist(), listed, strict=True)
-                return batch_infos([(at, self._read(row, row // self._rows_per_env)) for at, row in pairs], n)
+        for place, row in zip(places, rows):  # noqa: B905 (it costs time)
+            if self._ids[row] and (self._ids[row] < EMPTY or not _add_numbers(infos, self._fields(row), n, place, row)):
+                return None
         return infos
 
     def values(self, key: str, n: int) -> tuple[Any, ...]:
         """What each of the first `n` rows holds under `key`, its only one."""
         if self._ids[0] > EMPTY and (raw := self._ids[:n].tobytes()) == raw[:8] * n:
             (field,) = self._fields(0)
-            if field.kind is np.array and field.column.ndim > 1:
+            if field.kind is array and field.column.ndim > 1:
                 return tuple(field.column[:n].copy())
         return tuple([self._read(row, row)[key] for row in range(n)])
 
     def _new_writer(self, layout: _Layout) -> Any:
         """`PICKLED` if the layout has no columns, and at its first use: an env's keys may keep changing."""
-        if dict in layout or np.ndarray in layout:
+        if dict in layout or ndarray in layout:
             return self._keep(self._writers, layout, _NESTED)
         if hash(layout) not in self._seen:
             self._keep(self._seen, hash(layout), True)
@@ -142,14 +150,14 @@ class InfoColumns:
             dtype, shape = kind[1:] if type(kind) is tuple else (np.dtype(kind), ())
             part = slice(file.tell(), file.seek(dtype.itemsize * math.prod(shape), io.SEEK_CUR))
             column = self.table[:, part].view(dtype.str).reshape(len(self.table), *shape)
-            return _Field(key, f"_{key}", np.array if type(kind) is tuple else kind, column)
+            return _Field(key, f"_{key}", array if type(kind) is tuple else kind, column)
 
         return self._keep(self._layouts, self._ids[row], field("", pickle.load(file)).column)
 
     def _read(self, row: int, index: int) -> dict[str, Any]:
         """One row's info, as env `index` returned it."""
-        if (layout := self._ids[row]) >= EMPTY:
-            return _row(self._fields(row), row) if layout else {}
+        if (layout := self._ids[row]) > EMPTY:
+            return _row(self._fields(row), row)
         data = self._bytes[row * ROW_BYTES : row * ROW_BYTES + (layout & USED_BYTES)].tobytes()
         return unpack_from(index, self.objects[row] if layout == OBJECT else pickle.loads(data))
 
@@ -169,11 +177,11 @@ def _flatten(info: dict[str, Any], values: list[Any]) -> _Layout:
         kind = type(value)
         if kind is dict:
             kinds.append(_flatten(value, values))
-        elif kind is not np.ndarray:
+        elif kind is not ndarray:
             kinds.append(kind)
             values.append(value)
         elif value.nbytes <= ROW_BYTES and value.dtype.kind in "biufc":
-            kinds.append((np.ndarray, value.dtype, value.shape))
+            kinds.append((ndarray, value.dtype, value.shape))
             values.append(value.tobytes())
         else:
             kinds.append(None)
@@ -195,40 +203,64 @@ def _codes(kind: Any) -> str:
     return "".join(_codes(inner) for _, inner in _items(kind))
 
 
+def _filled(ids: ndarray, rows: ndarray | None) -> tuple[list[int], list[int]]:
+    """The places in a batch that have an info, and their rows."""
+    (places,) = ids.nonzero()
+    return places.tolist(), (places if rows is None else rows[places]).tolist()
+
+
 def _row(fields: list[_Field], row: int) -> dict[str, Any]:
     return {key: _row(column, row) if kind is dict else kind(column[row]) for key, _, kind, column in fields}
 
 
-def _copy(fields: list[_Field], rows: np.ndarray | None, mask: np.ndarray) -> dict[str, Any]:
+def _copy(fields: list[_Field], rows: ndarray | None, mask: ndarray) -> dict[str, Any]:
     """The batch of rows that all have these fields."""
     infos: dict[str, Any] = {}
     for key, mask_key, kind, column in fields:
         batch: Any = _copy(column, rows, mask) if kind is dict else column.copy() if rows is None else column[rows]
-        infos[key], infos[mask_key] = _BOOL_OBJECTS.take(batch) if kind is np.bool_ else batch, mask.copy()
+        infos[key], infos[mask_key] = _BOOL_OBJECTS.take(batch) if kind is bool_ else batch, mask.copy()
     return infos
 
 
-def _add(infos: dict[str, Any], fields: list[_Field], n: int, places: Any, rows: Any) -> bool:
-    """Put one row, or an array of them, in these places of a batch of `n`. False if they disagree with it."""
+def _add_numbers(infos: dict[str, Any], fields: list[_Field], n: int, place: int, row: int) -> bool:
+    batch: Any
     for key, mask_key, kind, column in fields:
-        batch: Any = infos.get(key)
-        if batch is None:
-            shape = (n, *column.shape[1:]) if kind is np.array else n
-            batch = {} if kind is dict else np.empty(n, object) if kind is np.bool_ else np.zeros(shape, column.dtype)
-            infos[key], infos[mask_key] = batch, np.zeros(n, bool)
-        elif (type(batch) is dict) != (kind is dict):
+        if kind is array or kind is bool_:
             return False
-        elif kind is not dict:
-            if batch.shape[1:] != column.shape[1:]:
-                return False
-            if batch.dtype != (object if kind is np.bool_ else column.dtype):
-                whole = batch if batch.dtype == _INT else column[rows]
-                if {batch.dtype, column.dtype} != {_INT, _FLOAT} or not (abs(whole / 2**53) < 1).all():
-                    return False  # The commonest mixture is floats, with integers that floats hold exactly.
-                infos[key] = batch = batch.astype(_FLOAT, copy=False)
+        if key not in infos:
+            infos[key] = batch = {} if kind is dict else zeros(n, column.dtype)
+            infos[mask_key] = zeros(n, bool)
+        elif (type(batch := infos[key]) is dict) != (kind is dict) or (
+            kind is not dict and batch.dtype != column.dtype
+        ):
+            return False
         if kind is not dict:
-            batch[places] = _BOOL_OBJECTS.take(column[rows]) if kind is np.bool_ else column[rows]
-        elif not _add(batch, column, n, places, rows):
+            batch[place] = column[row]
+        elif not _add_numbers(batch, column, n, place, row):
             return False
-        infos[mask_key][places] = True
+        infos[mask_key][place] = True
+    return True
+
+
+def _add(infos: dict[str, Any], fields: list[_Field], mask: ndarray, places: Any, rows: Any) -> bool:
+    """Add `rows` to a batch, in the `places` that `mask` marks. False if they disagree with what is there."""
+    for key, mask_key, kind, column in fields:
+        if kind is dict:
+            if type(batch := infos.setdefault(key, {})) is not dict or not _add(batch, column, mask, places, rows):
+                return False
+        else:
+            shape = len(mask), *column.shape[1:]
+            dtype = _BOOL_OBJECTS.dtype if kind is bool_ else column.dtype
+            if (batch := infos.get(key)) is None:
+                batch = np.empty(shape, dtype) if kind is bool_ else zeros(shape, dtype)
+            elif type(batch) is dict or batch.shape != shape:
+                return False
+            elif batch.dtype != dtype:  # The commonest mixture is floats, with integers that floats hold exactly.
+                whole = column[rows] if dtype == _INT else batch
+                if {batch.dtype, dtype} != {_INT, _FLOAT} or max(map(abs, whole.ravel().tolist()), default=0) > 2**53:
+                    return False
+                batch = batch.astype(_FLOAT, copy=False)
+            batch[places] = _BOOL_OBJECTS.take(column[rows]) if kind is bool_ else column[rows]
+            infos[key] = batch
+        infos[mask_key] = infos[mask_key] | mask if mask_key in infos else mask.copy()
     return True

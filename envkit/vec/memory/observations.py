@@ -67,7 +67,7 @@ class Observations:
         """False before the first reset, if the space has no blank value."""
         return self._all_arrays or row in self.objects
 
-    def rows(self, rows: Sequence[int] | np.ndarray) -> list[Any]:
+    def rows(self, rows: Sequence[int]) -> list[Any]:
         """Copies of single observations. That of an ordinary Discrete is an int, as envs return it."""
         if (flat := self.flat) is not None:
             return [flat.item(row) for row in rows] if self._is_int else [flat[row].copy() for row in rows]

@@ -48,25 +48,8 @@ class States:
         else:
             self.array[envs] = state
 
-    def finish(self, envs: Sequence[int]) -> None:
-        """Set DONE, from the caller's own process."""
-        if envs is self.everyone:
-            self.bytes[self._all] = self._filled[DONE]
-        else:
-            self.set(envs, DONE)
-
     def of(self, envs: range) -> bytes | bytearray:
         return self.bytes[envs.start : envs.stop : envs.step]
-
-    def flagged(self, envs: range) -> Sequence[int]:
-        """Those of `envs` that are to step."""
-        found = self.bytes[envs.start : envs.stop : envs.step]
-        count = found.count(GO)
-        if count == len(found):
-            return envs
-        if count and found.count(GO, first := found.find(GO), first + count) == count:
-            return envs[first : first + count]
-        return [index for index, state in zip(envs, found, strict=True) if state == GO] if count else ()
 
     def running(self, envs: range) -> list[int]:
         """Those of `envs` that owe a result."""
@@ -87,3 +70,29 @@ class States:
         if SENT in states:
             return SENT
         return DONE if states.count(DONE, words[FIRST], words[STOP]) >= words[WANTED] else 0
+
+
+class Share:
+    """The states of one shard's envs, as that shard uses them."""
+
+    def __init__(self, states: States, envs: range) -> None:
+        self._bytes, self._envs = states.bytes, envs
+        self.own, self._all_go = slice(envs.start, envs.stop, envs.step), _ONE[GO] * len(envs)
+        self._all_but_last, self._all_done = slice(envs.start, envs[-1], envs.step), _ONE[DONE] * (len(envs) - 1)
+
+    def flagged(self) -> Sequence[int]:
+        """The envs that are to step."""
+        if (found := self._bytes[self.own]) == self._all_go:
+            return self._envs
+        if (count := found.count(GO)) and found.count(GO, first := found.find(GO), first + count) == count:
+            return self._envs[first : first + count]
+        return [index for index, state in zip(self._envs, found, strict=True) if state == GO] if count else ()
+
+    def finish(self, envs: Sequence[int]) -> None:
+        """Set DONE. The last goes apart: a copy may store a byte twice, and once after the caller's next GO."""
+        if envs is self._envs:
+            self._bytes[self._all_but_last] = self._all_done
+            self._bytes[envs[-1]] = DONE
+        else:
+            for index in envs:
+                self._bytes[index] = DONE

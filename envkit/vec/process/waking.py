@@ -15,7 +15,7 @@ import sys
 from collections.abc import Sequence
 from threading import Lock
 
-from envkit.vec.memory.states import DONE, GO, SENT, Envs, States
+from envkit.vec.memory.states import GO, SENT, Envs, Share, States
 from envkit.vec.process.channel import Channel
 from envkit.vec.process.polling import Spinner
 
@@ -130,15 +130,13 @@ class WorkerEnd:
     ) -> None:
         assert sys.platform == "linux"
         self._states, self._words, self._asleep = control.states, control.words, control.asleep
-        self._number, self._indices, self._done = number, indices, events[1]
+        self._number, self._share, self._done = number, Share(control.states, indices), events[1]
         self._socket = channel.socket.fileno()
         self._events = select.epoll()
         self._events.register(events[0], select.EPOLLIN | select.EPOLLET)
         self._events.register(self._socket, select.EPOLLIN)
         self._checks = _SPIN_CHECKS if control.words[CALLER_SPINS] else range(1)
         self._spinner, self._round, self._has_message = Spinner(), -1, False
-        self._own, self._all_go = slice(indices.start, indices.stop, indices.step), bytes([GO]) * len(indices)
-        self._all_but_last = slice(indices.start, indices[-1], indices.step), bytes([DONE]) * (len(indices) - 1)
 
     def wait(self, spin: float) -> bool:
         """Wait for flagged envs or a message, and return whether there may be a message."""
@@ -154,26 +152,15 @@ class WorkerEnd:
     def flagged(self) -> Sequence[int]:
         """The envs to step. None while the caller is flagging, so that each round is seen whole."""
         if (now := self._words[ROUND]) != self._round and not now & 1:
-            states = self._states
-            envs = self._indices if states.bytes[self._own] == self._all_go else states.flagged(self._indices)
+            envs = self._share.flagged()
             if self._words[ROUND] == now:
                 self._round = now
                 return envs
         return ()
 
     def finish(self, envs: Sequence[int]) -> None:
-        """Mark envs DONE. The last goes apart: a copy may store a byte twice, and once after the caller's next GO."""
-        if envs is self._indices:
-            part, done = self._all_but_last
-            self._states.bytes[part] = done
-        else:
-            for index in envs[:-1]:
-                self._states.bytes[index] = DONE
-        if envs:
-            self.publish(envs[-1])
-
-    def publish(self, index: int) -> None:
-        self._states.bytes[index] = DONE
+        """Mark envs DONE, and wake the caller if it waits for them."""
+        self._share.finish(envs)
         Lock().acquire()  # A `memory_fence`: either we see that the caller sleeps, or it sees this state.
         if self._asleep[-1] and self._states.news():
             self.wake_caller()
@@ -185,7 +172,7 @@ class WorkerEnd:
     def _is_flagged(self) -> bool:
         if (now := self._words[ROUND]) == self._round or now & 1:
             return False
-        if GO in (states := self._states.bytes[self._own]):
+        if GO in (states := self._states.bytes[self._share.own]):
             self._has_message |= SENT in states  # A pool's worker that always has flags must still read its socket.
             return True
         self._round = now

@@ -50,8 +50,9 @@ class _Server:
         self._closing = False
         relay.divert(channel.send if relays_logs else None)
         self._mail: list[Any] = [output.pending]
-        finish, publish = end and end.finish, end.publish if end and spec.in_pool else None
-        link = Link(self._activity, self._open_buffers, self._send, control.states, finish, publish, self._mail)
+        link = Link(
+            self._activity, self._open_buffers, self._send, control.states, end and end.finish, spec.in_pool, self._mail
+        )
         self._shard = Shard(spec, factories, link)
 
     def serve(self) -> None:
