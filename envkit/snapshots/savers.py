@@ -15,7 +15,7 @@ from gymnasium.vector import VectorEnv, VectorWrapper
 from envkit.errors import SnapshotError
 from envkit.introspection import reflection
 from envkit.seeding import Streams
-from envkit.snapshots import displays
+from envkit.snapshots import displays, draws
 
 WRAPPERS = (gymnasium.Wrapper, VectorWrapper)
 _SPACES = ("observation_space", "action_space", "single_observation_space", "single_action_space")
@@ -59,6 +59,8 @@ class Saver:
         """The layer's state. It shares memory with the layer, and is pickled at once."""
         if isinstance(self.layer, VectorWrapper) and getattr(self.layer, "_cut_short", False):
             raise SnapshotError("Cannot take a snapshot now. The last step or reset did not finish, so reset first.")
+        if not self.streams:
+            draws.refuse_global_draws(type(self.layer))  # type: ignore[arg-type]
         if not self.is_wrapper and isinstance(self.layer, gymnasium.Env):
             _ = self.layer.np_random  # It would be made on first use, and every replay must draw the same numbers.
         attributes, left_out = self.attributes()

@@ -146,6 +146,46 @@ def test_what_cannot_be_saved_is_named(held, problem):
         envkit.snapshot(Holder(held))
 
 
+def roll():
+    return random.randint(1, 6)
+
+
+def dice(pay):
+    def step(self, action):
+        observation, _, *rest = Wander.step(self, action)
+        return observation, self.pay(), *rest
+
+    return type("Dice", (Wander,), {"pay": pay, "step": step})
+
+
+@pytest.mark.parametrize(
+    ("pay", "name"),
+    [
+        (lambda self: np.random.rand(), "np.random.rand"),
+        (lambda self: sum(random.random() for _ in "ab"), "random.random"),
+        (lambda self: SHARED.random(), "SHARED"),
+        (lambda self: roll(), "roll draws from random.randint"),
+    ],
+)
+def test_an_env_that_shares_a_generator_is_refused_and_exact_from_a_factory(pay, name):
+    for env in dice(pay)(), envkit.make_env(dice(pay), isolate_rng=False):
+        with pytest.raises(envkit.SnapshotError, match=f"{name}, .*factory"):
+            envkit.snapshot(env)
+    kind = dice(pay)
+    assert_replays(lambda: envkit.make_env(kind))
+
+
+def test_torchs_draws_are_refused_unless_they_name_their_generator():
+    names = {"torch": pytest.importorskip("torch")}
+    with pytest.raises(envkit.SnapshotError, match=r"torch\.rand"):
+        envkit.snapshot(dice(eval("lambda self: torch.rand(1).item()", names))())
+    assert envkit.snapshot(dice(eval("lambda self: torch.rand(1, generator=self.own).item()", names))())["layers"]
+
+
+def test_an_envs_own_generator_is_no_reason_to_refuse():
+    assert_replays(dice(lambda self: np.float32(self.np_random.random()) + np.random.default_rng(0).random()))
+
+
 def test_an_ezpickle_env_of_plain_python_is_saved_whole():
     assert_replays(type("Easy", (Wander, EzPickle), {}))
 
