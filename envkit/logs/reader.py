@@ -89,10 +89,13 @@ def load_results(path: str | os.PathLike[str], recursive: bool = False) -> "pand
     return results
 
 
-def read_folder(files: list[Path]) -> Folder:
-    """Merge one folder's logs. A log that names no env takes the run's only one."""
+def read_folder(files: list[Path], training: bool = False) -> Folder:
+    """Merge one folder's logs. A log that names no env takes the run's only one.
+
+    For `training` alone, any `monitor.csv` beside numbered logs is left out, since it may be an evaluation env's.
+    """
     logs = [log for file in files for log in read_log(file)]
-    left_out = _vector_logs(logs)
+    left_out = _vector_logs(logs, training)
     logs = [log for log in logs if log.path not in left_out]
     ids = [str(log.header.get("env_id") or None) for log in logs]
     named = set(ids) - {"None"}  # Stable-Baselines3 writes that for an env without an id.
@@ -115,15 +118,25 @@ def read_folder(files: list[Path]) -> Folder:
     return Folder(logs, table, source, np.searchsorted(np.array(later) - t_start, table["t"], "right"), left_out)
 
 
-def _vector_logs(logs: list[Log]) -> list[Path]:
-    """Find a vector monitor's logs beside the envs' own, by its usual name or by the lengths. Returns may be shaped."""
-    ranked = {log.path for log in logs if re.match(r"\d+[-.]", log.path.name) and len(log.columns["l"])}
+def _vector_logs(logs: list[Log], training: bool) -> list[Path]:
+    """Find a vector monitor's logs beside the envs' own. Its returns may be shaped, and its episodes may be lives."""
+    ranked = [log for log in logs if re.match(r"\d+[-.]", log.path.name) and len(log.columns["l"])]
     others = {log.path for log in logs if not (log.path.name[0].isdigit() or EVALUATION.search(log.path.name))}
 
-    def lengths(files: set[Path]) -> np.ndarray:
-        return np.sort(np.concatenate([log.columns["l"] for log in logs if log.path in files]))
+    def times(log: Log) -> np.ndarray:
+        return log.columns["t"] + log.header.get("t_start", 0)
 
-    return [f for f in sorted(others) if ranked and (f.name == SUFFIX or np.array_equal(lengths({f}), lengths(ranked)))]
+    def repeats(file: Path) -> bool:
+        own = [log for log in logs if log.path == file]
+        ours, theirs = (np.sort([np.concatenate([log.columns[n] for log in of]) for n in "rl"]) for of in (own, ranked))
+        # A vector monitor writes between any two endings of an env. A single env has endings of its own.
+        written, opened = np.sort(np.concatenate([*map(times, own)])), _first_start(own) or 0
+        between = np.concatenate([np.diff(written.searchsorted(t[t > opened])) for t in map(times, ranked)])
+        if np.array_equal(ours[1], theirs[1]):
+            return bool(between.any()) or np.allclose(ours[0], theirs[0], 1e-4)
+        return file.name == SUFFIX and bool(between.size and between.all())
+
+    return [file for file in sorted(others) if ranked and ((training and file.name == SUFFIX) or repeats(file))]
 
 
 def _stack(tables: list[Columns]) -> Columns:

@@ -52,7 +52,7 @@ def read_runs(folders: Folders, notes: list[str], x: str, progress: bool | None,
     """Yield each run, less the episodes whose return is not finite. What is left out is said in `notes`."""
     any_episode, repeats, rerun, hidden = False, [], [], None if progress is None else not progress
     for path, (given, files) in tqdm(folders.items(), "Reading logs", unit="run", leave=False, disable=hidden):
-        logs, columns, source, start, left_out = read_folder(files)
+        logs, columns, source, start, left_out = read_folder(files, training=True)
         ids = [log.header["env_id"] for log in logs]
         repeats += left_out
         for env_id in dict.fromkeys(ids):

@@ -132,6 +132,24 @@ def test_a_vector_monitors_log_beside_the_envs_own_counts_once(tmp_path, name, r
 
 
 @pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    ("name", "t_start", "rows"),
+    [
+        ("monitor.csv", 0, "9,7,0.1\n9,8,0.2\n9,9,0.3\n9,9,0.4\n"),
+        ("monitor.csv", 0, "9,7,1.1\n9,8,1.2\n9,9,1.3\n9,9,3.4\n"),
+        ("monitor.csv", 50, "9,7,0.5\n9,8,1.5\n9,9,2.5\n9,9,3.5\n"),
+        ("mine.monitor.csv", 50, "9,10,1\n9,10,2\n9,10,3\n"),
+    ],
+    ids=["before", "now and then", "after", "after, with the same time limit"],
+)
+def test_a_single_envs_log_beside_numbered_ones_is_loaded(tmp_path, name, t_start, rows):
+    (tmp_path / "0.monitor.csv").write_text('#{"t_start": 0}\nr,l,t\n1,10,1\n1,10,2\n1,10,3\n')
+    (tmp_path / name).write_text(f'#{{"t_start": {t_start}}}\nr,l,t\n{rows}')
+    assert sorted(load_results(tmp_path)["r"]) == [1] * 3 + [9] * rows.count("\n")
+    assert list(scores(make_report(tmp_path)).values()) == [1 if name == "monitor.csv" else 5]
+
+
+@pytest.mark.filterwarnings("error")
 def test_other_logs_without_a_rank_are_loaded(tmp_path):
     write_log(tmp_path / "a/0.monitor.csv", 1)
     write_log(tmp_path / "a/eval.monitor.csv", 2)
