@@ -5,8 +5,8 @@ from typing import Any
 import gymnasium
 from gymnasium.vector import VectorEnv, VectorWrapper
 
-# Where the wrappers of PettingZoo and Stable-Baselines3, and envkit's adapters, keep what they wrap.
-_INNER = ("env", "aec_env", "venv", "vector_env")
+# Where PettingZoo's wrappers keep what they wrap, and where Stable-Baselines3's and envkit's adapters do.
+_INNER, _VECTOR_INNER = ("env", "aec_env"), ("venv", "vector_env")
 
 
 def layers(env: Any) -> list[Any]:
@@ -29,4 +29,5 @@ def _inside(layer: Any) -> Any:
     if isinstance(layer, (gymnasium.Env, VectorEnv)):
         return None
     own = getattr(layer, "__dict__", {})  # These wrappers forward every attribute.
-    return next((own[name] for name in _INNER if hasattr(own.get(name), "unwrapped")), None)
+    names = _VECTOR_INNER if "num_envs" in own else _INNER + _VECTOR_INNER  # A user's `VecEnv` may have an `env`.
+    return next((own[name] for name in names if hasattr(own.get(name), "unwrapped")), None)

@@ -73,8 +73,8 @@ class Outcome:
     @cached_property
     def last_observations(self) -> dict[int, Any]:
         """The last observation of each row that ended."""
-        batch = self.result[-1]["final_obs"] if self.hides_last else self.result[0]
-        if self.hides_last and (isinstance(batch, list) or batch.dtype.kind == "O"):  # ALE's are a whole batch.
+        batch = self.result[-1]["final_obs"] if self.hides_last else self.result[0]  # ALE's are a whole batch.
+        if self.hides_last and (isinstance(batch, list) or getattr(batch, "dtype", None) == np.object_):
             return {index: batch[index] for index in self.ended_rows}
         return {index: row(self._decoder.observation_space, batch, index) for index in self.ended_rows}
 

@@ -247,6 +247,29 @@ def test_stable_baselines3_vec_envs():
         assert envs.training and envs.obs_rms.count < 1 and envs.ret_rms.count < 1
 
 
+def test_a_users_vec_env_is_not_looked_into_for_having_an_env():
+    from stable_baselines3.common.vec_env import DummyVecEnv
+
+    envs = DummyVecEnv([lambda: gymnasium.wrappers.TransformReward(Monitor(Count(4)), lambda reward: reward / 2)])
+    envs.env = envs.envs[0]
+    assert envkit.evaluate(constant(envs), envs, 2).returns.tolist() == [4, 4]
+
+
+def test_last_observations_that_are_a_whole_batch_of_tensors():
+    torch = pytest.importorskip("torch")
+
+    class Tensors(gymnasium.vector.VectorWrapper):  # As Gymnasium's NumpyToTorch leaves ALE's.
+        def step(self, actions):
+            *results, infos = self.env.step(actions)
+            if "final_obs" in infos:
+                infos["final_obs"] = torch.as_tensor(np.stack(infos["final_obs"]))
+            return *results, infos
+
+    plain = SyncVectorEnv([partial(Count, 4)] * 2, autoreset_mode=AutoresetMode.SAME_STEP)
+    expected, found = (envkit.collect(constant(plain), envs, 1, seed=0)[0] for envs in (plain, Tensors(plain)))
+    assert np.array_equal(found.observations, expected.observations)
+
+
 def test_stable_baselines3_atari_gives_whole_games_from_their_start():
     import ale_py
     from stable_baselines3.common.env_util import make_atari_env
