@@ -135,6 +135,26 @@ def test_a_lent_batch_is_its_holders_own_after_a_fork_and_after_close():
     os.close(read_end), os.close(write_end)
 
 
+@BROADCASTS
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_another_thread_may_fork_while_a_step_looks_for_a_slab():
+    def fork_in_the_loop(frame, event, _):
+        if frame.f_code.co_name == "free_slab" and "number" in frame.f_locals:
+            os.waitpid(os.fork() or os._exit(0), 0)
+        return fork_in_the_loop if frame.f_code.co_name == "free_slab" else None
+
+    with envkit.vec.SubprocVecEnv([Fickle] * N, seed=0) as envs:
+        envs.reset()
+        batch, before = envs.step(np.zeros(N, int))[0]["picture"], sys.gettrace()
+        expected = batch.copy()
+        sys.settrace(fork_in_the_loop)
+        try:
+            assert not envs.step(np.zeros(N, int))[0]["picture"].flags.owndata
+        finally:
+            sys.settrace(before)
+        assert_same(batch, expected)
+
+
 def test_an_envs_own_keys_are_never_taken_for_envkits():
     info = {"restarted": True, "env_id": 7, "final_obs": 8, "final_info": 9, "x": 1, "_x": 2}
     with DummyVecEnv([partial(Says, info=info)] * 2, autoreset="next_step") as envs:

@@ -33,7 +33,7 @@ class Lender:
         _all_loans.append((weakref.ref(self), self._loans))
 
     def free_slab(self) -> int:
-        for number, loan in self._loans.items():
+        for number, loan in self._loans.copy().items():  # A fork in another thread may retire some.
             if loan() is None:
                 return number
         return 0
