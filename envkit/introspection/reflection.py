@@ -13,6 +13,8 @@ from itertools import islice
 from types import BuiltinMethodType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from envkit.extras import is_installed
+
 WIDEST = 4096  # A container with more entries is data.
 _LINKED = (MethodType, BuiltinMethodType, partial, property, staticmethod, classmethod)
 _LINKS = ("__wrapped__", "func", "args", "keywords", "__self__", "__func__", "fget")
@@ -89,7 +91,8 @@ def namespaces(function: FunctionType) -> list[tuple[str, dict[str, Any]]]:
 
     def of_modules(values: Iterable[Any]) -> list[tuple[str, dict[str, Any]]]:
         spaces = (own_attribute(value, "__dict__", {}) for value in values if issubclass(type(value), ModuleType))
-        return [(name, space) for space in spaces if (name := space.get("__name__", "")).split(".")[0] not in TRUSTED]
+        named = ((space.get("__name__", ""), space) for space in spaces)
+        return [(name, space) for name, space in named if name.split(".")[0] not in TRUSTED or not is_installed(name)]
 
     used = names(function.__code__)
     held = (*variables(function).values(), *map(sys.modules.get, used))  # It may import a module as it runs.
@@ -124,17 +127,22 @@ def parts(thing: Any) -> list[tuple[Any, Any]]:
     return list(attributes(thing).items())
 
 
+def methods(kinds: Iterable[type]) -> list[FunctionType]:
+    """The functions that these classes define, those behind properties included."""
+    members = (m.fget if isinstance(m, property) else m for kind in kinds for m in vars(kind).values())
+    functions = (m.__func__ if isinstance(m, (staticmethod, classmethod)) else m for m in members)
+    return [function for function in functions if isinstance(function, FunctionType)]
+
+
 @lru_cache(maxsize=256)
 def assigned(kinds: tuple[type, ...], outside: str | None = None) -> frozenset[str]:
     """The attributes that the methods of these classes assign, less the method called `outside`."""
-    members = (m.fget if isinstance(m, property) else m for kind in kinds for m in vars(kind).values())
-    methods = (m.__func__ if isinstance(m, (staticmethod, classmethod)) else m for m in members)
-    chosen = (m for m in methods if isinstance(m, FunctionType) and m.__name__ != outside)
+    chosen = (method for method in methods(kinds) if method.__name__ != outside)
     return frozenset(name for method in chosen for name in stored(method.__code__, "STORE_ATTR"))
 
 
 def stored(code: CodeType, operation: str) -> set[str]:
-    """The names that `code`, and the functions defined inside it, assign with this bytecode operation."""
+    """The names that `code`, and the functions defined inside it, use in this bytecode operation."""
     return {step.argval for part in codes(code) for step in dis.get_instructions(part) if step.opname == operation}
 
 

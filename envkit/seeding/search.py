@@ -129,7 +129,8 @@ def _named_by_code(item: Found) -> Iterator[Found]:
 
 def _held_by(item: Found) -> list[Found]:
     kind = type(item.value)
-    parts = [] if is_env(kind) or reflection.package(kind) in _OPAQUE else reflection.parts(item.value)
+    opaque = reflection.package(kind) in _OPAQUE and is_installed(kind.__module__)
+    parts = [] if opaque or is_env(kind) else reflection.parts(item.value)
     table = sum(type(step) is int and issubclass(type(part), generators.KINDS) for step, part in parts)
     return [
         item._replace(name=step if type(step) is str else item.name, value=part, table=table)

@@ -6,20 +6,23 @@ Those cannot be put back: the caller draws from them too, and a search would rep
 import dis
 import functools
 import re
+from itertools import takewhile
 from types import BuiltinMethodType, FunctionType, MethodType, ModuleType
 
 from envkit.errors import SnapshotError
 from envkit.introspection import reflection
 from envkit.seeding.generators import KINDS
 
+_RENDERS = re.compile(r"(^|_)render")  # Such a method counts only if another one names it.
 _TORCH_DRAWS = re.compile(r"rand(n|int|perm)?(_like)?|normal|bernoulli|multinomial|poisson")
 
 
 @functools.lru_cache(maxsize=512)
 def refuse_global_draws(kind: type) -> None:
-    """Follows the methods, less the constructor and those that render, and their own module's functions."""
-    members = (member for base in kind.__mro__ for name, member in vars(base).items() if "render" not in name)
-    functions = [each for each in members if type(each) is FunctionType and each.__name__ != "__init__"]
+    """Follows the methods and their own module's functions. Hooks answer for their class and its bases."""
+    bases = takewhile(lambda base: "envkit_snapshot" not in vars(base), kind.__mro__)
+    methods = [method for method in reflection.methods(bases) if method.__name__ != "__init__"]
+    functions = [method for method in methods if not _RENDERS.search(method.__name__)]
     for function in functions:
         if reflection.from_library(function):
             continue
@@ -28,8 +31,11 @@ def refuse_global_draws(kind: type) -> None:
                 f"{function.__qualname__} draws from {name}, which this env shares with the process, so it would not "
                 "replay. Build it with a factory, which gives it and its wrappers= their own, or draw from np_random."
             )
-        named = (function.__globals__.get(name) for name in reflection.names(function.__code__))
-        helpers = (each for each in named if type(each) is FunctionType and each.__globals__ is function.__globals__)
+        code, module = function.__code__, function.__module__
+        named = map(function.__globals__.get, sorted(reflection.stored(code, "LOAD_GLOBAL")))
+        held = (*named, *reflection.closed_over(function).values())
+        helpers = [each for each in held if type(each) is FunctionType and each.__module__ == module]
+        helpers += [method for method in methods if method.__name__ in reflection.names(code)]
         functions += [each for each in helpers if each not in functions]
 
 

@@ -150,6 +150,14 @@ def roll():
     return random.randint(1, 6)
 
 
+def sample(items):
+    return random.sample(items, 1)
+
+
+def decorated(method):
+    return lambda self: method(self)
+
+
 def dice(pay):
     def step(self, action):
         observation, _, *rest = Wander.step(self, action)
@@ -165,6 +173,9 @@ def dice(pay):
         (lambda self: sum(random.random() for _ in "ab"), "random.random"),
         (lambda self: SHARED.random(), "SHARED"),
         (lambda self: roll(), "roll draws from random.randint"),
+        (staticmethod(lambda: random.random()), "random.random"),
+        (property(lambda self: random.random), "random.random"),
+        (decorated(lambda self: random.random()), "random.random"),
     ],
 )
 def test_an_env_that_shares_a_generator_is_refused_and_exact_from_a_factory(pay, name):
@@ -184,6 +195,45 @@ def test_torchs_draws_are_refused_unless_they_name_their_generator():
 
 def test_an_envs_own_generator_is_no_reason_to_refuse():
     assert_replays(dice(lambda self: np.float32(self.np_random.random()) + np.random.default_rng(0).random()))
+
+
+def test_nor_is_a_function_that_has_the_name_of_an_attribute():
+    assert_replays(dice(lambda self: float(self.action_space.sample())))
+
+
+def test_a_method_that_renders_counts_only_if_another_one_names_it():
+    class Noisy(Wander):
+        def render_noise(self):
+            return random.random()
+
+    class Observing(Noisy):
+        def observe(self):
+            return self.render_noise()
+
+    class Timid(Wander):
+        def surrenders(self):
+            return random.random() < 0.1
+
+    assert_replays(Noisy)
+    for kind in Observing, Timid:
+        with pytest.raises(envkit.SnapshotError, match=r"random\.random"):
+            envkit.snapshot(kind())
+
+
+def test_hooks_may_save_a_global_generator_but_answer_for_no_subclass():
+    class Rewinding(dice(lambda self: random.random())):
+        def envkit_snapshot(self):
+            return random.getstate()
+
+        def envkit_restore(self, state):
+            random.setstate(state)
+
+    (env := Rewinding()).reset(seed=0)
+    state, paid = envkit.snapshot(env), env.pay()
+    envkit.restore(env, state)
+    assert env.pay() == paid
+    with pytest.raises(envkit.SnapshotError, match=r"np\.random\.rand"):
+        envkit.snapshot(type("Heir", (Rewinding,), {"pay": lambda self: np.random.rand()})())
 
 
 def test_an_ezpickle_env_of_plain_python_is_saved_whole():

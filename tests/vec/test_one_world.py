@@ -269,6 +269,15 @@ def test_a_module_with_the_name_of_a_standard_one_is_the_users(project, monkeypa
     assert first[0] == second[0] == 5 and first[1] != second[1]
 
 
+@pytest.mark.parametrize("dice", ["turtle.DICE", "KIT.dice"])
+def test_a_generator_is_found_through_such_a_module(project, monkeypatch, dice):
+    monkeypatch.delitem(sys.modules, "turtle", raising=False)
+    project.write(turtle="import random, typing\nDICE = random.Random(0)\nclass Kit(typing.NamedTuple): dice: object")
+    source = "import turtle\nKIT = turtle.Kit(turtle.DICE)\n" + PAYS.format(f"{dice}.random()")
+    first, second = views(project.load(user_game=source).Game, seed=0)
+    assert first != second
+
+
 def change_a_hook(project):
     (game := project.load(user_game="HOOK = None\n" + PAYS.format("HOOK is not None"))).HOOK = threading.Lock()
     return game.Game, r"user_game\.HOOK .*lock"
