@@ -149,3 +149,8 @@ def test_no_advice_for_envs_that_compute_or_wait_side_by_side(vec, where, worker
         warnings.simplefilter("error")
         for _ in range(15):
             envs.step([0, 0])
+
+
+def test_a_seed_may_be_an_array_of_no_dimensions():
+    with envkit.vec.DummyVecEnv([Walk] * 2) as envs:
+        assert_same(envs.reset(seed=np.array(3)), envs.reset(seed=[3, 4]))

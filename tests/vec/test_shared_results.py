@@ -212,6 +212,13 @@ def test_a_call_returns_each_value_as_it_was(vec, backend):
             assert_same(list(found), values)
 
 
+def test_an_array_in_an_info_keeps_its_byte_order_from_the_first_step(vec, backend):
+    envs = vec([partial(Says, info={"sensor": np.array([1, 2], ">i2")})] * 2, backend)
+    envs.reset()
+    for _ in range(3):
+        assert_same(envs.step([0, 0])[4]["sensor"], np.array([[1, 2]] * 2, ">i2"))
+
+
 def test_keys_that_keep_changing_take_no_more_and_more_memory():
     keys = map(str, itertools.count())
     fns = [partial(Says, info=lambda: {next(keys): 1.0}), partial(Says, info={"text": "hello"})]

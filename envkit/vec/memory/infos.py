@@ -44,7 +44,8 @@ def _typed(column: _Column, n: int) -> Any:
     dtypes = {array.dtype for array in arrays}
     if len({array.shape for array in arrays}) > 1 or (len(dtypes) > 1 and any(d.kind not in "biufc" for d in dtypes)):
         return None
-    result = _fill(np.zeros((n, *arrays[0].shape), np.result_type(*dtypes)), column)
+    dtype = arrays[0].dtype if len(dtypes) == 1 else np.result_type(*dtypes)  # That alone would change a byte order.
+    result = _fill(np.zeros((n, *arrays[0].shape), dtype), column)
     for (row, _), array in zip(column, arrays, strict=True):
         if array.dtype.kind in "iu" and result.dtype.kind not in "iu" and result[row].tolist() != array.tolist():
             return None

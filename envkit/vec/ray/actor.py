@@ -49,7 +49,7 @@ class Update(NamedTuple):
 
 def encode(message: object) -> bytes:
     """Ray would send over 100 kB through its object store, which is slow next to a step."""
-    return _lz4.compress(pickle.dumps(message), mode="fast", acceleration=4)
+    return _lz4.compress(pickle.dumps(message, pickle.HIGHEST_PROTOCOL), mode="fast", acceleration=4)
 
 
 def decode(payload: bytes) -> Any:
