@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import gymnasium
 import numpy as np
 from gymnasium import Space
-from gymnasium.envs.registration import load_env_creator
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from envkit.extras import is_installed
 from envkit.introspection import reflection
@@ -20,6 +20,7 @@ from envkit.seeding import generators
 
 _MOST_VALUES = 20_000  # The rest is data, and would be searched again for each env.
 _ATOMS = frozenset({int, float, bool, bytes, type(None), np.ndarray, set, frozenset, ModuleType})
+_DATA = _ATOMS | {str, EnvSpec, *np.sctypeDict.values()}
 # The objects of the other standard modules, such as loggers and threads, hold no values of the user's.
 _OPAQUE = sys.stdlib_module_names - {"argparse", "builtins", "collections", "functools", "types"}
 
@@ -97,6 +98,24 @@ def own_generators(roots: Sequence[Any]) -> list[frozenset[int]]:
     ]
 
 
+def held_generators(root: Any) -> dict[tuple[Any, ...], Any]:
+    """The generators in an object's own data, less the process's, by the steps that lead to each and its class."""
+    found, seen = {}, set(map(id, generators.global_generators().values()))
+    queue: list[tuple[tuple[Any, ...], Any]] = [((), root)]
+    for path, value in itertools.islice(queue, _MOST_VALUES):  # It grows, and keeps each id in use.
+        if id(value) in seen or issubclass(kind := type(value), type):
+            continue
+        seen.add(id(value))
+        if generators.is_generator(kind):
+            found[(*path, kind)] = value
+        elif issubclass(kind, np.random.Generator):
+            queue.append((path, value.bit_generator))
+        else:
+            parts = reflection.variables(value).items() if kind is FunctionType else _parts(value)
+            queue += [((*path, step), part) for step, part in parts if type(part) not in _DATA]
+    return found
+
+
 def is_env(kind: type) -> bool:
     """Whether `kind` is a class of env or wrapper, of any library."""
     return hasattr(kind, "reset") and hasattr(kind, "step") and hasattr(kind, "unwrapped")
@@ -129,11 +148,15 @@ def _named_by_code(item: Found) -> Iterator[Found]:
 
 def _held_by(item: Found) -> list[Found]:
     kind = type(item.value)
-    opaque = reflection.package(kind) in _OPAQUE and is_installed(kind.__module__)
-    parts = [] if opaque or is_env(kind) else reflection.parts(item.value)
+    parts = [] if is_env(kind) else _parts(item.value)
     table = sum(type(step) is int and issubclass(type(part), generators.KINDS) for step, part in parts)
     return [
         item._replace(name=step if type(step) is str else item.name, value=part, table=table)
         for step, part in (("", kind), *parts)
         if type(part) not in _ATOMS
     ]
+
+
+def _parts(value: Any) -> list[tuple[Any, Any]]:
+    opaque = reflection.package(type(value)) in _OPAQUE and is_installed(type(value).__module__)
+    return [] if opaque else reflection.parts(value)

@@ -1,7 +1,6 @@
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from copy import deepcopy
 from itertools import takewhile
-from types import ModuleType
 from typing import Any
 
 import gymnasium
@@ -14,8 +13,8 @@ from envkit.logs import same_start
 from envkit.outcomes.games import clear_score
 from envkit.outcomes.scoring import counts_episode
 from envkit.seeding import generators
+from envkit.seeding.search import held_generators
 from envkit.snapshots import check_fit, restore
-from envkit.spaces import Path
 from envkit.wrappers._starts import Starter
 from envkit.wrappers.delayed_reward import DelayedReward
 from envkit.wrappers.first_seed import FirstSeed
@@ -25,7 +24,6 @@ from envkit.wrappers.reset_options import ResetOptions
 from envkit.wrappers.time_observation import TimeObservation
 
 _OUTERMOST = {"FirstSeed": FirstSeed, "ResetOptions": ResetOptions}
-_OPAQUE = (gymnasium.Env, ModuleType, *generators.KINDS)
 # These would carry the saved episode's past into the new one, and the saved observation may depend on them.
 _BELONG_OUTSIDE = (DelayedReward, RecordTrajectory, TimeObservation, gymnasium.wrappers.TimeAwareObservation)
 
@@ -61,7 +59,7 @@ class SnapshotStart(Starter):
             return observation, info
         index = int(random.integers(len(self._starts)))
         state, observation = self._starts[index]
-        _restore_as_new_episode(self.env, state)
+        _restore_as_new_episode(self.env, state, random)
         return deepcopy(observation), {"start": index}
 
     def envkit_snapshot(self) -> np.random.Generator | None:
@@ -107,32 +105,28 @@ def _as_saved(env: gymnasium.Env, state: Any) -> tuple[gymnasium.Env, Any]:
     return env, {**state, "generators": []}
 
 
-def _restore_as_new_episode(env: gymnasium.Env, state: dict[str, Any]) -> None:
-    """Restore `state` into an env that has just been reset, but keep its counters and its generators."""
+def _restore_as_new_episode(env: gymnasium.Env, state: dict[str, Any], random: np.random.Generator) -> None:
+    """Restore `state` into an env that has just been reset, but keep its counters and its generators' states.
+
+    A generator that only `state` has gets a new stream, which follows from `random` but draws nothing from it.
+    """
+    env, state = _as_saved(env, state)
     stack = layers(env)
-    counters = [(layer, dict(vars(layer))) for layer in stack[:-1] if _counts_the_episode(layer)]
-    before = {path: own[name] for level, layer in enumerate(stack) for path, own, name in _attributes(layer, (level,))}
+    kept = [(layer, _kept_attributes(layer)) for layer in stack]
+    before = {place: generators.get_state(generator) for place, generator in held_generators(stack).items()}
     with same_start():
-        restore(*_as_saved(env, state))
-    for layer, attributes in counters:
+        restore(env, state)
+    for layer, attributes in kept:
         vars(layer).update(attributes)
     clear_score(env)
-    for level, layer in enumerate(stack):
-        for path, own, name in _attributes(layer, (level,)):
-            if path in before and (name == "_np_random_seed" or isinstance(own[name], generators.KINDS)):
-                own[name] = before[path]
+    for place, generator in held_generators(stack).items():
+        if place in before:
+            generators.set_state(generator, before[place])
+        else:
+            origins = [generators.origin(each) for each in (random.bit_generator, generator)]
+            generators.reseed(generator, np.random.SeedSequence(origins))
 
 
-def _counts_the_episode(layer: gymnasium.Env) -> bool:
-    return isinstance(layer, gymnasium.wrappers.TimeLimit) or counts_episode(layer)
-
-
-def _attributes(holder: Any, path: Path, depth: int = 3) -> Iterator[tuple[Path, dict[str, Any], str]]:
-    """Yield each attribute of `holder` and of the objects near it: its path, the dict that has it, and its name."""
-    for name, value in list(vars(holder).items()):
-        yield (*path, name), vars(holder), name
-        if isinstance(holder, gymnasium.Space) and name == "spaces":
-            for key, part in value.items() if isinstance(value, dict) else enumerate(value):
-                yield from _attributes(part, (*path, key), depth)
-        elif depth and hasattr(value, "__dict__") and not callable(value) and not isinstance(value, _OPAQUE):
-            yield from _attributes(value, (*path, name), depth - 1)
+def _kept_attributes(layer: gymnasium.Env) -> dict[str, Any]:
+    counts = layer is not layer.unwrapped and (isinstance(layer, gymnasium.wrappers.TimeLimit) or counts_episode(layer))
+    return {name: value for name, value in vars(layer).items() if counts or name == "_np_random_seed"}

@@ -1,4 +1,6 @@
+import random
 from functools import partial
+from types import SimpleNamespace
 
 import gymnasium
 import numpy as np
@@ -134,6 +136,67 @@ def test_one_start_has_many_futures_and_the_seed_fixes_them(make):
     first = futures(0)
     assert first == futures(0)
     assert len({*first, *futures(1)}) == 6
+
+
+def _torch_draws(seed):
+    torch = pytest.importorskip("torch")
+    generator = torch.Generator().manual_seed(seed)
+    return lambda: torch.rand((), generator=generator).item()
+
+
+def _seeded_env(seed):
+    (env := Count()).reset(seed=seed)
+    return env
+
+
+# How to hold a generator with this seed, and how to draw from what is held.
+PLACES = {
+    "list": (lambda seed: [0, np.random.default_rng(seed)], lambda held: held[1].random()),
+    "dict": (lambda seed: {"wind": (random.Random(seed),)}, lambda held: held["wind"][0].gauss(0, 1)),
+    "object": (lambda seed: [SimpleNamespace(rng=np.random.RandomState(seed))], lambda held: held[0].rng.randn()),
+    "method": (lambda seed: np.random.default_rng(seed).random, lambda held: held()),
+    "closure": (_torch_draws, lambda held: held()),
+    "env": (lambda seed: [_seeded_env(seed)], lambda held: held[0].np_random.random()),
+}
+
+
+class Holder(Count):
+    """Pays what it draws. With `late`, the generator is made in the episode's first step."""
+
+    def __init__(self, place, late=False):
+        super().__init__(99)
+        self.place, self.late, self.held = place, late, None
+
+    def reset(self, *, seed=None, options=None):
+        if seed is not None or self.late:
+            self.held = None if self.late else PLACES[self.place][0](seed)
+        return super().reset(seed=seed)
+
+    def step(self, action):
+        self.held = self.held or PLACES[self.place][0](7)
+        observation, _, *rest = super().step(action)
+        return observation, PLACES[self.place][1](self.held), *rest
+
+
+class HookedHolder(Holder):
+    def envkit_snapshot(self):
+        return self.t, self.held[1].bit_generator.state
+
+    def envkit_restore(self, state):
+        self.t, self.held[1].bit_generator.state = state
+
+
+@pytest.mark.parametrize(("kind", "place"), [*((Holder, place) for place in PLACES), (HookedHolder, "list")])
+def test_a_generator_goes_on_through_a_start_wherever_it_is_held(kind, place):
+    env = SnapshotStart(kind(place), [start_after(kind(place), 2)])
+    paid = [reward for seed in (5, None, None) for reward in episode(env, seed, steps=3).rewards]
+    assert paid == episode(kind(place), 5, steps=9).rewards
+
+
+def test_a_generator_that_only_the_start_has_gets_a_new_stream_from_the_seed():
+    env = SnapshotStart(Holder("list", late=True), [start_after(Holder("list", late=True), 2)])
+    first, again = ([episode(env, seed, steps=1).rewards[0] for seed in (5, None, None)] for _ in range(2))
+    assert first == again and len(set(first)) == 3
 
 
 def test_sampled_actions_do_not_go_back_with_a_start():
