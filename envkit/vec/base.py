@@ -138,10 +138,15 @@ class BaseVecEnv:
                 f"set_attr got {len(values)} values for {len(chosen)} envs. "
                 "To give every env the same list, repeat it: [value] * n."
             )
-        notes = self._ask(Command("call", chosen, ("put", (name,)), {index: (value,) for index, value in each.items()}))
-        for index, value in each.items():
-            self._settings.attributes[index][name] = value
-        if note := next(filter(None, notes), None):
+        self._before_call()
+        self._supervisor.start_call(Command("call", sorted(each), ("put", (name,)), {i: (each[i],) for i in each}))
+        notes = self._supervisor.values
+        try:
+            self._supervisor.finish_call()
+        finally:  # If one env refuses its value, the others still have theirs.
+            for index in notes:
+                self._settings.attributes[index][name] = each[index]
+        if note := next(filter(None, notes.values()), None):
             warnings.warn(note, stacklevel=3)
 
     @exclusive

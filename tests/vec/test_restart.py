@@ -1,3 +1,4 @@
+import math
 import pickle
 from functools import partial
 
@@ -177,6 +178,22 @@ def test_a_restart_after_a_restore_has_the_snapshots_seeds_and_attributes(vec, b
     results = [whole.step([1, 1]) for _ in range(8)]
     assert_same([resumed.step([1, 1]) for _ in results], results)
     assert any(restarted(result[4]) for result in results) and resumed.get_attr("gain") == (3.0, 3.0)
+
+
+class Picky(Faulty):
+    """Refuses a negative `level`."""
+
+    level = property(lambda self: self.gain**2, lambda self, value: setattr(self, "gain", math.sqrt(value)))
+
+
+@with_threads
+def test_a_restart_keeps_a_value_that_only_another_env_refused(vec, backend):
+    envs = vec([partial(Picky, "raise", 1)] * 3, backend, on_error="restart")
+    envs.reset()
+    with pytest.raises(ValueError, match=r"domain|nonnegative"):
+        envs.set_attr("level", [4, -1, 9])
+    assert restarted(envs.step([0] * 3)[4]) == [0, 1, 2]
+    assert envs.get_attr("level") == (4, 1, 9)
 
 
 @pytest.mark.parametrize("restored", [False, True])

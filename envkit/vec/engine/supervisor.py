@@ -41,6 +41,7 @@ class Supervisor:
 
     Attributes:
         restarts: None unless failed envs are replaced.
+        values: What the call under way has returned so far, by env.
         close_at: When to stop waiting, after a `close` from another thread or a signal handler.
     """
 
@@ -56,7 +57,7 @@ class Supervisor:
         self._by_flags, self._calls_by_flags, self._in_pool = False, False, shards[0].in_pool
         self._behind: set[int] = set()  # The workers that may still be at something that nobody waits for.
         self._called: Collection[int] = ()
-        self._values: dict[int, Packed] = {}
+        self.values: dict[int, Packed] = {}
         self._output: dict[int, list[Any]] = {}
         self._failures: list[Failure] = []
         self._fatal: Failure | None = None
@@ -134,7 +135,7 @@ class Supervisor:
         if self._behind:
             self._catch_up(shares)
         self._behind.update(shares)  # Until `finish_call` ends well.
-        self._called, self._values, self._failures = shares, {}, []
+        self._called, self.values, self._failures = shares, {}, []
         for number, share in shares.items():
             self.workers[number].ask(command.only(share))
 
@@ -142,7 +143,7 @@ class Supervisor:
         """Wait for that command, and return its values by env."""
         self._gather(self._called, stepping=False)
         self._behind.difference_update(self._called)
-        values, self._values = self._values, {}
+        values, self.values = self.values, {}
         return values
 
     def call_by_flags(self, command: Command) -> tuple[Any, ...] | None:
@@ -308,7 +309,7 @@ class Supervisor:
 
     def _take(self, worker: Worker, result: Result) -> None:
         if result.values:
-            self._values.update(result.values)
+            self.values.update(result.values)
         if result.objects:
             self.buffers.put_objects(result.objects)
         if result.statistics:
