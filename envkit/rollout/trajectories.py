@@ -187,9 +187,12 @@ def _unpack_space(name: str, layout: Any, arrays: Mapping[str, np.ndarray]) -> A
         return spaces.Dict(list(zip(layout["keys"], parts, strict=True))) if "keys" in layout else spaces.Tuple(parts)
     if (kind := str(arrays.get(f"{name}.space"))) not in _SPACES:
         return Space() if isinstance(layout, dict) else None  # Text, whose bounds `to_minari` takes from the data.
+    given = {key: arrays[f"{name}.{key}"] for key in _SPACES[kind].split()}
+    dtype = next(iter(given.values())).dtype
     if kind == "Box":
-        return spaces.Box(low := arrays[f"{name}.low"], arrays[f"{name}.high"], dtype=low.dtype)
-    return getattr(spaces, kind)(**{key: arrays[f"{name}.{key}"].tolist() for key in _SPACES[kind].split()})
+        return spaces.Box(given["low"], given["high"], dtype=dtype)
+    typed = {} if kind == "MultiBinary" or dtype == np.int64 else {"dtype": dtype}  # An early Discrete takes none.
+    return getattr(spaces, kind)(**{key: value.tolist() for key, value in given.items()}, **typed)
 
 
 def _unpack_all(header: dict[str, Any], arrays: Mapping[str, np.ndarray]) -> list[Trajectory]:

@@ -1,3 +1,4 @@
+import inspect
 import json
 from dataclasses import astuple, replace
 from pathlib import Path
@@ -56,6 +57,16 @@ def recorded(space):
 def test_text_from_the_recording_wrapper_is_saved(tmp_path, space):
     recorded(space).save(tmp_path / "data.npz")
     assert same(Trajectories.load(tmp_path / "data.npz"), recorded(space))
+
+
+@pytest.mark.parametrize("dtype", [np.int64, np.int32, np.uint8])
+def test_a_saved_space_keeps_its_dtype(tmp_path, dtype):
+    parts = [spaces.MultiDiscrete([3, 4], dtype), spaces.Box(0, 9, (2,), dtype), spaces.MultiBinary([2, 2])]
+    if "dtype" in inspect.signature(spaces.Discrete).parameters:
+        parts.append(spaces.Discrete(3, start=1, dtype=dtype))
+    Trajectories(recorded(space := spaces.Tuple(parts)), space).save(tmp_path / "data.npz")
+    loaded = Trajectories.load(tmp_path / "data.npz").observation_space
+    assert loaded == space and [part.dtype for part in loaded] == [part.dtype for part in space]
 
 
 @pytest.mark.parametrize("space", [spaces.Sequence(spaces.Discrete(3)), spaces.Graph(spaces.Discrete(2), None)])
