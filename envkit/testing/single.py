@@ -114,7 +114,7 @@ class _Checker(Checker):
             for _ in range(steps):
                 action = deepcopy(next(actions))
                 results = dict(zip(STEP, env.step(action), strict=True), action=action)
-                is_last = ended(results)  # The caller may overwrite them.
+                is_last = ended(results).any()  # The caller may overwrite them.
                 yield results
                 if is_last:
                     break

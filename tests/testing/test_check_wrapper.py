@@ -47,6 +47,11 @@ class NanReward(Sound):
         return observation, float("nan"), *rest
 
 
+class ListOfFlags(Sound):
+    def change(self, action, observation, reward, terminated, *rest):
+        return observation, reward, [terminated] * 2, *rest
+
+
 class IntegerFlag(Sound):
     def change(self, action, observation, reward, terminated, *rest):
         return observation, reward, int(terminated), *rest
@@ -149,6 +154,7 @@ class NeverEnds(Sound):
         (WrongDtype, "space", Wander),
         (NanReward, "space", Wander),
         (IntegerFlag, "space", Wander),
+        (ListOfFlags, "space", Wander),
         (NoInfo, "space", Wander),
         (OffByOneAction, "actions", Count),
         (OneBuffer, "reuse", Wander),
