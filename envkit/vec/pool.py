@@ -117,7 +117,7 @@ class Pool(BaseVecEnv):
 
         Args:
             timeout: After this many seconds, return the envs that are ready, even none. If fewer than `batch_size`
-                are out, it waits only for those. An ordered pool refuses it.
+                are out, it waits only for those. Envs in this process still finish first. An ordered pool refuses it.
         """
         self._check_ready()
         if timeout is not None and self.ordered:

@@ -21,7 +21,7 @@ class VecToTorch(VecWrapper):
     are, so `finished_episodes` works. Put this wrapper outside the others.
 
     On the CPU a tensor shares memory with the array that the envs returned, so with `copy=False` it holds only until
-    the next step. For CUDA, results go through pinned memory without blocking; that path has not been run on a GPU.
+    the next step. For CUDA, results go through pinned memory without blocking.
 
     Args:
         envs: Any vector env, in any autoreset mode.
