@@ -251,9 +251,9 @@ def policy() -> None:
 
     convolutions = [nn.Conv2d(4, 32, 8, 4), nn.ReLU(), nn.Conv2d(32, 64, 4, 2), nn.ReLU(), nn.Conv2d(64, 64, 3)]
     cnn = nn.Sequential(*convolutions, nn.ReLU(), nn.Flatten(), nn.Linear(3136, 512), nn.ReLU(), nn.Linear(512, 4))
-    mlp, tiny = (
+    mlp, tiny, small = (
         nn.Sequential(nn.Linear(size, 64), nn.Tanh(), nn.Linear(64, 64), nn.Tanh(), nn.Linear(64, 6))
-        for size in (17, 4)
+        for size in (17, 4, 16)
     )
 
     def think(network: nn.Module, spent: list[float], observations: np.ndarray) -> None:
@@ -262,21 +262,26 @@ def policy() -> None:
             torch.distributions.Categorical(logits=network(torch.as_tensor(observations).float() / 255)).sample()
         spent.append(time.perf_counter() - start)
 
-    cases = itertools.product(
-        (("Breakout", cnn), ("HalfCheetah-v5", mlp), ("CartPole-v1", tiny)), (torch.get_num_threads(), 1)
-    )
+    networks = ("Breakout", cnn), ("HalfCheetah-v5", mlp), ("CartPole-v1", tiny), (partial(Own, 1e-3), small)
+    cases = itertools.product(networks, (torch.get_num_threads(), 1))
     with table("Env", "torch threads", *AGAINST, "Policy's time, against no workers") as row:
         for (id, network), threads in cases:
             torch.set_num_threads(threads)
             beside, alone, untimed = [], [], partial(think, network, [])
-            sync = {"Sync": stepping(gymnasium_envs, id, 8, asynchronous=False, think=untimed)}
-            peers = cpp(id, 8, untimed) if network is cnn else sync
+            if callable(id):
+                kinds = {"Async": gymnasium.vector.AsyncVectorEnv, "Sync": gymnasium.vector.SyncVectorEnv}
+                peers = {name: stepping(kind, [id] * 8, think=untimed) for name, kind in kinds.items()}
+            elif network is cnn:
+                peers = cpp(id, 8, untimed)
+            else:
+                peers = {"Sync": stepping(gymnasium_envs, id, 8, asynchronous=False, think=untimed)}
             field = {
                 "envkit": ours(id, 8, think=partial(think, network, beside)),
                 "dummy": ours(id, 8, backend="dummy", think=partial(think, network, alone)),
             }
             result = run(id, 8, field | peers, turn_seconds=0.2 if network is cnn else 0.05)
-            row(id, threads, *against(result, list(peers)), f"{np.median(beside) / np.median(alone):.2f}x")
+            name, slowdown = "Own, 1 ms a step" if callable(id) else id, np.median(beside) / np.median(alone)
+            row(name, threads, *against(result, list(peers)), f"{slowdown:.2f}x")
 
 
 def checks() -> None:
