@@ -102,7 +102,7 @@ def held_generators(root: Any) -> dict[tuple[Any, ...], Any]:
     """The generators in an object's own data, less the process's, by the steps that lead to each and its class."""
     found, seen = {}, set(map(id, generators.global_generators().values()))
     queue: list[tuple[tuple[Any, ...], Any]] = [((), root)]
-    for path, value in itertools.islice(queue, _MOST_VALUES):  # It grows, and keeps each id in use.
+    for path, value in queue:  # It grows, and keeps each id in use.
         if id(value) in seen or issubclass(kind := type(value), type):
             continue
         seen.add(id(value))

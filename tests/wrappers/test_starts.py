@@ -199,6 +199,20 @@ def test_a_generator_that_only_the_start_has_gets_a_new_stream_from_the_seed():
     assert first == again and len(set(first)) == 3
 
 
+def test_generators_go_on_in_an_env_that_holds_very_many_objects():
+    def make():
+        env = Wander(length=99)
+        vars(env).update({f"cells_{level}": [(cell,) for cell in range(4000)] for level in range(6)})
+        return env
+
+    env = SnapshotStart(make(), [start_after(make(), 0)])
+    drawn = set()
+    for seed in (5, None, None):
+        env.reset(seed=seed)
+        drawn.add(env.np_random.random())
+    assert len(drawn) == 3
+
+
 def test_sampled_actions_do_not_go_back_with_a_start():
     space = spaces.Dict(push=spaces.Box(0, 1))
     env = SnapshotStart(Wander(action_space=space), [start_after(Wander(action_space=space), 0)])
