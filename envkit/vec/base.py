@@ -146,7 +146,7 @@ class BaseVecEnv:
         finally:  # If one env refuses its value, the others still have theirs.
             for index in notes:
                 self._settings.attributes[index][name] = each[index]
-        if note := next(filter(None, notes.values()), None):
+        if note := next(filter(None, map(notes.get, chosen)), None):
             warnings.warn(note, stacklevel=3)
 
     @exclusive
