@@ -138,10 +138,10 @@ def methods(kinds: Iterable[type]) -> list[FunctionType]:
 def assigned(kinds: tuple[type, ...], outside: str | None = None) -> frozenset[str]:
     """The attributes that the methods of these classes assign, less the method called `outside`."""
     chosen = (method for method in methods(kinds) if method.__name__ != outside)
-    return frozenset(name for method in chosen for name in stored(method.__code__, "STORE_ATTR"))
+    return frozenset(name for method in chosen for name in operands(method.__code__, "STORE_ATTR"))
 
 
-def stored(code: CodeType, operation: str) -> set[str]:
+def operands(code: CodeType, operation: str) -> set[str]:
     """The names that `code`, and the functions defined inside it, use in this bytecode operation."""
     return {step.argval for part in codes(code) for step in dis.get_instructions(part) if step.opname == operation}
 

@@ -206,7 +206,7 @@ def _spell_object(value: Any, spell: Any) -> str:
     if isinstance(value, MethodType):
         return spell(value.__func__)
     if isinstance(value, FunctionType) and "<" in value.__qualname__:
-        code, changed = reflection.fingerprint(value.__code__), reflection.stored(value.__code__, "STORE_DEREF")
+        code, changed = reflection.fingerprint(value.__code__), reflection.operands(value.__code__, "STORE_DEREF")
         held = reflection.closed_over(value).items()
         fixed = {name: item for name, item in held if name not in changed and isinstance(item, (Real, str))}
         return f"{value.__name__} #{code} {spell(value.__defaults__ or ())} {spell(fixed)}"

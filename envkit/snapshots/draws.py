@@ -32,7 +32,7 @@ def refuse_global_draws(kind: type) -> None:
                 "replay. Build it with a factory, which gives it and its wrappers= their own, or draw from np_random."
             )
         code, module = function.__code__, function.__module__
-        named = map(function.__globals__.get, sorted(reflection.stored(code, "LOAD_GLOBAL")))
+        named = map(function.__globals__.get, sorted(reflection.operands(code, "LOAD_GLOBAL")))
         held = (*named, *reflection.closed_over(function).values())
         helpers = [each for each in held if type(each) is FunctionType and each.__module__ == module]
         helpers += [method for method in methods if method.__name__ in reflection.names(code)]
