@@ -65,6 +65,11 @@ def cpp(game: str, n: int, think: Any = None) -> dict[str, Callable[[], Contende
     return {"ALE": stepping(ale_envs, game, n, think=think), "EnvPool": stepping(envpool_envs, game, n, think=think)}
 
 
+def gymnasiums(make: Any, n: int, think: Any = None) -> dict[str, Callable[[], Contender]]:
+    kinds = {"Async": gymnasium.vector.AsyncVectorEnv, "Sync": gymnasium.vector.SyncVectorEnv}
+    return {name: stepping(kind, [make] * n, think=think) for name, kind in kinds.items()}
+
+
 @contextmanager
 def table(*columns: str) -> Iterator[Callable[..., None]]:
     def row(*cells: Any) -> None:
@@ -217,10 +222,6 @@ def cores() -> None:
     allowed = sorted(os.sched_getaffinity(0))
     counts = [2**power for power in range(1, len(allowed).bit_length())]
 
-    def gymnasiums(make: Any, n: int) -> dict[str, Callable[[], Contender]]:
-        kinds = {"Async": gymnasium.vector.AsyncVectorEnv, "Sync": gymnasium.vector.SyncVectorEnv}
-        return {name: stepping(kind, [make] * n) for name, kind in kinds.items()}
-
     slow, fast, pole = partial(Own, 1e-3), partial(Own, 1e-4), partial(gymnasium.make, "CartPole-v1")
     cases = {
         "Breakout, against ALE": (
@@ -269,8 +270,7 @@ def policy() -> None:
             torch.set_num_threads(threads)
             beside, alone, untimed = [], [], partial(think, network, [])
             if callable(id):
-                kinds = {"Async": gymnasium.vector.AsyncVectorEnv, "Sync": gymnasium.vector.SyncVectorEnv}
-                peers = {name: stepping(kind, [id] * 8, think=untimed) for name, kind in kinds.items()}
+                peers = gymnasiums(id, 8, untimed)
             elif network is cnn:
                 peers = cpp(id, 8, untimed)
             else:
